@@ -1,0 +1,21 @@
+//! What RWKV is: checkpoints, tokenizers, the sampling rule, the layer written once over a back-end trait, and the
+//! plain reference that every back end is held against. This crate knows no network and no GPU.
+//!
+//! It is internal to Skein: its items change with the `skein` binary. Programs use `skein-sdk`.
+
+mod checkpoint;
+pub mod engine;
+mod error;
+pub mod reference;
+pub mod sampling;
+mod shape;
+mod tensor;
+mod tokenizer;
+mod weights;
+
+pub use checkpoint::Checkpoint;
+pub use error::{Error, Result};
+pub use shape::{Ranks, Shape};
+pub use tensor::{DType, Tensor, TensorDesc};
+pub use tokenizer::Tokenizer;
+pub use weights::{MatrixSource, Weights};

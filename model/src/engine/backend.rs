@@ -1,0 +1,149 @@
+//! What a device offers: a few coarse, fused operations over buffers that were planned at load.
+
+use super::{Buffer, Field, Pick, Step};
+use crate::sampling::Sampler;
+use crate::{MatrixSource, Result, Tensor};
+
+/// Slots, ids and sizes are checked before they reach a back end.
+pub trait Backend: Sized {
+    type Vector;
+    type Matrix;
+
+    /// How many jobs may be unpolled at once.
+    const DEPTH: usize;
+
+    fn load_vector(&mut self, values: Vec<f32>) -> Result<Self::Vector>;
+    fn load_matrix(&mut self, source: &MatrixSource<'_>, usage: MatrixUse) -> Result<Self::Matrix>;
+
+    // These act on a slot after every job that was started, and before the next.
+    fn reset(&mut self, slot: usize) -> Result<()>;
+    fn set_sampler(&mut self, slot: usize, sampler: Sampler) -> Result<()>;
+    fn read_field(&mut self, slot: usize, field: Field) -> Result<Vec<f32>>;
+    fn write_field(&mut self, slot: usize, field: Field, values: &[f32]) -> Result<()>;
+
+    /// Starts a job. `pass` calls the operations below: the same ones for every job, but for the head, which a job
+    /// without picks skips. So a back end may record them once and replay them.
+    fn start(&mut self, job: &Job<'_>, pass: &dyn Fn(&mut Self) -> Result<()>) -> Result<()>;
+
+    /// The oldest job's results, if it has finished.
+    fn poll(&mut self) -> Result<Option<Finished>>;
+
+    /// Looks up each token's row. An id outside the table gives NaN, and so fails its own sequence alone.
+    fn embed(&mut self, table: &Self::Matrix, output: Buffer) -> Result<()>;
+
+    fn norm(&mut self, norm: &Norm<'_, Self>) -> Result<()>;
+
+    /// `sum = x + delta`.
+    fn add(&mut self, x: Buffer, delta: Buffer, sum: Buffer) -> Result<()>;
+
+    /// Products that do not depend on each other, and that have the same number of rows.
+    fn multiply(&mut self, products: &[Product<'_, Self>]) -> Result<()>;
+
+    fn wkv7(&mut self, wkv: &Wkv7<'_, Self>) -> Result<()>;
+
+    /// Samples or scores each pick, as it wants. The logits of picks that want them stay unchanged.
+    fn emit(&mut self, logits: Buffer) -> Result<()>;
+}
+
+/// A step, as one stage runs it.
+pub struct Job<'a> {
+    pub step: &'a Step,
+    /// Empty unless the stage has the head.
+    pub picks: &'a [Pick],
+    /// f32 rows to put into buffers before the pass.
+    pub inputs: &'a [(Buffer, &'a Tensor)],
+    /// [`super::Precision::Full`] buffers to read after it.
+    pub outputs: &'a [Buffer],
+}
+
+pub struct Finished {
+    /// For each pick, the id drawn or the bits of the log-probability, as [`super::Output`] defines them.
+    pub emitted: Vec<u32>,
+    /// The rows of each of [`Job::outputs`].
+    pub outputs: Vec<Vec<f32>>,
+}
+
+/// How a matrix will be read, so that a back end can choose its layout.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum MatrixUse {
+    Lookup,
+    Dense,
+    /// Multiplied by inputs that are mostly zero.
+    SparseInput,
+}
+
+/// `normal = norm(x + delta) · weight + bias`, over all channels, with ε = 1e-5.
+pub struct Norm<'a, B: Backend> {
+    pub kind: NormKind,
+    pub x: Buffer,
+    pub delta: Option<Buffer>,
+    /// Where `x + delta` goes. It is never `x`, whose rows neighbouring tokens still read.
+    pub sum: Option<Buffer>,
+    pub weight: &'a B::Vector,
+    pub bias: &'a B::Vector,
+    pub output: NormOutput<'a, B>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum NormKind {
+    /// Subtracts the mean, and divides by the deviation.
+    Layer,
+    /// Divides by the root mean square.
+    Rms,
+}
+
+pub enum NormOutput<'a, B: Backend> {
+    /// `normal` itself. A buffer with a row for each pick gets only those tokens.
+    Plain(Buffer),
+    /// For each mix, `normal + (before - normal) · mix`, where `before` is the previous token's `normal`. The `shift`
+    /// field carries that from one step to the next.
+    Mixed { shift: Field, mixes: &'a [(B::Vector, Buffer)] },
+}
+
+/// `output = activation(input · matrixᵀ)`, with f32 sums.
+pub struct Product<'a, B: Backend> {
+    pub matrix: &'a B::Matrix,
+    pub input: Buffer,
+    pub activation: Activation,
+    pub output: Buffer,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Activation {
+    None,
+    Tanh,
+    Sigmoid,
+    /// `max(x, 0)²`. NaN stays NaN.
+    ReluSquared,
+}
+
+/// RWKV-7's recurrence with all the element-wise work around it. For each head, with its state `S[value, key]`:
+///
+/// ```text
+/// decay = exp(-exp(-0.5) · σ(w0 + w))      rate = σ(a0 + a)
+/// κ = normalize(k · k_k)                    k' = k · (1 + (rate - 1) · k_a)
+/// v' = v + (v_first - v) · σ(v0 + v_gate)   or, in the first layer, v_first = v' = v
+/// S = S · diag(decay) - (S κ)(κ · rate)ᵀ + v' k'ᵀ
+/// output = (norm(S r) · norm_weight + norm_bias + Σ(r · k' · r_k) · v') · g      with ε = 64e-5
+/// ```
+pub struct Wkv7<'a, B: Backend> {
+    pub head_size: usize,
+    pub state: Field,
+    pub r: Buffer,
+    pub k: Buffer,
+    pub v: Buffer,
+    pub w: Buffer,
+    pub a: Buffer,
+    pub g: Buffer,
+    pub v_first: Buffer,
+    /// `v0` and `v_gate`, in every layer but the first.
+    pub value_residual: Option<(&'a B::Vector, Buffer)>,
+    pub w0: &'a B::Vector,
+    pub a0: &'a B::Vector,
+    pub k_k: &'a B::Vector,
+    pub k_a: &'a B::Vector,
+    pub r_k: &'a B::Vector,
+    pub norm_weight: &'a B::Vector,
+    pub norm_bias: &'a B::Vector,
+    pub output: Buffer,
+}

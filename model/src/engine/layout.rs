@@ -1,0 +1,97 @@
+//! The memory that a stage asks of its back end: scratch buffers for a step, and state fields for each slot.
+
+use crate::Result;
+use crate::error::ensure;
+
+#[derive(Debug, Clone)]
+pub struct Layout {
+    pub capacity: Capacity,
+    /// The vocabulary's size, if this stage samples.
+    pub sampled_vocab: Option<usize>,
+    pub buffers: Vec<Buffer>,
+    pub fields: Vec<Field>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Capacity {
+    /// Sequences whose state the stage holds.
+    pub slots: usize,
+    /// Tokens in one step.
+    pub tokens: usize,
+    /// Tokens in one step that go through the head.
+    pub picks: usize,
+}
+
+/// A scratch matrix with `width` columns. Its `id` is its index in [`Layout::buffers`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Buffer {
+    pub id: usize,
+    pub width: usize,
+    pub precision: Precision,
+    pub per: Per,
+    pub phase: Phase,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Precision {
+    /// f32.
+    Full,
+    /// f32 that a product writes and a sum reads, so a back end may keep it as partial sums.
+    Partial,
+    /// Whatever the back end multiplies in.
+    Activation,
+}
+
+/// What a buffer has a row for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Per {
+    Token,
+    Pick,
+}
+
+/// When a buffer holds a value. Those of different phases may share memory, except with `Always`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Phase {
+    Always,
+    TimeMix,
+    ChannelMix,
+    Head,
+}
+
+/// A part of each slot's state. Its `id` is its index in [`Layout::fields`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Field {
+    pub id: usize,
+    pub len: usize,
+    /// Whether this is a WKV state, which is stored in the chosen state type. Other fields are f32.
+    pub is_wkv: bool,
+}
+
+impl Layout {
+    pub(super) fn add_buffer(&mut self, width: usize, precision: Precision, per: Per, phase: Phase) -> Buffer {
+        let buffer = Buffer { id: self.buffers.len(), width, precision, per, phase };
+        self.buffers.push(buffer);
+        buffer
+    }
+
+    pub(super) fn add_field(&mut self, len: usize, is_wkv: bool) -> Field {
+        let field = Field { id: self.fields.len(), len, is_wkv };
+        self.fields.push(field);
+        field
+    }
+}
+
+impl Capacity {
+    /// The most rows that a buffer can have.
+    pub fn rows(&self, per: Per) -> usize {
+        match per {
+            Per::Token => self.tokens,
+            Per::Pick => self.picks,
+        }
+    }
+
+    pub(super) fn check_slot(&self, slot: u32) -> Result<()> {
+        ensure!((slot as usize) < self.slots, "there is no slot {slot}; the stage has {}", self.slots);
+        Ok(())
+    }
+}

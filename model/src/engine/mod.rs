@@ -1,0 +1,39 @@
+//! One stage of a pipeline: a range of layers, a table of state slots, and the steps that run through them.
+//!
+//! [`Plan`] lays out a stage's buffers and state. [`Stage`] loads its weights into a [`Backend`], and runs the layer of
+//! `rwkv7.rs` on it. Workers see only the [`Engine`] trait.
+
+mod backend;
+mod layout;
+mod plan;
+mod rwkv7;
+mod stage;
+mod step;
+
+pub use backend::{Activation, Backend, Finished, Job, MatrixUse, Norm, NormKind, NormOutput, Product, Wkv7};
+pub use layout::{Buffer, Capacity, Field, Layout, Per, Phase, Precision};
+pub use plan::{Costs, Footprint, Plan};
+pub use stage::Stage;
+pub use step::{Command, Output, Pick, Row, Step, Want};
+
+use crate::{Result, Tensor};
+
+/// A loaded stage on some device. Steps finish in the order in which they were submitted.
+pub trait Engine {
+    /// Starts a step. `inputs` are the tensors that the stage before put out, if there is one. A step that is
+    /// [`crate::Error::Invalid`] changes nothing.
+    fn submit(&mut self, step: &Step, inputs: &[Tensor]) -> Result<()>;
+
+    /// Whether another step may be submitted before the oldest is polled.
+    fn has_room(&self) -> bool;
+
+    /// The oldest step's output, if it has finished. This does not wait.
+    fn poll(&mut self) -> Result<Option<Output>>;
+
+    /// A slot's state after every submitted step, in f32. Each layer has `state.{layer}.att_shift` `[width]`,
+    /// `state.{layer}.wkv` `[head, value, key]` and `state.{layer}.ffn_shift` `[width]`, in that order.
+    fn read_state(&mut self, slot: u32) -> Result<Vec<Tensor>>;
+
+    /// Replaces a slot's state, given whole and in any order. One that is invalid changes nothing.
+    fn write_state(&mut self, slot: u32, state: &[Tensor]) -> Result<()>;
+}

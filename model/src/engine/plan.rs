@@ -1,0 +1,110 @@
+//! What a stage will hold, worked out from the model's shape alone.
+
+use std::ops::Range;
+
+use super::rwkv7::{LayerState, Scratch};
+use super::{Capacity, Layout};
+use crate::error::ensure;
+use crate::{Result, Shape};
+
+pub struct Plan {
+    pub(super) shape: Shape,
+    pub(super) layers: Range<usize>,
+    pub(super) layout: Layout,
+    pub(super) scratch: Scratch,
+    pub(super) states: Vec<LayerState>,
+}
+
+impl Plan {
+    pub fn new(shape: Shape, layers: Range<usize>, capacity: Capacity) -> Result<Self> {
+        shape.validate()?;
+        ensure!(
+            !layers.is_empty() && layers.end <= shape.layers,
+            "a model of {} layers has no layers {layers:?}",
+            shape.layers
+        );
+        ensure!(
+            [capacity.slots, capacity.tokens, capacity.picks].iter().all(|count| (1..=65_535).contains(count)),
+            "a stage has 1 to 65,535 slots, tokens and picks, not {capacity:?}"
+        );
+        let sampled_vocab = (layers.end == shape.layers).then_some(shape.vocab);
+        let mut layout = Layout { capacity, sampled_vocab, buffers: Vec::new(), fields: Vec::new() };
+        let scratch = Scratch::plan(&shape, &mut layout);
+        let states = layers.clone().map(|_| LayerState::plan(&shape, &mut layout)).collect();
+        Ok(Self { shape, layers, layout, scratch, states })
+    }
+
+    pub fn shape(&self) -> &Shape {
+        &self.shape
+    }
+
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    pub(super) fn is_first(&self) -> bool {
+        self.layers.start == 0
+    }
+
+    pub(super) fn is_last(&self) -> bool {
+        self.layers.end == self.shape.layers
+    }
+}
+
+/// How one back end spends bytes.
+pub struct Costs {
+    pub matrix_value: usize,
+    pub wkv_value: usize,
+    /// One slot's sampler.
+    pub sampler: usize,
+    /// The buffers of a layout, and all else that grows with neither layers nor slots.
+    pub scratch: fn(&Layout) -> usize,
+}
+
+/// The bytes that each part of a model takes on one worker.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Footprint {
+    pub embedding: u64,
+    pub layer: u64,
+    pub head: u64,
+    /// One slot's state in one layer.
+    pub layer_state: u64,
+    pub sampler: u64,
+    pub scratch: u64,
+}
+
+impl Footprint {
+    pub fn new(shape: Shape, capacity: Capacity, costs: &Costs) -> Result<Self> {
+        let last = shape.layers.saturating_sub(1);
+        let Plan { layout, .. } = Plan::new(shape, last..last + 1, capacity)?;
+        let bytes = |tensors: Vec<(String, Vec<usize>)>| {
+            let size =
+                |axes: &[usize]| if let [length] = axes { length * 4 } else { axes[0] * axes[1] * costs.matrix_value };
+            tensors.iter().map(|(_, axes)| size(axes) as u64).sum()
+        };
+        let state = layout.fields.iter().map(|field| field.len * if field.is_wkv { costs.wkv_value } else { 4 });
+        Ok(Self {
+            embedding: bytes(shape.embedding_tensors()),
+            layer: bytes(shape.layer_tensors(last)),
+            head: bytes(shape.head_tensors()),
+            layer_state: state.sum::<usize>() as u64,
+            sampler: costs.sampler as u64,
+            scratch: (costs.scratch)(&layout) as u64,
+        })
+    }
+
+    /// The bytes of a stage that holds `layers` of a model that has `total`.
+    pub fn stage(&self, layers: Range<usize>, total: usize, slots: usize) -> u64 {
+        let (count, slots) = (layers.len() as u64, slots as u64);
+        let (first, last) = (u64::from(layers.start == 0), u64::from(layers.end == total));
+        let parts = [
+            (self.scratch, 1),
+            (self.embedding, first),
+            (self.layer, count),
+            (self.layer_state, count * slots),
+            (self.head, last),
+            (self.sampler, last * slots),
+        ];
+        parts.iter().fold(0, |sum: u64, (bytes, times)| sum.saturating_add(bytes.saturating_mul(*times)))
+    }
+}

@@ -1,0 +1,208 @@
+//! RWKV-7 in plain f32, sharing no arithmetic with any back end. It reads each weight once and keeps none, so it can
+//! check a model of any width.
+
+use rayon::prelude::*;
+
+use crate::{Result, Tensor, Weights};
+
+/// One row of channels for each token of each sequence.
+type Rows = Vec<Vec<f32>>;
+
+pub struct Outcome {
+    /// For each sequence, the logits at its last few positions.
+    pub logits: Vec<Rows>,
+    /// For each sequence, its final state, in the order and layout of [`crate::engine::Engine::read_state`].
+    pub states: Vec<Vec<Tensor>>,
+    /// The share of the channel mix's activations that were zero.
+    pub zero_share: f64,
+}
+
+/// Runs each sequence from an empty state, and gives logits for up to `positions` of its last tokens.
+pub fn forward(weights: &dyn Weights, sequences: &[Vec<u32>], positions: usize) -> Result<Outcome> {
+    let mut pass = Pass { weights, sequences, states: vec![Vec::new(); sequences.len()], v_first: None, zeros: 0 };
+    let embed = |&id: &u32| Ok(weights.read("emb.weight", id as usize..id as usize + 1)?.to_f32());
+    let embedded: Rows = sequences.iter().flatten().map(embed).collect::<Result<_>>()?;
+
+    let shape = weights.shape();
+    let mut x = pass.norm("blocks.0.ln0", &embedded, shape.width, 1e-5)?;
+    for layer in 0..shape.layers {
+        x = combine(&x, &pass.time_mix(layer, &x)?, |_, x, delta| x + delta);
+        x = combine(&x, &pass.channel_mix(layer, &x)?, |_, x, delta| x + delta);
+    }
+
+    let ends: Rows = pass.spans().flat_map(|span| x[span].iter().rev().take(positions).rev()).cloned().collect();
+    let mut logits = pass.linear("head.weight", &pass.norm("ln_out", &ends, shape.width, 1e-5)?)?.into_iter();
+    Ok(Outcome {
+        logits: sequences.iter().map(|tokens| logits.by_ref().take(positions.min(tokens.len())).collect()).collect(),
+        zero_share: pass.zeros as f64 / (x.len() * shape.hidden * shape.layers) as f64,
+        states: pass.states,
+    })
+}
+
+/// The relative L2 error, `|actual - expected| / |expected|`. It is NaN or infinite if `actual` is.
+pub fn relative_error(actual: &[f32], expected: &[f32]) -> f64 {
+    assert_eq!(actual.len(), expected.len());
+    let squares = |values: &mut dyn Iterator<Item = f32>| values.map(|value| f64::from(value).powi(2)).sum::<f64>();
+    let error = squares(&mut actual.iter().zip(expected).map(|(actual, expected)| actual - expected));
+    (error / squares(&mut expected.iter().copied()).max(f64::MIN_POSITIVE)).sqrt()
+}
+
+struct Pass<'a> {
+    weights: &'a dyn Weights,
+    sequences: &'a [Vec<u32>],
+    states: Vec<Vec<Tensor>>,
+    v_first: Option<Rows>,
+    zeros: usize,
+}
+
+impl<'a> Pass<'a> {
+    fn time_mix(&mut self, layer: usize, x: &Rows) -> Result<Rows> {
+        let (width, size) = (self.weights.shape().width, self.weights.shape().head_size);
+        let x = self.norm(&format!("blocks.{layer}.ln1"), x, width, 1e-5)?;
+        let before = self.shift(&format!("state.{layer}.att_shift"), &x)?;
+
+        let name = |part: &str| format!("blocks.{layer}.att.{part}");
+        let vector = |part: &str| self.weights.vector(&name(part));
+        let project = |mix: &str, matrix: &str| {
+            let mix = vector(&format!("x_{mix}"))?;
+            self.linear(&name(matrix), &combine(&x, &before, |c, x, before| x + (before - x) * mix[c]))
+        };
+        let low_rank = |pair: &str, between: fn(f32) -> f32| {
+            self.linear(&name(&format!("{pair}2")), &map(&project(pair, &format!("{pair}1"))?, |_, x| between(x)))
+        };
+        let gate = |pair: &str, between| -> Result<Rows> {
+            let bias = vector(&format!("{pair}0"))?;
+            Ok(map(&low_rank(pair, between)?, |c, x| sigmoid(bias[c] + x)))
+        };
+
+        let r = project("r", "receptance.weight")?;
+        let k = project("k", "key.weight")?;
+        let mut v = project("v", "value.weight")?;
+        let w = map(&gate("w", f32::tanh)?, |_, x| (-(-0.5f32).exp() * x).exp());
+        let a = gate("a", |x| x)?;
+        let g = low_rank("g", sigmoid)?;
+        if let Some(v_first) = &self.v_first {
+            let pull = combine(&combine(v_first, &v, |_, first, v| first - v), &gate("v", |x| x)?, |_, gap, m| gap * m);
+            v = combine(&v, &pull, |_, v, pull| v + pull);
+        }
+        let (k_k, k_a, r_k) = (vector("k_k")?, vector("k_a")?, vector("r_k")?);
+        let mut kk = map(&k, |c, k| k * k_k[c]);
+        for head in kk.iter_mut().flat_map(|row| row.chunks_mut(size)) {
+            let length = dot(head, head).sqrt().max(1e-12);
+            head.iter_mut().for_each(|value| *value /= length);
+        }
+        let k = combine(&k, &a, |c, k, a| k * (1. + (a - 1.) * k_a[c]));
+
+        let mut y = vec![vec![0.; width]; x.len()];
+        for (sequence, span) in self.spans().enumerate() {
+            let mut state = vec![0f32; width * size];
+            for t in span {
+                for (channel, row) in state.chunks_mut(size).enumerate() {
+                    let head = channel / size * size..(channel / size + 1) * size;
+                    let removed = dot(row, &kk[t][head.clone()]);
+                    for (s, c) in row.iter_mut().zip(head.clone()) {
+                        *s = *s * w[t][c] - removed * kk[t][c] * a[t][c] + v[t][channel] * k[t][c];
+                    }
+                    y[t][channel] = dot(row, &r[t][head]);
+                }
+            }
+            let shape = [width / size, size, size];
+            self.states[sequence].push(Tensor::from_f32(format!("state.{layer}.wkv"), &shape, state)?);
+        }
+
+        let mut bonus = combine(&r, &k, |c, r, k| r * k * r_k[c]);
+        for head in bonus.iter_mut().flat_map(|row| row.chunks_mut(size)) {
+            let sum = head.iter().sum();
+            head.fill(sum);
+        }
+        let y = self.norm(&name("ln_x"), &y, size, 64e-5)?;
+        let y = combine(&y, &combine(&bonus, &v, |_, bonus, v| bonus * v), |_, y, bonus| y + bonus);
+        self.v_first.get_or_insert(v);
+        self.linear(&name("output.weight"), &combine(&y, &g, |_, y, g| y * g))
+    }
+
+    fn channel_mix(&mut self, layer: usize, x: &Rows) -> Result<Rows> {
+        let name = |part: &str| format!("blocks.{layer}.{part}");
+        let x = self.norm(&name("ln2"), x, self.weights.shape().width, 1e-5)?;
+        let before = self.shift(&format!("state.{layer}.ffn_shift"), &x)?;
+        let mix = self.weights.vector(&name("ffn.x_k"))?;
+        let key =
+            self.linear(&name("ffn.key.weight"), &combine(&x, &before, |c, x, before| x + (before - x) * mix[c]))?;
+        self.zeros += key.iter().flatten().filter(|&&key| key <= 0.).count();
+        self.linear(&name("ffn.value.weight"), &map(&key, |_, key| key.max(0.).powi(2)))
+    }
+
+    /// Each token's predecessor. The last token's row becomes the named state.
+    fn shift(&mut self, name: &str, x: &Rows) -> Result<Rows> {
+        let width = self.weights.shape().width;
+        let mut before = Rows::new();
+        for (sequence, span) in self.spans().enumerate() {
+            before.push(vec![0.; width]);
+            before.extend_from_slice(&x[span]);
+            self.states[sequence].push(Tensor::from_f32(name, &[width], before.pop().unwrap_or_default())?);
+        }
+        Ok(before)
+    }
+
+    /// Layer norm over each group of channels.
+    fn norm(&self, name: &str, x: &Rows, group: usize, epsilon: f32) -> Result<Rows> {
+        let weight = self.weights.vector(&format!("{name}.weight"))?;
+        let bias = self.weights.vector(&format!("{name}.bias"))?;
+        let mut x = x.clone();
+        for values in x.iter_mut().flat_map(|row| row.chunks_mut(group)) {
+            let mean = values.iter().sum::<f32>() / group as f32;
+            values.iter_mut().for_each(|value| *value -= mean);
+            let deviation = (dot(values, values) / group as f32 + epsilon).sqrt();
+            values.iter_mut().for_each(|value| *value /= deviation);
+        }
+        Ok(map(&x, |c, x| x * weight[c] + bias[c]))
+    }
+
+    fn linear(&self, name: &str, x: &Rows) -> Result<Rows> {
+        let matrix = self.weights.matrix(name)?;
+        let mut y = vec![Vec::with_capacity(matrix.rows); x.len()];
+        for piece in matrix.pieces().take_while(|_| !x.is_empty()) {
+            let (rows, piece) = piece?;
+            let multiply = |row| {
+                let row = piece.rows(row..row + 1)?.to_f32();
+                Ok(x.iter().map(|x| dot(&row, x)).collect())
+            };
+            for outputs in (0..rows.len()).into_par_iter().map(multiply).collect::<Result<Rows>>()? {
+                y.iter_mut().zip(outputs).for_each(|(y, output)| y.push(output));
+            }
+        }
+        Ok(y)
+    }
+
+    /// The rows of each sequence.
+    fn spans(&self) -> impl Iterator<Item = std::ops::Range<usize>> + use<'a> {
+        self.sequences.iter().scan(0, |end, tokens| {
+            *end += tokens.len();
+            Some(*end - tokens.len()..*end)
+        })
+    }
+}
+
+/// Applies `f(channel, value)` everywhere.
+fn map(x: &Rows, f: impl Fn(usize, f32) -> f32) -> Rows {
+    combine(x, x, |channel, value, _| f(channel, value))
+}
+
+/// Applies `f(channel, left, right)` everywhere.
+fn combine(left: &Rows, right: &Rows, f: impl Fn(usize, f32, f32) -> f32) -> Rows {
+    left.iter().zip(right).map(|(left, right)| (0..left.len()).map(|c| f(c, left[c], right[c])).collect()).collect()
+}
+
+/// Sixteen running sums round less than one, and let the compiler use vectors.
+fn dot(left: &[f32], right: &[f32]) -> f32 {
+    let ((left, left_rest), (right, right_rest)) = (left.as_chunks::<16>(), right.as_chunks::<16>());
+    let mut sums = [0.; 16];
+    for (left, right) in left.iter().zip(right) {
+        sums = std::array::from_fn(|lane| sums[lane] + left[lane] * right[lane]);
+    }
+    sums.iter().sum::<f32>() + left_rest.iter().zip(right_rest).map(|(left, right)| left * right).sum::<f32>()
+}
+
+fn sigmoid(x: f32) -> f32 {
+    1. / (1. + (-x).exp())
+}

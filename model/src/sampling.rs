@@ -1,0 +1,227 @@
+//! The sampling rule of the model author's package, in its plain form. Device samplers are held against it.
+//!
+//! 1. Each token generated so far loses `presence + frequency × count` from its logit.
+//! 2. The top-p set of the softmax is kept, with the token that crosses the threshold and its ties; then the top k.
+//! 3. Temperature applies after that cut, and a token is drawn. Temperature 0 or top-p 0 is the arg-max.
+//! 4. Every count is multiplied by `decay`, and the drawn token's grows by 1.
+//!
+//! The draw is the arg-max of `logit / temperature` plus Gumbel noise that is a hash of the seed, the position and
+//! the id. So it needs no running generator, and a replay on another worker draws the same tokens.
+
+use std::collections::BTreeMap;
+
+use crate::Result;
+use crate::error::ensure;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Sampling {
+    pub temperature: f32,
+    pub top_p: f32,
+    /// 0 keeps every token.
+    pub top_k: u32,
+    pub presence_penalty: f32,
+    pub frequency_penalty: f32,
+    pub penalty_decay: f32,
+    pub seed: u64,
+}
+
+impl Sampling {
+    /// The model author's preset for chat.
+    pub const PRESET: Self = Self {
+        temperature: 1.,
+        top_p: 0.3,
+        top_k: 0,
+        presence_penalty: 0.5,
+        frequency_penalty: 0.5,
+        penalty_decay: 0.996,
+        seed: 0,
+    };
+    pub const GREEDY: Self = Self { temperature: 0., ..Self::PRESET.without_penalties() };
+
+    pub const fn without_penalties(self) -> Self {
+        Self { presence_penalty: 0., frequency_penalty: 0., ..self }
+    }
+
+    /// A temperature this low is the arg-max in all but name, and dividing by it could overflow.
+    pub fn is_greedy(&self) -> bool {
+        self.temperature < 1e-6 || self.top_p == 0.
+    }
+
+    pub fn validate(&self) -> Result<()> {
+        let ranges = [
+            ("temperature", self.temperature, 0., 100.),
+            ("top_p", self.top_p, 0., 1.),
+            ("presence_penalty", self.presence_penalty, -100., 100.),
+            ("frequency_penalty", self.frequency_penalty, -100., 100.),
+            ("penalty_decay", self.penalty_decay, 0., 1.),
+        ];
+        for (name, value, min, max) in ranges {
+            ensure!((min..=max).contains(&value), "{name} must be from {min} to {max}, not {value}");
+        }
+        Ok(())
+    }
+
+    /// The seed, folded to the 32 bits that the noise is made from.
+    pub fn key(&self) -> u32 {
+        mix(mix(self.seed as u32) ^ (self.seed >> 32) as u32)
+    }
+}
+
+/// One sequence's sampling settings, and what it has generated so far.
+#[derive(Debug, Clone)]
+pub struct Sampler {
+    pub sampling: Sampling,
+    /// Decayed counts of the generated tokens.
+    pub counts: BTreeMap<u32, f32>,
+    pub draws: u32,
+    pub last: Option<u32>,
+}
+
+impl Sampler {
+    /// The sampler that has already generated `history`.
+    pub fn new(sampling: Sampling, history: &[u32]) -> Self {
+        let mut sampler = Self { sampling, counts: BTreeMap::new(), draws: 0, last: None };
+        history.iter().for_each(|&token| sampler.record(token));
+        sampler
+    }
+
+    /// Draws the next token, or `None` if a logit is not finite.
+    pub fn sample(&mut self, logits: &[f32]) -> Option<u32> {
+        if !logits.iter().all(|logit| logit.is_finite()) {
+            return None;
+        }
+        let Sampling { temperature, presence_penalty, frequency_penalty, .. } = self.sampling;
+        let mut scores = logits.to_vec();
+        for (&token, count) in &self.counts {
+            scores[token as usize] -= presence_penalty + frequency_penalty * count;
+        }
+        if !self.sampling.is_greedy() {
+            let (max, cutoff) = self.kept_range(&scores);
+            let key = mix(self.sampling.key().wrapping_add(self.draws));
+            for (score, id) in scores.iter_mut().zip(0..) {
+                *score = if *score < cutoff { f32::MIN } else { (*score - max) / temperature + gumbel(key, id) };
+            }
+        }
+        let token = arg_max(&scores);
+        self.record(token);
+        Some(token)
+    }
+
+    /// The highest logit, and the lowest that top-p and top-k keep.
+    fn kept_range(&self, logits: &[f32]) -> (f32, f32) {
+        let Sampling { top_p, top_k, .. } = self.sampling;
+        let mut sorted = logits.to_vec();
+        sorted.sort_unstable_by(|a, b| b.total_cmp(a));
+        let weight = |logit: &f32| f64::from((logit - sorted[0]).exp());
+
+        let mut kept = if top_k == 0 { sorted.len() } else { sorted.len().min(top_k as usize) };
+        if top_p < 1. {
+            let mut missing = f64::from(top_p) * sorted.iter().map(weight).sum::<f64>();
+            let crossing = sorted.iter().position(|logit| {
+                missing -= weight(logit);
+                missing <= 0.
+            });
+            kept = kept.min(crossing.map_or(kept, |index| index + 1));
+        }
+        (sorted[0], sorted[kept - 1])
+    }
+
+    fn record(&mut self, token: u32) {
+        self.counts.values_mut().for_each(|count| *count *= self.sampling.penalty_decay);
+        *self.counts.entry(token).or_default() += 1.;
+        self.draws += 1;
+        self.last = Some(token);
+    }
+}
+
+/// The log-softmax of one token. It is NaN if any logit is not finite.
+pub fn log_probability(logits: &[f32], token: u32) -> f32 {
+    if !logits.iter().all(|logit| logit.is_finite()) {
+        return f32::NAN;
+    }
+    let max = logits[arg_max(logits) as usize];
+    let total: f64 = logits.iter().map(|logit| f64::from((logit - max).exp())).sum();
+    logits[token as usize] - max - total.ln() as f32
+}
+
+/// The first of the highest values.
+pub fn arg_max(values: &[f32]) -> u32 {
+    (1..values.len()).fold(0, |best, index| if values[index] > values[best] { index } else { best }) as u32
+}
+
+/// Scrambles 32 bits, with the constants of Chris Wellons's `lowbias32`.
+pub fn mix(mut bits: u32) -> u32 {
+    bits = (bits ^ (bits >> 16)).wrapping_mul(0x7feb_352d);
+    bits = (bits ^ (bits >> 15)).wrapping_mul(0x846c_a68b);
+    bits ^ (bits >> 16)
+}
+
+/// The winning draws are those near 0, where f32 is finest.
+fn gumbel(key: u32, id: u32) -> f32 {
+    let uniform = ((mix(key ^ mix(id)) as f32 + 0.5) / 4_294_967_296.).min(0.999_999_94);
+    -(-(-uniform).ln_1p()).ln()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PLAIN: Sampling = Sampling { top_p: 1., ..Sampling::PRESET.without_penalties() };
+
+    fn assert_shares(sampling: Sampling, probabilities: [f32; 4], expected: [f32; 4]) {
+        let mut sampler = Sampler::new(sampling, &[]);
+        let mut shares = [0f32; 4];
+        for _ in 0..20_000 {
+            shares[sampler.sample(&probabilities.map(f32::ln)).unwrap() as usize] += 1. / 20_000.;
+        }
+        for (share, wanted) in shares.iter().zip(expected) {
+            assert!((share - wanted).abs() < 0.012 && (*share == 0.) == (wanted == 0.), "{shares:?} for {expected:?}");
+        }
+    }
+
+    #[test]
+    fn draws_follow_the_softmax() {
+        assert_shares(PLAIN, [0.1, 0.4, 0.3, 0.2], [0.1, 0.4, 0.3, 0.2]);
+    }
+
+    #[test]
+    fn top_p_keeps_the_crossing_token_and_its_ties() {
+        assert_shares(Sampling { top_p: 0.5, ..PLAIN }, [0.1, 0.4, 0.25, 0.25], [0., 0.444, 0.278, 0.278]);
+    }
+
+    #[test]
+    fn top_k_cuts_further() {
+        assert_shares(Sampling { top_p: 0.8, top_k: 2, ..PLAIN }, [0.1, 0.4, 0.3, 0.2], [0., 0.571, 0.429, 0.]);
+    }
+
+    #[test]
+    fn temperature_applies_after_the_cut() {
+        let sampling = Sampling { top_p: 0.7, temperature: 2., ..PLAIN };
+        assert_shares(sampling, [0.64, 0.16, 0.11, 0.09], [0.667, 0.333, 0., 0.]);
+    }
+
+    #[test]
+    fn counts_decay_but_presence_does_not() {
+        let sampling = Sampling { temperature: 0., ..Sampling::PRESET };
+        for (later, penalty) in [(0, 1.), (100, 0.835)] {
+            let history = [vec![0], vec![2; later]].concat();
+            let pick = |lead: f32| Sampler::new(sampling, &history).sample(&[lead, 0., -9.]);
+            assert_eq!((pick(penalty + 0.001), pick(penalty - 0.001)), (Some(0), Some(1)));
+        }
+    }
+
+    #[test]
+    fn a_replay_draws_the_same_tokens() {
+        let sampling = Sampling { top_p: 0.9, seed: 7, ..Sampling::PRESET };
+        let draw = |mut sampler: Sampler, count| (0..count).map(|_| sampler.sample(&[0.; 50]).unwrap()).collect();
+        let whole: Vec<u32> = draw(Sampler::new(sampling, &[]), 30);
+        assert_eq!(draw(Sampler::new(sampling, &whole[..12]), 18), whole[12..]);
+        assert_ne!(draw(Sampler::new(Sampling { seed: 8, ..sampling }, &[]), 30), whole);
+    }
+
+    #[test]
+    fn non_finite_logits_give_nothing() {
+        assert_eq!(Sampler::new(Sampling::GREEDY, &[]).sample(&[1., f32::NAN]), None);
+        assert!(log_probability(&[1., f32::NEG_INFINITY], 0).is_nan());
+    }
+}

@@ -1,0 +1,57 @@
+//! Where a stage gets its weights: a checkpoint in this process, or a coordinator.
+
+use std::ops::Range;
+
+use crate::error::invalid;
+use crate::{Result, Shape, Tensor};
+
+/// Matrices are read in pieces of this many values, so that loading needs little host memory.
+const PIECE_VALUES: usize = 8 << 20;
+
+/// A model's tensors in the canonical layout of [`Shape::tensors`].
+pub trait Weights: Send + Sync {
+    fn shape(&self) -> &Shape;
+
+    /// A range of the named tensor's first axis, in the type in which it is stored.
+    fn read(&self, name: &str, rows: Range<usize>) -> Result<Tensor>;
+}
+
+impl dyn Weights + '_ {
+    pub fn vector(&self, name: &str) -> Result<Vec<f32>> {
+        let width = self.shape().width;
+        let tensor = self.read(name, 0..width)?;
+        tensor.expect_shape(&[width])?;
+        Ok(tensor.to_f32())
+    }
+
+    pub fn matrix(&self, name: &str) -> Result<MatrixSource<'_>> {
+        match self.shape().tensor(name)?[..] {
+            [rows, columns] => Ok(MatrixSource { weights: self, name: name.to_owned(), rows, columns }),
+            _ => Err(invalid!("tensor {name:?} is no matrix")),
+        }
+    }
+}
+
+/// A matrix that has not been read yet. It has a row for each output, and a column for each input.
+pub struct MatrixSource<'a> {
+    weights: &'a dyn Weights,
+    name: String,
+    pub rows: usize,
+    pub columns: usize,
+}
+
+impl MatrixSource<'_> {
+    /// The size of the largest piece, in bytes.
+    pub const PIECE_BYTES: usize = PIECE_VALUES * 4;
+
+    /// Reads the matrix from top to bottom, and gives each piece with its rows.
+    pub fn pieces(&self) -> impl Iterator<Item = Result<(Range<usize>, Tensor)>> {
+        let step = PIECE_VALUES / self.columns;
+        (0..self.rows).step_by(step).map(move |first| {
+            let rows = first..self.rows.min(first + step);
+            let piece = self.weights.read(&self.name, rows.clone())?;
+            piece.expect_shape(&[rows.len(), self.columns])?;
+            Ok((rows, piece))
+        })
+    }
+}
