@@ -1,1 +1,106 @@
-fn main() {}
+//! The `skein` binary: the only place that joins coordinator and worker.
+
+mod args;
+mod bench;
+mod commands;
+mod local;
+mod output;
+mod settings;
+
+use std::io::{self, IsTerminal};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use commands::{chat, doctor, generate, inspect, score, serve, status, tokenize, worker};
+
+/// A distributed inference server for RWKV language models.
+///
+/// Every option is also a key in the file of --config, and a variable such as SKEIN_MAX_TOKENS. An option beats a
+/// variable, and a variable beats the file.
+#[derive(Parser)]
+#[command(name = "skein", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+
+    /// A TOML file of settings
+    #[arg(long, global = true, value_name = "FILE", help_heading = "General")]
+    config: Option<String>,
+
+    /// How much to log: error, warn, info or debug [default: info for servers, otherwise warn]
+    #[arg(long, global = true, value_name = "LEVEL", help_heading = "General")]
+    log: Option<Level>,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Continue a prompt
+    Generate(generate::Args),
+    /// Answer a message, or hold a conversation
+    Chat(chat::Args),
+    /// Give the log-probability of each token of a text
+    Score(score::Args),
+    /// Show the token ids of a text
+    Tokenize(tokenize::Args),
+    /// Run a coordinator
+    Serve(serve::Args),
+    /// Run a worker
+    Worker(worker::Args),
+    /// Show a coordinator's workers and load
+    Status(status::Args),
+    /// Describe a checkpoint
+    Inspect(inspect::Args),
+    /// Measure speed, and check the paths that were timed
+    Bench(bench::Args),
+    /// Check this machine's devices
+    Doctor(doctor::Args),
+}
+
+fn main() -> ExitCode {
+    match settings::parse().and_then(run) {
+        Ok(()) => ExitCode::SUCCESS,
+        // Whoever read the output has had enough, as `head` does.
+        Err(error) if error.is::<output::Closed>() => ExitCode::SUCCESS,
+        Err(error) => {
+            output::note(format_args!("error: {error:#}"));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(Cli { command, log, .. }: Cli) -> Result<()> {
+    let is_server = matches!(command, Command::Serve(_) | Command::Worker(_));
+    start_logging(log.unwrap_or(if is_server { Level::INFO } else { Level::WARN }), is_server);
+
+    let runtime = tokio::runtime::Runtime::new()?;
+    let outcome = runtime.block_on(async {
+        match command {
+            Command::Generate(args) => generate::run(args).await,
+            Command::Chat(args) => chat::run(args).await,
+            Command::Score(args) => score::run(args).await,
+            Command::Tokenize(args) => tokenize::run(args).await,
+            Command::Serve(args) => serve::run(args).await,
+            Command::Worker(args) => worker::run(args).await,
+            Command::Status(args) => status::run(args).await,
+            Command::Inspect(args) => inspect::run(args),
+            Command::Bench(args) => bench::run(args).await,
+            Command::Doctor(args) => doctor::run(args),
+        }
+    });
+    runtime.shutdown_background();
+    outcome
+}
+
+fn start_logging(level: Level, with_time: bool) {
+    let lines = tracing_subscriber::fmt::layer()
+        .with_writer(io::stderr)
+        .with_target(false)
+        .with_ansi(io::stderr().is_terminal());
+    let lines = if with_time { lines.boxed() } else { lines.without_time().boxed() };
+    tracing_subscriber::registry().with(lines).with(Targets::new().with_target("skein", level)).init();
+}

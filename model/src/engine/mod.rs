@@ -13,7 +13,7 @@ mod step;
 pub use backend::{Activation, Backend, Finished, Job, MatrixUse, Norm, NormKind, NormOutput, Product, Wkv7};
 pub use layout::{Buffer, Capacity, Field, Layout, Per, Phase, Precision};
 pub use plan::{Costs, Footprint, Plan};
-pub use stage::Stage;
+pub use stage::{CROSSING, Stage};
 pub use step::{Command, Output, Pick, Row, Step, Want};
 
 use crate::{Result, Tensor};
@@ -29,6 +29,16 @@ pub trait Engine {
 
     /// The oldest step's output, if it has finished. This does not wait.
     fn poll(&mut self) -> Result<Option<Output>>;
+
+    /// Submits a step to an idle engine, and waits for its output.
+    fn run(&mut self, step: &Step, inputs: &[Tensor]) -> Result<Output> {
+        self.submit(step, inputs)?;
+        loop {
+            if let Some(output) = self.poll()? {
+                return Ok(output);
+            }
+        }
+    }
 
     /// A slot's state after every submitted step, in f32. Each layer has `state.{layer}.att_shift` `[width]`,
     /// `state.{layer}.wkv` `[head, value, key]` and `state.{layer}.ffn_shift` `[width]`, in that order.

@@ -42,7 +42,11 @@ impl Plan {
         &self.layout
     }
 
-    pub(super) fn is_first(&self) -> bool {
+    pub fn layers(&self) -> Range<usize> {
+        self.layers.clone()
+    }
+
+    pub fn is_first(&self) -> bool {
         self.layers.start == 0
     }
 

@@ -9,7 +9,7 @@ use crate::sampling::Sampler;
 use crate::{DType, Result, Tensor, Weights};
 
 /// The tensors that cross a cut between stages, in order. Each is f32 `[tokens, width]`, so a cut loses nothing.
-const CROSSING: [&str; 2] = ["residual", "v_first"];
+pub const CROSSING: [&str; 2] = ["residual", "v_first"];
 
 pub struct Stage<B: Backend> {
     plan: Plan,

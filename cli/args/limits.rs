@@ -1,0 +1,92 @@
+use std::time::Duration;
+
+use clap::Args;
+use skein_coordinator::Limits;
+
+use super::units::{count, seconds, size};
+
+#[derive(Args)]
+#[command(next_help_heading = "Limits")]
+pub(crate) struct LimitArgs {
+    /// The longest prompt
+    #[arg(long, value_name = "N", default_value = "262144", value_parser = count, hide_short_help = true)]
+    max_prompt_tokens: usize,
+
+    /// The most messages in a chat
+    #[arg(long, value_name = "N", default_value = "4096", value_parser = count, hide_short_help = true)]
+    max_messages: usize,
+
+    /// The length of a reply whose request names none
+    #[arg(long, value_name = "N", default_value = "1024", value_parser = count, hide_short_help = true)]
+    default_output_tokens: usize,
+
+    /// The longest reply that may be asked for
+    #[arg(long, value_name = "N", default_value = "65536", value_parser = count, hide_short_help = true)]
+    max_output_tokens: usize,
+
+    /// The largest request message
+    #[arg(long, value_name = "SIZE", default_value = "4MiB", value_parser = size, hide_short_help = true)]
+    max_request_bytes: usize,
+
+    /// The most stop strings in a request
+    #[arg(long, value_name = "N", default_value = "16", value_parser = count, hide_short_help = true)]
+    max_stops: usize,
+
+    /// The longest stop string
+    #[arg(long, value_name = "SIZE", default_value = "256", value_parser = size, hide_short_help = true)]
+    max_stop_bytes: usize,
+
+    /// The most requests that may wait for a slot
+    #[arg(long, value_name = "N", default_value = "4096", value_parser = count, hide_short_help = true)]
+    max_queued_requests: usize,
+
+    /// The most prompt tokens that may wait for a slot
+    #[arg(long, value_name = "N", default_value = "16777216", value_parser = count, hide_short_help = true)]
+    max_queued_tokens: usize,
+
+    /// How much is kept for a client that reads slowly, before its stream is paused
+    #[arg(long, value_name = "SIZE", default_value = "256KiB", value_parser = size, hide_short_help = true)]
+    reader_buffer_bytes: usize,
+
+    /// How long a stream may stay paused before it is cancelled
+    #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = seconds, hide_short_help = true)]
+    reader_timeout: Duration,
+
+    /// How often the workers of a pipeline are pinged
+    #[arg(long, value_name = "SECONDS", default_value = "1", value_parser = seconds, hide_short_help = true)]
+    heartbeat: Duration,
+
+    /// How long a worker may leave a ping unanswered
+    #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = seconds, hide_short_help = true)]
+    eviction_timeout: Duration,
+
+    /// How long a step may take, unless ten times its expected time is longer
+    #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = seconds, hide_short_help = true)]
+    step_timeout: Duration,
+
+    /// How long a request waits while there is no pipeline
+    #[arg(long, value_name = "SECONDS", default_value = "120", value_parser = seconds, hide_short_help = true)]
+    pipeline_timeout: Duration,
+}
+
+impl LimitArgs {
+    pub(super) fn limits(&self) -> Limits {
+        Limits {
+            max_prompt_tokens: self.max_prompt_tokens,
+            max_messages: self.max_messages,
+            default_output_tokens: self.default_output_tokens,
+            max_output_tokens: self.max_output_tokens,
+            max_request_bytes: self.max_request_bytes,
+            max_stops: self.max_stops,
+            max_stop_bytes: self.max_stop_bytes,
+            max_queued_requests: self.max_queued_requests,
+            max_queued_tokens: self.max_queued_tokens,
+            reader_buffer_bytes: self.reader_buffer_bytes,
+            reader_timeout: self.reader_timeout,
+            heartbeat: self.heartbeat,
+            eviction_timeout: self.eviction_timeout,
+            step_timeout: self.step_timeout,
+            pipeline_timeout: self.pipeline_timeout,
+        }
+    }
+}

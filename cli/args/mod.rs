@@ -1,0 +1,190 @@
+//! Options that several commands share.
+
+mod limits;
+mod request;
+mod units;
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use clap::{Args, ValueEnum};
+use skein_coordinator::Config;
+use skein_model::{Checkpoint, DType, Tokenizer};
+use skein_sdk::Client;
+use skein_worker::{BackendChoice, Device};
+
+use crate::local::{Cluster, Workers};
+use crate::output;
+pub(crate) use limits::LimitArgs;
+pub(crate) use request::{Input, InputArgs, RequestArgs, read_stdin};
+pub(crate) use units::{count, size};
+
+pub(crate) const DEFAULT_ADDRESS: &str = "127.0.0.1:7450";
+
+const DEMO_NOTE: &str = "This is the built-in demonstration model. It can count (\"Count to 30.\"), add, repeat words, \
+    remember your name and tell a story.\nFor a real one, pass an RWKV-7 checkpoint: --model FILE.pth";
+
+#[derive(Args)]
+#[command(next_help_heading = "Model")]
+pub(crate) struct ModelArgs {
+    /// An RWKV-7 .pth or safetensors file, random:SIZE (0.1b to 13.3b), or the built-in `tiny`
+    #[arg(long, default_value = Checkpoint::BUILT_IN)]
+    pub(crate) model: String,
+
+    /// A vocabulary file, `world`, or `bytes` for id = byte [default: the model's own, if that is known]
+    #[arg(long)]
+    pub(crate) tokenizer: Option<String>,
+}
+
+impl ModelArgs {
+    pub(crate) fn open(&self) -> Result<(Checkpoint, Option<Tokenizer>)> {
+        let model = Checkpoint::open(&self.model)?;
+        let tokenizer = Tokenizer::for_model(&model, self.tokenizer.as_deref())?;
+        Ok((model, tokenizer))
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Device")]
+pub(crate) struct DeviceArgs {
+    /// What to compute on. `auto` takes CUDA if it can, and otherwise says why it takes the CPU
+    #[arg(long, value_enum, default_value_t = Backend::Auto)]
+    backend: Backend,
+
+    /// The index of the GPU
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    device: usize,
+
+    /// The memory that a worker may fill, such as 20GiB [default: what is free, shared among this process's workers]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    memory: Option<usize>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Backend {
+    Auto,
+    Cuda,
+    Cpu,
+}
+
+impl DeviceArgs {
+    /// Opens the device, and says how many bytes each of that many workers gets.
+    pub(crate) fn open(&self, workers: usize) -> Result<(Device, u64)> {
+        let choice = match self.backend {
+            Backend::Auto => BackendChoice::Auto,
+            Backend::Cuda => BackendChoice::Cuda,
+            Backend::Cpu => BackendChoice::Cpu,
+        };
+        let device = Device::open(choice, self.device)?;
+        let memory = match self.memory {
+            Some(bytes) => bytes as u64,
+            None => device.free_memory()? / workers as u64,
+        };
+        Ok((device, memory))
+    }
+}
+
+/// What a coordinator, and the workers in its process, are made from.
+#[derive(Args)]
+pub(crate) struct PipelineArgs {
+    #[command(flatten)]
+    model: ModelArgs,
+
+    /// How WKV state is stored [default: f16 on a GPU, f32 on the CPU]
+    #[arg(long, value_enum, help_heading = "Model")]
+    state_dtype: Option<StateDtype>,
+
+    #[command(flatten)]
+    device: DeviceArgs,
+
+    /// How many workers share the model's layers [default: --workers, or else the fewest that can hold it]
+    #[arg(long, value_name = "N", value_parser = count, help_heading = "Pipeline")]
+    stages: Option<usize>,
+
+    /// The most prompt tokens in a step that other streams wait for
+    #[arg(long, value_name = "TOKENS", default_value_t = 1024, value_parser = count, help_heading = "Pipeline")]
+    prefill_chunk: usize,
+
+    #[command(flatten)]
+    limits: LimitArgs,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum StateDtype {
+    F32,
+    F16,
+}
+
+impl PipelineArgs {
+    pub(crate) fn open(&self, workers: usize, slots: usize) -> Result<(Config, Option<Workers>)> {
+        let (model, tokenizer) = self.model.open()?;
+        let stages = self.stages.or((workers > 0).then_some(workers));
+        let config = Config {
+            tokenizer,
+            stages,
+            slots,
+            prefill_chunk: self.prefill_chunk,
+            state_dtype: self
+                .state_dtype
+                .map(|dtype| if let StateDtype::F16 = dtype { DType::F16 } else { DType::F32 }),
+            fixed_pool: (stages <= Some(workers) && workers > 0).then_some(workers),
+            limits: self.limits.limits(),
+            model,
+        };
+        config.validate()?;
+        let device = (workers > 0).then(|| self.device.open(workers)).transpose()?;
+        let weights = Arc::new(config.model.clone());
+        Ok((config, device.map(|(device, memory)| Workers { count: workers, device, memory, weights })))
+    }
+
+    /// Opens a pipeline whose workers are all in this process.
+    pub(crate) fn open_local(&self, workers: Option<usize>, slots: usize) -> Result<(Config, Workers)> {
+        let workers = workers.or(self.stages).unwrap_or(1);
+        match self.open(workers, slots)? {
+            (config @ Config { fixed_pool: Some(_), .. }, Some(workers)) => Ok((config, workers)),
+            _ => anyhow::bail!("--stages is more than the {workers} of --workers"),
+        }
+    }
+}
+
+/// Where a client command sends its requests.
+#[derive(Args)]
+pub(crate) struct TargetArgs {
+    /// A running coordinator. Without it, one is started inside this process
+    #[arg(long, value_name = "HOST:PORT", help_heading = "Pipeline")]
+    server: Option<String>,
+
+    /// How many workers to start inside this process [default: 1]
+    #[arg(long, value_name = "N", value_parser = count, help_heading = "Pipeline")]
+    workers: Option<usize>,
+
+    #[command(flatten)]
+    pipeline: PipelineArgs,
+}
+
+impl TargetArgs {
+    /// A client, and the cluster behind it if this process has to keep one.
+    pub(crate) async fn connect(&self) -> Result<(Client, Option<Cluster>)> {
+        let (client, cluster) = match &self.server {
+            Some(address) => (Client::connect(address).await?, None),
+            None => {
+                let (config, workers) = self.pipeline.open_local(self.workers, 1)?;
+                let cluster = Cluster::start(config, workers).await?;
+                (Client::connect(cluster.address()).await?, Some(cluster))
+            }
+        };
+        if client.model().await?.built_in {
+            note_demo();
+        }
+        if let Ok(status) = client.status().await
+            && !status.ready
+        {
+            output::note(format_args!("The server is not ready yet: {}", status.detail));
+        }
+        Ok((client, cluster))
+    }
+}
+
+pub(crate) fn note_demo() {
+    output::note(DEMO_NOTE);
+}

@@ -1,0 +1,154 @@
+//! `skein bench`: tokens a second through the public API, with the engine's own speed beside it, and a check of each
+//! path that was timed. `docs/performance.md` gives the method.
+
+mod client;
+mod engine;
+mod memory;
+mod report;
+mod verify;
+
+use std::fmt;
+use std::time::Duration;
+
+use anyhow::Result;
+use skein_model::Weights;
+use skein_model::sampling::{Sampling, mix};
+
+use crate::args::{PipelineArgs, count};
+use crate::local::Cluster;
+use crate::output;
+use client::Load;
+pub(crate) use engine::Rig;
+use memory::Watch;
+use report::{Measurement, Report};
+
+/// One run of a decode case lasts at least this long.
+const RUN_TIME: Duration = Duration::from_millis(400);
+const SAMPLING: Sampling = Sampling { top_p: 0.5, ..Sampling::PRESET };
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// Numbers of streams that decode at once [default, if nothing is named: 1,32,128,1024 on a GPU, 1,8 on the CPU]
+    #[arg(long, value_name = "STREAMS", value_delimiter = ',', value_parser = clap::value_parser!(u16).range(1..))]
+    decode: Vec<u16>,
+
+    /// Lengths of a prompt to read [default, if nothing is named: 4096 on a GPU, 256 on the CPU]
+    #[arg(long, value_name = "TOKENS", value_delimiter = ',', value_parser = clap::value_parser!(u16).range(1..))]
+    prefill: Vec<u16>,
+
+    /// Measure the time between tokens of 64 streams, while prompts of 4,096 tokens keep arriving
+    #[arg(long)]
+    mixed: bool,
+
+    /// How many runs each figure is the median of
+    #[arg(long, value_name = "N", default_value_t = 3, value_parser = count)]
+    runs: usize,
+
+    /// Time only the engine, without the coordinator and gRPC
+    #[arg(long)]
+    engine_only: bool,
+
+    /// Skip the check against the reference
+    #[arg(long)]
+    no_verify: bool,
+
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+
+    /// How many workers to start inside this process [default: 1]
+    #[arg(long, value_name = "N", value_parser = count, help_heading = "Pipeline")]
+    workers: Option<usize>,
+
+    #[command(flatten)]
+    pipeline: PipelineArgs,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Case {
+    /// This many streams.
+    Decode(usize),
+    /// One prompt of this many tokens.
+    Prefill(usize),
+}
+
+pub(crate) async fn run(args: Args) -> Result<()> {
+    let (mut config, workers) = args.pipeline.open_local(args.workers, 1)?;
+    let cases = args.cases(workers.device.backend() == "cpu");
+    let streams = cases.iter().map(|case| if let Case::Decode(streams) = case { *streams } else { 1 });
+    config.slots = streams.chain(args.mixed.then_some(client::MIXED_STREAMS + 1)).max().unwrap_or(1);
+    let rig = Rig {
+        device: workers.device.clone(),
+        model: config.model.clone(),
+        state_dtype: config.state_dtype,
+        slots: config.slots,
+    };
+    let mut report = Report::new(&rig, &cases);
+
+    if !args.engine_only {
+        let watch = Watch::start(&rig)?;
+        let cluster = Cluster::start(config, workers).await?;
+        report.loading = Some(watch.loaded());
+        let load = Load::connect(cluster.address(), rig.model.shape().vocab, rig.slots).await?;
+        for Measurement { case, served, .. } in &mut report.cases {
+            output::note(format_args!("Timing {case} through gRPC"));
+            *served = Some(median(load.time(*case, args.runs).await?));
+        }
+        if args.mixed {
+            report.mixed = Some(load.mixed().await?);
+        }
+        report.device_memory = watch.device_memory()?;
+        cluster.stop().await;
+        watch.released().await?;
+    }
+
+    output::note("Timing the engine alone");
+    let mut engine = rig.load()?;
+    for Measurement { case, alone, .. } in &mut report.cases {
+        *alone = median(rig.time(&mut *engine, *case, args.runs)?);
+    }
+    drop(engine);
+
+    if !args.no_verify && !cases.is_empty() {
+        output::note("Checking against the reference");
+        let verdict = rig.verify(&cases)?;
+        report.zero_share = Some(verdict.zero_share);
+        report.cases.iter_mut().zip(verdict.errors).for_each(|(measurement, error)| measurement.error = Some(error));
+    }
+    if args.json { output::line(report.to_json()) } else { output::write(report) }
+}
+
+impl Args {
+    fn cases(&self, on_cpu: bool) -> Vec<Case> {
+        let (decode, prefill): (&[u16], &[u16]) = match (&self.decode[..], &self.prefill[..], self.mixed) {
+            ([], [], false) if on_cpu => (&[1, 8], &[256]),
+            ([], [], false) => (&[1, 32, 128, 1024], &[4096]),
+            (decode, prefill, _) => (decode, prefill),
+        };
+        let decode = decode.iter().map(|&streams| Case::Decode(streams.into()));
+        decode.chain(prefill.iter().map(|&tokens| Case::Prefill(tokens.into()))).collect()
+    }
+}
+
+impl fmt::Display for Case {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&match self {
+            Self::Decode(streams) => format!("decode ×{streams}"),
+            Self::Prefill(tokens) => format!("prefill {tokens}"),
+        })
+    }
+}
+
+/// Ids that differ for each seed.
+fn prompt(seed: usize, len: usize, vocab: usize) -> Vec<u32> {
+    (0..len as u32).map(|index| mix(mix(seed as u32 + 1) ^ index) % vocab as u32).collect()
+}
+
+fn median(values: Vec<f64>) -> f64 {
+    quantile(values, 0.5)
+}
+
+fn quantile(mut values: Vec<f64>, share: f64) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values.get((values.len() as f64 * share) as usize).copied().unwrap_or(f64::NAN)
+}

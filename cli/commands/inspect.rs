@@ -1,0 +1,69 @@
+use anyhow::Result;
+use indicatif::{HumanBytes, HumanCount};
+use serde_json::{Value, json};
+use skein_model::{Ranks, Shape, TensorDesc, Tokenizer, Weights};
+
+use crate::args::ModelArgs;
+use crate::output;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// The checkpoint, as with --model
+    #[arg(value_name = "MODEL")]
+    file: Option<String>,
+
+    /// List every tensor, in the layout in which workers get it
+    #[arg(long)]
+    tensors: bool,
+
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+
+    #[command(flatten)]
+    model: ModelArgs,
+}
+
+pub(crate) fn run(args: Args) -> Result<()> {
+    let (model, tokenizer) = ModelArgs { model: args.file.unwrap_or(args.model.model), ..args.model }.open()?;
+    let shape @ Shape { layers, width, hidden, vocab, head_size, ranks: Ranks { w, a, v, g } } = *model.shape();
+    let (tensors, tokenizer) = (model.describe(), tokenizer.as_ref().map(Tokenizer::name));
+    let weight_bytes = tensors.iter().map(TensorDesc::byte_len).sum::<Result<usize, _>>()? as u64;
+    let state_bytes = (4 * layers * width * (head_size + 2)) as u64;
+
+    if args.json {
+        let mut object = json!({
+            "name": model.name(), "version": "7", "layers": layers, "width": width, "hidden": hidden,
+            "heads": shape.heads(), "head_size": head_size, "vocab_size": vocab,
+            "ranks": { "w": w, "a": a, "v": v, "g": g }, "parameters": shape.parameters(),
+            "dtype": model.matrix_dtype().to_string(), "weight_bytes": weight_bytes, "state_bytes": state_bytes,
+            "tokenizer": tokenizer,
+        });
+        if args.tensors {
+            let describe =
+                |desc: &TensorDesc| json!({ "name": desc.name, "dtype": desc.dtype.to_string(), "shape": desc.shape });
+            object["tensors"] = tensors.iter().map(describe).collect::<Value>();
+        }
+        return output::line(object);
+    }
+
+    let facts = [
+        ("model", format!("{}, RWKV-7", model.name())),
+        ("layers", layers.to_string()),
+        ("width", format!("{width}, in {} heads of {head_size}; channel mix {hidden}", shape.heads())),
+        ("ranks", format!("w {w}, a {a}, v {v}, g {g}")),
+        ("vocabulary", format!("{vocab}, tokenizer {}", tokenizer.unwrap_or("unknown"))),
+        (
+            "parameters",
+            format!("{}, {} in {}", HumanCount(shape.parameters()), HumanBytes(weight_bytes), model.matrix_dtype()),
+        ),
+        ("state", format!("{} for each sequence, in f32", HumanBytes(state_bytes))),
+    ];
+    for (name, value) in facts {
+        output::line(format_args!("{name:<12}{value}"))?;
+    }
+    for TensorDesc { name, dtype, shape } in tensors.iter().filter(|_| args.tensors) {
+        output::line(format_args!("{name:<34}{dtype:<6}{shape:?}"))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,11 @@
+//! One file for each command, with its options and its `run`.
+
+pub(crate) mod chat;
+pub(crate) mod doctor;
+pub(crate) mod generate;
+pub(crate) mod inspect;
+pub(crate) mod score;
+pub(crate) mod serve;
+pub(crate) mod status;
+pub(crate) mod tokenize;
+pub(crate) mod worker;

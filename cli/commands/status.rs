@@ -1,0 +1,53 @@
+use anyhow::Result;
+use indicatif::HumanBytes;
+use serde_json::{Value, json};
+use skein_sdk::Client;
+use skein_sdk::v1::{GetStatusResponse, Worker};
+
+use crate::args::DEFAULT_ADDRESS;
+use crate::output;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// The coordinator
+    #[arg(long, value_name = "HOST:PORT", default_value = DEFAULT_ADDRESS)]
+    server: String,
+
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+pub(crate) async fn run(args: Args) -> Result<()> {
+    let client = Client::connect(&args.server).await?;
+    let model = client.model().await?.name;
+    let GetStatusResponse { ready, detail, workers, slots, running, waiting, loaded } = client.status().await?;
+    if args.json {
+        return output::line(json!({
+            "model": model, "ready": ready, "detail": detail, "loaded": loaded,
+            "slots": slots, "running": running, "waiting": waiting,
+            "workers": workers.iter().map(worker_json).collect::<Value>(),
+        }));
+    }
+
+    output::line(match (ready, slots) {
+        (true, _) => format!("{model} is ready: {running} of {slots} slots in use, {waiting} waiting"),
+        (false, 0) => format!("{model} is not ready: {detail}"),
+        (false, _) => format!("{model} is not ready: {detail} ({:.0}%)", 100. * loaded),
+    })?;
+    for Worker { id, address, backend, device, memory_bytes, layers } in workers {
+        let layers = layers.map_or("spare".into(), |layers| format!("layers {}..{}", layers.first, layers.end));
+        output::line(format_args!(
+            "{id}  {address:<21}  {layers:<13}  {backend} ({device}), {}",
+            HumanBytes(memory_bytes)
+        ))?;
+    }
+    Ok(())
+}
+
+fn worker_json(worker: &Worker) -> Value {
+    json!({
+        "id": worker.id, "address": worker.address, "backend": worker.backend, "device": worker.device,
+        "memory_bytes": worker.memory_bytes, "layers": worker.layers.map(|layers| [layers.first, layers.end]),
+    })
+}

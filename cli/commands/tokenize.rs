@@ -1,0 +1,44 @@
+use anyhow::{Context, Result};
+use serde_json::json;
+use skein_model::{Checkpoint, Tokenizer};
+use skein_sdk::Client;
+
+use crate::args::{ModelArgs, read_stdin};
+use crate::output;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// The text. Without it, or with `-`, standard input is read
+    text: Option<String>,
+
+    /// Print one JSON object: tokens
+    #[arg(long)]
+    json: bool,
+
+    /// Use the tokenizer of a running coordinator
+    #[arg(long, value_name = "HOST:PORT")]
+    server: Option<String>,
+
+    #[command(flatten)]
+    model: ModelArgs,
+}
+
+pub(crate) async fn run(args: Args) -> Result<()> {
+    let text = read_stdin(args.text)?;
+    let tokens = match &args.server {
+        Some(address) => Client::connect(address).await?.tokenize(&text).await?,
+        None => tokenizer(&args.model)?.encode(text.as_bytes())?,
+    };
+    if args.json {
+        return output::line(json!({ "tokens": tokens }));
+    }
+    output::line(tokens.iter().map(u32::to_string).collect::<Vec<_>>().join(","))
+}
+
+/// A tokenizer that is named without a model need not fit the built-in one.
+fn tokenizer(args: &ModelArgs) -> Result<Tokenizer> {
+    match &args.tokenizer {
+        Some(spec) if args.model == Checkpoint::BUILT_IN => Ok(Tokenizer::open(spec)?),
+        _ => args.open()?.1.context("no tokenizer is known for this model; name one with --tokenizer"),
+    }
+}

@@ -1,0 +1,116 @@
+//! A coordinator and its workers inside this process. They still talk over gRPC, on loopback.
+
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use skein_coordinator::Config;
+use skein_model::Checkpoint;
+use skein_sdk::Client;
+use skein_worker::Device;
+use tokio::net::TcpListener;
+use tokio::sync::oneshot;
+use tokio::task::JoinSet;
+
+/// Workers that share one device.
+#[derive(Clone)]
+pub(crate) struct Workers {
+    pub(crate) count: usize,
+    pub(crate) device: Device,
+    /// For each of them.
+    pub(crate) memory: u64,
+    pub(crate) weights: Arc<Checkpoint>,
+}
+
+/// Dropping it stops it.
+pub(crate) struct Cluster {
+    address: String,
+    tasks: JoinSet<Result<()>>,
+    stop: oneshot::Sender<()>,
+}
+
+impl Cluster {
+    /// Starts on a free port, and waits until the model is loaded.
+    pub(crate) async fn start(config: Config, workers: Workers) -> Result<Self> {
+        let mut cluster = Self::spawn(config, listen("127.0.0.1:0").await?, Some(workers)).await?;
+        cluster.ready().await?;
+        Ok(cluster)
+    }
+
+    pub(crate) async fn spawn(config: Config, listener: TcpListener, workers: Option<Workers>) -> Result<Self> {
+        let address = reachable(listener.local_addr()?);
+        let (stop, stopped) = oneshot::channel();
+        let mut tasks = JoinSet::new();
+        tasks.spawn(async {
+            Ok(skein_coordinator::run(config, listener, async { stopped.await.unwrap_or(()) }).await?)
+        });
+        for Workers { device, memory, weights, .. } in workers.into_iter().flat_map(|all| vec![all.clone(); all.count])
+        {
+            // On the coordinator's own interface, where other machines' workers can reach them if they can reach it.
+            let listener = TcpListener::bind((address.ip(), 0)).await?;
+            let coordinator = address.to_string();
+            let config = skein_worker::Config { coordinator, advertise: None, device, memory, weights: Some(weights) };
+            tasks.spawn(async { Ok(skein_worker::run(config, listener).await?) });
+        }
+        Ok(Self { address: address.to_string(), tasks, stop })
+    }
+
+    pub(crate) fn address(&self) -> &str {
+        &self.address
+    }
+
+    /// Waits for the first pipeline, with a progress bar if there is a terminal.
+    pub(crate) async fn ready(&mut self) -> Result<()> {
+        let address = self.address.clone();
+        tokio::select! {
+            biased;
+            error = self.failure() => Err(error),
+            Ok(()) = watch_loading(&address) => Ok(()),
+        }
+    }
+
+    /// Waits for a part of the cluster to fail.
+    pub(crate) async fn failure(&mut self) -> anyhow::Error {
+        match self.tasks.join_next().await {
+            Some(Ok(Err(error))) => error,
+            Some(Err(error)) => error.into(),
+            Some(Ok(Ok(()))) | None => anyhow!("the coordinator stopped"),
+        }
+    }
+
+    /// Lets the coordinator tell its clients, which is the first task to end.
+    pub(crate) async fn stop(mut self) {
+        drop(self.stop);
+        self.tasks.join_next().await;
+    }
+}
+
+async fn watch_loading(address: &str) -> Result<()> {
+    let client = Client::connect(address).await?;
+    let style = ProgressStyle::with_template("Loading {bar:40} {percent}% {elapsed}")?;
+    let bar = ProgressBar::new(1000).with_style(style).with_finish(ProgressFinish::AndClear);
+    loop {
+        let status = client.status().await?;
+        if status.ready {
+            return Ok(());
+        } else if status.loaded > 0. {
+            bar.set_position((status.loaded * 1000.) as u64);
+        }
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+}
+
+pub(crate) async fn listen(address: &str) -> Result<TcpListener> {
+    TcpListener::bind(address)
+        .await
+        .with_context(|| format!("cannot listen on {address:?}; pass another HOST:PORT to --listen"))
+}
+
+fn reachable(mut address: SocketAddr) -> SocketAddr {
+    if address.ip().is_unspecified() {
+        address.set_ip(if address.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
+    }
+    address
+}

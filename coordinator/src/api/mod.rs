@@ -1,0 +1,116 @@
+//! The client API, `skein.v1`. Wire types stop here.
+
+mod explain_size;
+mod generation;
+mod validate;
+
+use std::sync::Arc;
+
+use skein_model::Weights;
+use skein_proto::v1::inference_service_server::InferenceService;
+use skein_proto::v1::{
+    GenerateRequest, GenerateResponse, GenerateStreamRequest, GetModelRequest, GetModelResponse, GetStatusRequest,
+    GetStatusResponse, Sampling, ScoreRequest, ScoreResponse, TokenizeRequest, TokenizeResponse,
+};
+use tokio_stream::StreamExt;
+use tonic::{Request, Response, Status};
+
+use crate::Config;
+use crate::driver::{Handle, stopping};
+use crate::scheduler::Update;
+pub(crate) use explain_size::ExplainSize;
+use generation::Generation;
+
+pub(crate) struct Service {
+    config: Arc<Config>,
+    driver: Handle,
+}
+
+impl Service {
+    pub(crate) fn new(config: Arc<Config>, driver: Handle) -> Self {
+        Self { config, driver }
+    }
+
+    async fn start(&self, request: GenerateRequest) -> Result<Generation, Status> {
+        let (work, reply) = self.off_thread(|config| validate::generate(config, request)).await?;
+        let prompt_tokens = work.prompt.len();
+        Ok(Generation::new(self.config.clone(), self.driver.submit(work).await?, reply, prompt_tokens))
+    }
+
+    /// Tokenizing a long text would hold up every stream on this thread.
+    async fn off_thread<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Config) -> Result<T, Status> + Send + 'static,
+    ) -> Result<T, Status> {
+        let config = self.config.clone();
+        tokio::task::spawn_blocking(move || work(&config)).await.map_err(|_| stopping())?
+    }
+}
+
+#[tonic::async_trait]
+impl InferenceService for Service {
+    async fn generate(&self, request: Request<GenerateRequest>) -> Result<Response<GenerateResponse>, Status> {
+        let mut pieces = self.start(request.into_inner()).await?;
+        let mut whole = GenerateResponse::default();
+        while let Some(piece) = pieces.try_next().await? {
+            whole.text += &piece.text;
+            whole.reasoning += &piece.reasoning;
+            whole.tokens.extend(piece.tokens);
+            (whole.finish_reason, whole.usage) = (piece.finish_reason, piece.usage);
+        }
+        Ok(Response::new(whole))
+    }
+
+    type GenerateStreamStream = Generation;
+
+    async fn generate_stream(&self, request: Request<GenerateStreamRequest>) -> Result<Response<Generation>, Status> {
+        self.start(request.into_inner().request.unwrap_or_default()).await.map(Response::new)
+    }
+
+    async fn score(&self, request: Request<ScoreRequest>) -> Result<Response<ScoreResponse>, Status> {
+        let work = self.off_thread(|config| validate::score(config, request.into_inner())).await?;
+        let tokens = work.prompt.clone();
+        match self.driver.submit(work).await?.recv().await.ok_or_else(stopping)?.map_err(|status| *status)? {
+            Update::Scored(logprobs) => Ok(Response::new(ScoreResponse { tokens, logprobs })),
+            _ => Err(not_finite()),
+        }
+    }
+
+    async fn tokenize(&self, request: Request<TokenizeRequest>) -> Result<Response<TokenizeResponse>, Status> {
+        let tokens = self.off_thread(move |config| validate::encode(config, &request.get_ref().text)).await?;
+        Ok(Response::new(TokenizeResponse { tokens }))
+    }
+
+    async fn get_model(&self, _: Request<GetModelRequest>) -> Result<Response<GetModelResponse>, Status> {
+        let Config { model, tokenizer, .. } = &*self.config;
+        let (shape, sampling) = (model.shape(), self.config.default_sampling());
+        Ok(Response::new(GetModelResponse {
+            name: model.name().to_owned(),
+            version: "7".to_owned(),
+            layers: shape.layers as u32,
+            width: shape.width as u32,
+            head_size: shape.head_size as u32,
+            vocab_size: shape.vocab as u32,
+            parameters: shape.parameters(),
+            tokenizer: tokenizer.as_ref().map(|tokenizer| tokenizer.name().to_owned()).unwrap_or_default(),
+            built_in: model.is_built_in(),
+            default_sampling: Some(Sampling {
+                temperature: Some(sampling.temperature),
+                top_p: Some(sampling.top_p),
+                top_k: Some(sampling.top_k),
+                presence_penalty: Some(sampling.presence_penalty),
+                frequency_penalty: Some(sampling.frequency_penalty),
+                penalty_decay: Some(sampling.penalty_decay),
+                seed: None,
+            }),
+        }))
+    }
+
+    async fn get_status(&self, _: Request<GetStatusRequest>) -> Result<Response<GetStatusResponse>, Status> {
+        self.driver.status().await.map(Response::new)
+    }
+}
+
+fn not_finite() -> Status {
+    Status::internal("the model's logits are not finite for this request; its weights may be damaged")
+}

@@ -1,0 +1,57 @@
+use std::time::Duration;
+
+use skein_model::sampling::Sampling;
+use skein_model::{Checkpoint, DType, Tokenizer, Weights};
+
+use crate::Error;
+
+pub struct Config {
+    pub model: Checkpoint,
+    /// Without one, only token ids are served.
+    pub tokenizer: Option<Tokenizer>,
+    /// How many workers share the model. Without it, the fewest that can hold it do.
+    pub stages: Option<usize>,
+    /// How many sequences to run at once, if the workers' memory allows.
+    pub slots: usize,
+    /// The most prompt tokens in a step that other streams wait for.
+    pub prefill_chunk: usize,
+    /// How WKV state is stored. Without it, each back end chooses.
+    pub state_dtype: Option<DType>,
+    /// How many workers there will ever be, if that is known. If they cannot run the model, the coordinator stops.
+    pub fixed_pool: Option<usize>,
+    pub limits: Limits,
+}
+
+impl Config {
+    pub fn validate(&self) -> Result<(), Error> {
+        let layers = self.model.shape().layers;
+        self.stages
+            .filter(|&stages| stages > layers)
+            .map_or(Ok(()), |stages| Err(Error::TooManyStages { stages, layers }))
+    }
+
+    /// A byte-level model must repeat its tokens, so the built-in one has no penalties.
+    pub(crate) fn default_sampling(&self) -> Sampling {
+        if self.model.is_built_in() { Sampling::PRESET.without_penalties() } else { Sampling::PRESET }
+    }
+}
+
+/// Each field is the command-line setting of the same name, where it is documented.
+#[derive(Debug, Clone, Copy)]
+pub struct Limits {
+    pub max_prompt_tokens: usize,
+    pub max_messages: usize,
+    pub default_output_tokens: usize,
+    pub max_output_tokens: usize,
+    pub max_request_bytes: usize,
+    pub max_stops: usize,
+    pub max_stop_bytes: usize,
+    pub max_queued_requests: usize,
+    pub max_queued_tokens: usize,
+    pub reader_buffer_bytes: usize,
+    pub reader_timeout: Duration,
+    pub heartbeat: Duration,
+    pub eviction_timeout: Duration,
+    pub step_timeout: Duration,
+    pub pipeline_timeout: Duration,
+}

@@ -1,0 +1,73 @@
+//! Finds stop strings in a stream of bytes, however it is cut into tokens.
+
+use memchr::memmem;
+
+pub(super) struct Stops {
+    stops: Vec<Vec<u8>>,
+    /// The end of the stream so far, if it could be the start of a stop.
+    held: Vec<u8>,
+}
+
+impl Stops {
+    /// No stop may be empty.
+    pub(super) fn new(stops: Vec<Vec<u8>>) -> Self {
+        Self { stops, held: Vec::new() }
+    }
+
+    /// Gives the bytes that are now known to come before any stop. If one was completed, also gives those after it.
+    pub(super) fn push(&mut self, bytes: &[u8]) -> (Vec<u8>, Option<Vec<u8>>) {
+        let mut text = self.flush();
+        text.extend_from_slice(bytes);
+        let spans =
+            self.stops.iter().filter_map(|stop| memmem::find(&text, stop).map(|start| (start + stop.len(), start)));
+        if let Some((end, start)) = spans.min() {
+            let after = text.split_off(end);
+            text.truncate(start);
+            return (text, Some(after));
+        }
+        let open = (0..text.len()).find(|&start| self.stops.iter().any(|stop| stop.starts_with(&text[start..])));
+        self.held = text.split_off(open.unwrap_or(text.len()));
+        (text, None)
+    }
+
+    /// Gives up the bytes that were held back.
+    pub(super) fn flush(&mut self) -> Vec<u8> {
+        std::mem::take(&mut self.held)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn letters(lengths: std::ops::Range<usize>) -> impl Strategy<Value = Vec<u8>> {
+        prop::collection::vec(b'a'..=b'c', lengths)
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn any_cutting_ends_at_the_first_completed_stop(
+            stops in prop::collection::vec(letters(1..6), 0..4),
+            tokens in prop::collection::vec(letters(0..5), 0..12),
+        ) {
+            let whole = tokens.concat();
+            let cut = (0..=whole.len()).find_map(|end| {
+                stops.iter().filter(|stop| whole[..end].ends_with(stop)).map(|stop| end - stop.len()).min()
+            });
+
+            let (mut matcher, mut shown) = (Stops::new(stops), Vec::new());
+            let stopped = tokens.iter().any(|token| {
+                let (before, after) = matcher.push(token);
+                shown.extend(before);
+                after.is_some()
+            });
+            shown.extend(matcher.flush());
+            prop_assert_eq!((stopped, &shown[..]), (cut.is_some(), &whole[..cut.unwrap_or(whole.len())]));
+        }
+    }
+}

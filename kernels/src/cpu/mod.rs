@@ -1,0 +1,193 @@
+//! The CPU back end. Matrices stay as the checkpoint stores them, and all arithmetic is f32.
+//!
+//! Every value is summed in an order that depends on neither the batch nor the thread count. So with f32 state, results
+//! are the same for any split, batch and chunking.
+
+mod dot;
+mod matmul;
+mod norm;
+mod slots;
+mod wkv7;
+
+use std::mem;
+
+use rayon::prelude::*;
+use skein_model::engine::{
+    Backend, Buffer, Capacity, Costs, Field, Finished, Job, Layout, MatrixUse, Norm, Output, Per, Pick, Product, Row,
+    Step, Want, Wkv7,
+};
+use skein_model::sampling::{Sampler, log_probability};
+use skein_model::{DType, Error, MatrixSource, Result};
+use sysinfo::{MemoryRefreshKind, RefreshKind, System};
+
+use matmul::Matrix;
+use slots::Slot;
+
+/// Products reach their full speed well below this, and a longer step would only keep other streams waiting.
+pub(crate) const MAX_STEP: Capacity = Capacity { slots: 1, tokens: 128, picks: 128 };
+
+pub(crate) struct Cpu {
+    buffers: Vec<Vec<f32>>,
+    slots: Vec<Slot>,
+    rows: Vec<Row>,
+    tokens: Vec<u32>,
+    picks: Vec<Pick>,
+    emitted: Vec<u32>,
+    finished: Option<Finished>,
+}
+
+impl Cpu {
+    pub(crate) fn new(layout: &Layout, state: DType) -> Self {
+        Self {
+            buffers: vec![Vec::new(); layout.buffers.len()],
+            slots: vec![Slot::new(layout.fields.len(), state); layout.capacity.slots],
+            rows: Vec::new(),
+            tokens: Vec::new(),
+            picks: Vec::new(),
+            emitted: Vec::new(),
+            finished: None,
+        }
+    }
+
+    fn read(&self, buffer: Buffer) -> &[f32] {
+        &self.buffers[buffer.id]
+    }
+
+    /// Takes a buffer out, sized for this job, so that it can be filled while others are read.
+    fn take(&mut self, buffer: Buffer) -> Vec<f32> {
+        let rows = if buffer.per == Per::Token { self.tokens.len() } else { self.picks.len() };
+        let mut values = mem::take(&mut self.buffers[buffer.id]);
+        values.resize(rows * buffer.width, 0.);
+        values
+    }
+
+    fn sum(&self, x: Buffer, delta: Buffer) -> Vec<f32> {
+        self.read(x).iter().zip(self.read(delta)).map(|(x, delta)| x + delta).collect()
+    }
+}
+
+impl Backend for Cpu {
+    type Vector = Vec<f32>;
+    type Matrix = Matrix;
+
+    const DEPTH: usize = 1;
+
+    fn load_vector(&mut self, values: Vec<f32>) -> Result<Vec<f32>> {
+        Ok(values)
+    }
+
+    fn load_matrix(&mut self, source: &MatrixSource<'_>, _: MatrixUse) -> Result<Matrix> {
+        Matrix::load(source)
+    }
+
+    fn reset(&mut self, slot: usize) -> Result<()> {
+        self.slots[slot].reset();
+        Ok(())
+    }
+
+    fn set_sampler(&mut self, slot: usize, sampler: Sampler) -> Result<()> {
+        self.slots[slot].sampler = sampler;
+        Ok(())
+    }
+
+    fn read_field(&mut self, slot: usize, field: Field) -> Result<Vec<f32>> {
+        let values = self.slots[slot].take(field);
+        self.slots[slot].put(field, values.clone());
+        Ok(values)
+    }
+
+    fn write_field(&mut self, slot: usize, field: Field, values: &[f32]) -> Result<()> {
+        self.slots[slot].put(field, values.to_vec());
+        Ok(())
+    }
+
+    fn start(&mut self, job: &Job<'_>, pass: &dyn Fn(&mut Self) -> Result<()>) -> Result<()> {
+        self.rows.clone_from(&job.step.rows);
+        self.picks = job.picks.to_vec();
+        let slots =
+            self.rows.iter().flat_map(|row| std::iter::repeat_n(&self.slots[row.slot as usize], row.len as usize));
+        self.tokens = (job.step.tokens.iter().zip(slots))
+            .map(|(&id, slot)| if id == Step::LAST_SAMPLED { slot.sampler.last.unwrap_or(id) } else { id })
+            .collect();
+        for (buffer, tensor) in job.inputs {
+            self.buffers[buffer.id] = tensor.to_f32();
+        }
+        pass(self)?;
+        let outputs = job.outputs.iter().map(|buffer| mem::take(&mut self.buffers[buffer.id])).collect();
+        self.finished = Some(Finished { emitted: mem::take(&mut self.emitted), outputs });
+        Ok(())
+    }
+
+    fn poll(&mut self) -> Result<Option<Finished>> {
+        Ok(self.finished.take())
+    }
+
+    fn embed(&mut self, table: &Matrix, output: Buffer) -> Result<()> {
+        let row = |&id: &u32| table.row(id as usize).unwrap_or_else(|| vec![f32::NAN; output.width]);
+        self.buffers[output.id] = self.tokens.iter().flat_map(row).collect();
+        Ok(())
+    }
+
+    fn norm(&mut self, norm: &Norm<'_, Self>) -> Result<()> {
+        norm::run(self, norm);
+        Ok(())
+    }
+
+    fn add(&mut self, x: Buffer, delta: Buffer, sum: Buffer) -> Result<()> {
+        self.buffers[sum.id] = self.sum(x, delta);
+        Ok(())
+    }
+
+    fn multiply(&mut self, products: &[Product<'_, Self>]) -> Result<()> {
+        matmul::run(self, products);
+        Ok(())
+    }
+
+    fn wkv7(&mut self, wkv: &Wkv7<'_, Self>) -> Result<()> {
+        wkv7::run(self, wkv);
+        Ok(())
+    }
+
+    fn emit(&mut self, logits: Buffer) -> Result<()> {
+        let sampler = |pick: &Pick| (pick.want == Want::Sample).then(|| self.slots[pick.slot as usize].sampler.clone());
+        let mut samplers: Vec<_> = self.picks.iter().map(sampler).collect();
+        self.emitted = (self.read(logits).par_chunks(logits.width).zip(&self.picks).zip(&mut samplers))
+            .map(|((logits, pick), sampler)| match sampler {
+                Some(sampler) => sampler.sample(logits).unwrap_or(Output::NOT_FINITE),
+                None => log_probability(logits, pick.target).to_bits(),
+            })
+            .collect();
+        for (pick, sampler) in self.picks.iter().zip(samplers) {
+            if let Some(sampler) = sampler {
+                self.slots[pick.slot as usize].sampler = sampler;
+            }
+        }
+        Ok(())
+    }
+}
+
+pub(crate) fn costs(stored: DType, state: DType) -> Costs {
+    // Operations hold their results once more before they copy them into place.
+    let scratch = |layout: &Layout| {
+        layout.buffers.iter().map(|buffer| 2 * 4 * buffer.width * layout.capacity.rows(buffer.per)).sum()
+    };
+    Costs { matrix_value: stored.size(), wkv_value: state.size(), sampler: 64 << 10, scratch }
+}
+
+pub(crate) fn name() -> String {
+    format!("{} threads, {}", rayon::current_num_threads(), dot::Simd::detect().name())
+}
+
+/// The memory that this process could take, within its container's limit.
+pub(crate) fn free_memory() -> Result<u64> {
+    let system =
+        System::new_with_specifics(RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram()))
+            .map_err(|error| Error::Failed(format!("cannot tell how much memory is free ({error}); pass --memory")))?;
+    let container = system.cgroup_limits().map(|limits| limits.total_memory.saturating_sub(limits.rss));
+    Ok(system.available_memory().min(container.unwrap_or(u64::MAX)))
+}
+
+/// How many items of this many multiply-adds are worth handing to another thread.
+fn items_per_task(work: usize) -> usize {
+    (200_000 / work.max(1)).max(1)
+}

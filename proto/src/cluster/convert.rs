@@ -1,0 +1,165 @@
+//! Messages to and from `skein-model`'s types. The engine checks what they mean; this checks that they are whole.
+
+use skein_model::sampling::Sampling;
+use skein_model::{self as model, Ranks, Shape, engine};
+use tonic::Status;
+
+use super::command::Action;
+use super::{Command, DType, Footprint, ModelShape, Reset, SetSampler, Step, Want};
+
+pub fn status_of(error: model::Error) -> Status {
+    match error {
+        model::Error::Invalid(message) => Status::invalid_argument(message),
+        model::Error::Failed(message) => Status::internal(message),
+    }
+}
+
+impl Step {
+    pub fn pack(assignment: u64, number: u64, step: engine::Step) -> Self {
+        let want = |row: &engine::Row| match row.want {
+            engine::Want::Nothing => Want::Unspecified,
+            engine::Want::Sample => Want::Sample,
+            engine::Want::Score => Want::Score,
+            engine::Want::Logits => Want::Logits,
+        };
+        Self {
+            assignment,
+            number,
+            commands: step.commands.into_iter().map(Command::from).collect(),
+            slots: step.rows.iter().map(|row| row.slot).collect(),
+            lengths: step.rows.iter().map(|row| row.len).collect(),
+            wants: step.rows.iter().map(|row| want(row).into()).collect(),
+            tokens: step.tokens,
+            targets: step.targets,
+        }
+    }
+
+    pub fn unpack(self) -> Result<engine::Step, Status> {
+        if self.lengths.len() != self.slots.len() || self.wants.len() != self.slots.len() {
+            return Err(Status::invalid_argument("a step's slots, lengths and wants differ in number"));
+        }
+        let row = |((slot, len), want)| {
+            let want = match Want::try_from(want) {
+                Ok(Want::Unspecified) => engine::Want::Nothing,
+                Ok(Want::Sample) => engine::Want::Sample,
+                Ok(Want::Score) => engine::Want::Score,
+                Ok(Want::Logits) => engine::Want::Logits,
+                Err(_) => return Err(Status::invalid_argument(format!("a row wants the unknown output {want}"))),
+            };
+            Ok(engine::Row { slot, len, want })
+        };
+        Ok(engine::Step {
+            commands: self.commands.into_iter().map(TryInto::try_into).collect::<Result<_, _>>()?,
+            rows: self.slots.into_iter().zip(self.lengths).zip(self.wants).map(row).collect::<Result<_, _>>()?,
+            tokens: self.tokens,
+            targets: self.targets,
+        })
+    }
+}
+
+impl From<engine::Command> for Command {
+    fn from(command: engine::Command) -> Self {
+        match command {
+            engine::Command::Reset { slot } => Self { slot, action: Some(Action::Reset(Reset {})) },
+            engine::Command::SetSampler { slot, sampling, history } => {
+                let sampler = SetSampler {
+                    temperature: sampling.temperature,
+                    top_p: sampling.top_p,
+                    top_k: sampling.top_k,
+                    presence_penalty: sampling.presence_penalty,
+                    frequency_penalty: sampling.frequency_penalty,
+                    penalty_decay: sampling.penalty_decay,
+                    seed: sampling.seed,
+                    history,
+                };
+                Self { slot, action: Some(Action::SetSampler(sampler)) }
+            }
+        }
+    }
+}
+
+impl TryFrom<Command> for engine::Command {
+    type Error = Status;
+
+    fn try_from(Command { slot, action }: Command) -> Result<Self, Status> {
+        match action.ok_or_else(|| Status::invalid_argument(format!("slot {slot} has an unknown command")))? {
+            Action::Reset(_) => Ok(Self::Reset { slot }),
+            Action::SetSampler(sampler) => {
+                let sampling = Sampling {
+                    temperature: sampler.temperature,
+                    top_p: sampler.top_p,
+                    top_k: sampler.top_k,
+                    presence_penalty: sampler.presence_penalty,
+                    frequency_penalty: sampler.frequency_penalty,
+                    penalty_decay: sampler.penalty_decay,
+                    seed: sampler.seed,
+                };
+                Ok(Self::SetSampler { slot, sampling, history: sampler.history })
+            }
+        }
+    }
+}
+
+impl From<Shape> for ModelShape {
+    fn from(shape: Shape) -> Self {
+        Self {
+            layers: shape.layers as u32,
+            width: shape.width as u32,
+            hidden: shape.hidden as u32,
+            vocab: shape.vocab as u32,
+            head_size: shape.head_size as u32,
+            rank_w: shape.ranks.w as u32,
+            rank_a: shape.ranks.a as u32,
+            rank_v: shape.ranks.v as u32,
+            rank_g: shape.ranks.g as u32,
+        }
+    }
+}
+
+impl From<ModelShape> for Shape {
+    fn from(shape: ModelShape) -> Self {
+        let [w, a, v, g] = [shape.rank_w, shape.rank_a, shape.rank_v, shape.rank_g].map(|rank| rank as usize);
+        Self {
+            layers: shape.layers as usize,
+            width: shape.width as usize,
+            hidden: shape.hidden as usize,
+            vocab: shape.vocab as usize,
+            head_size: shape.head_size as usize,
+            ranks: Ranks { w, a, v, g },
+        }
+    }
+}
+
+impl From<engine::Footprint> for Footprint {
+    fn from(engine::Footprint { embedding, layer, head, layer_state, sampler, scratch }: engine::Footprint) -> Self {
+        Self { embedding, layer, head, layer_state, sampler, scratch }
+    }
+}
+
+impl From<Footprint> for engine::Footprint {
+    fn from(Footprint { embedding, layer, head, layer_state, sampler, scratch }: Footprint) -> Self {
+        Self { embedding, layer, head, layer_state, sampler, scratch }
+    }
+}
+
+impl From<Option<model::DType>> for DType {
+    fn from(dtype: Option<model::DType>) -> Self {
+        match dtype {
+            None => Self::Unspecified,
+            Some(model::DType::F32) => Self::F32,
+            Some(model::DType::F16) => Self::F16,
+            Some(model::DType::Bf16) => Self::Bf16,
+        }
+    }
+}
+
+impl DType {
+    pub fn known(self) -> Option<model::DType> {
+        match self {
+            Self::Unspecified => None,
+            Self::F32 => Some(model::DType::F32),
+            Self::F16 => Some(model::DType::F16),
+            Self::Bf16 => Some(model::DType::Bf16),
+        }
+    }
+}

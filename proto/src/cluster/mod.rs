@@ -1,0 +1,16 @@
+//! The protocol between coordinator and workers, `skein.cluster.v1`, and its conversions to and from `skein-model`.
+//! These Rust items are internal to Skein.
+
+mod convert;
+mod tensors;
+
+pub use convert::status_of;
+pub use tensors::{Assembler, chunks};
+
+include!(concat!(env!("OUT_DIR"), "/skein.cluster.v1.rs"));
+
+/// An encoded `FileDescriptorSet`, for reflection.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/cluster.bin"));
+
+/// The revision that [`RegisterRequest`] carries. It changes only when an older peer could not follow.
+pub const PROTOCOL: u32 = 1;
