@@ -14,10 +14,9 @@ use super::Rig;
 const INTERVAL: Duration = Duration::from_millis(10);
 
 pub(super) struct Watch {
-    /// Only a GPU has memory of its own.
-    gpu: Option<Device>,
+    device: Device,
     layers_and_slots: u64,
-    free_before: u64,
+    used_before: u64,
     started: Instant,
     host_peak: Arc<AtomicU64>,
 }
@@ -48,9 +47,9 @@ impl Watch {
         let shape = *rig.model.shape();
         let footprint = rig.device.footprint(shape, rig.model.matrix_dtype(), rig.state_dtype)?;
         Ok(Self {
-            gpu: Some(rig.device.clone()).filter(|device| device.backend() != "cpu"),
+            device: rig.device.clone(),
             layers_and_slots: Footprint { scratch: 0, ..footprint }.stage(0..shape.layers, shape.layers, rig.slots),
-            free_before: rig.device.free_memory()?,
+            used_before: rig.device.used_gpu_memory()?.unwrap_or(0),
             started: Instant::now(),
             host_peak,
         })
@@ -62,18 +61,13 @@ impl Watch {
     }
 
     pub(super) fn device_memory(&self) -> Result<Option<DeviceMemory>> {
-        let Some(gpu) = &self.gpu else { return Ok(None) };
-        let used = gpu.total_memory()?.saturating_sub(gpu.free_memory()?);
-        Ok(Some(DeviceMemory { used, layers_and_slots: self.layers_and_slots }))
+        Ok(self.device.used_gpu_memory()?.map(|used| DeviceMemory { used, layers_and_slots: self.layers_and_slots }))
     }
 
     /// Gives the workers' threads up to ten seconds to free the device, so that the next engine fits.
     pub(super) async fn released(self) -> Result<()> {
         let deadline = Instant::now() + Duration::from_secs(10);
-        while let Some(gpu) = &self.gpu
-            && gpu.free_memory()? + (1 << 29) < self.free_before
-            && Instant::now() < deadline
-        {
+        while self.device.used_gpu_memory()? > Some(self.used_before + (1 << 29)) && Instant::now() < deadline {
             tokio::time::sleep(INTERVAL).await;
         }
         Ok(())

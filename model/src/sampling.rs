@@ -5,8 +5,8 @@
 //! 3. Temperature applies after that cut, and a token is drawn. Temperature 0 or top-p 0 is the arg-max.
 //! 4. Every count is multiplied by `decay`, and the drawn token's grows by 1.
 //!
-//! The draw is the arg-max of `logit / temperature` plus Gumbel noise that is a hash of the seed, the position and
-//! the id. So it needs no running generator, and a replay on another worker draws the same tokens.
+//! The draw is the arg-max of `logit + temperature × noise`, where the Gumbel noise is a hash of seed, position
+//! and id. So it needs no running generator, and a replay on another worker draws the same tokens.
 
 use std::collections::BTreeMap;
 
@@ -42,9 +42,8 @@ impl Sampling {
         Self { presence_penalty: 0., frequency_penalty: 0., ..self }
     }
 
-    /// A temperature this low is the arg-max in all but name, and dividing by it could overflow.
     pub fn is_greedy(&self) -> bool {
-        self.temperature < 1e-6 || self.top_p == 0.
+        self.temperature == 0. || self.top_p == 0.
     }
 
     pub fn validate(&self) -> Result<()> {
@@ -96,10 +95,10 @@ impl Sampler {
             scores[token as usize] -= presence_penalty + frequency_penalty * count;
         }
         if !self.sampling.is_greedy() {
-            let (max, cutoff) = self.kept_range(&scores);
+            let cutoff = self.cutoff(&scores);
             let key = mix(self.sampling.key().wrapping_add(self.draws));
             for (score, id) in scores.iter_mut().zip(0..) {
-                *score = if *score < cutoff { f32::MIN } else { (*score - max) / temperature + gumbel(key, id) };
+                *score = if *score < cutoff { f32::MIN } else { *score + temperature * gumbel(key, id) };
             }
         }
         let token = arg_max(&scores);
@@ -107,8 +106,8 @@ impl Sampler {
         Some(token)
     }
 
-    /// The highest logit, and the lowest that top-p and top-k keep.
-    fn kept_range(&self, logits: &[f32]) -> (f32, f32) {
+    /// The lowest logit that top-p and top-k keep.
+    fn cutoff(&self, logits: &[f32]) -> f32 {
         let Sampling { top_p, top_k, .. } = self.sampling;
         let mut sorted = logits.to_vec();
         sorted.sort_unstable_by(|a, b| b.total_cmp(a));
@@ -123,7 +122,7 @@ impl Sampler {
             });
             kept = kept.min(crossing.map_or(kept, |index| index + 1));
         }
-        (sorted[0], sorted[kept - 1])
+        sorted[kept - 1]
     }
 
     fn record(&mut self, token: u32) {
@@ -158,7 +157,8 @@ pub fn mix(mut bits: u32) -> u32 {
 
 /// The winning draws are those near 0, where f32 is finest.
 fn gumbel(key: u32, id: u32) -> f32 {
-    let uniform = ((mix(key ^ mix(id)) as f32 + 0.5) / 4_294_967_296.).min(0.999_999_94);
+    let uniform =
+        ((mix(key.wrapping_add(id.wrapping_mul(0x9e37_79b9))) as f32 + 0.5) / 4_294_967_296.).min(0.999_999_94);
     -(-(-uniform).ln_1p()).ln()
 }
 

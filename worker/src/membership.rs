@@ -15,9 +15,9 @@ const RETRY_AFTER: Duration = Duration::from_millis(500);
 
 /// Returns only if the coordinator refuses this worker for good.
 pub(crate) async fn stay_joined(mut coordinator: CoordinatorServiceClient<Channel>, request: RegisterRequest) -> Error {
-    let mut warned = false;
+    let mut failures = 0u64;
     loop {
-        let Err(status) = attend(&mut coordinator, &request, &mut warned).await;
+        let Err(status) = attend(&mut coordinator, &request, &mut failures).await;
         if matches!(status.code(), Code::FailedPrecondition | Code::InvalidArgument | Code::Unimplemented) {
             return Error::Refused(if status.message().is_empty() {
                 status.code().to_string()
@@ -25,7 +25,9 @@ pub(crate) async fn stay_joined(mut coordinator: CoordinatorServiceClient<Channe
                 cause(&status)
             });
         }
-        if !std::mem::replace(&mut warned, true) {
+        // One failure is no news: the coordinator may be starting, or stopping together with this worker.
+        failures += 1;
+        if failures == 2 {
             tracing::warn!("waiting for the coordinator: {}", cause(&status));
         }
         tokio::time::sleep(RETRY_AFTER).await;
@@ -35,12 +37,12 @@ pub(crate) async fn stay_joined(mut coordinator: CoordinatorServiceClient<Channe
 async fn attend(
     coordinator: &mut CoordinatorServiceClient<Channel>,
     request: &RegisterRequest,
-    warned: &mut bool,
+    failures: &mut u64,
 ) -> Result<Infallible, Status> {
     let mut membership = coordinator.register(request.clone()).await?.into_inner();
     while membership.message().await?.is_some() {
         tracing::info!("joined the coordinator as worker {}", request.worker_id);
-        *warned = false;
+        *failures = 0;
     }
     Err(Status::unavailable("it ended this worker's membership"))
 }

@@ -1,0 +1,181 @@
+// What all kernels share. NVRTC has no CUDA headers, so f16 and the tensor cores are reached through PTX.
+//
+// Each kernel takes one struct, which its launcher mirrors. HOPPER selects instructions that only those cards have.
+
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef unsigned short f16;
+
+#define DEVICE static __device__ __forceinline__
+#define KERNEL extern "C" __global__ void
+
+constexpr u32 WHOLE_WARP = 0xffffffff;
+#define NAN __int_as_float(0x7fffffff)
+#define INFINITY __int_as_float(0x7f800000)
+
+// The step's tables, as tables.rs writes them. Padding is all zeros, so its `len` or `want` is 0.
+struct alignas(16) Token { u32 id, slot, offset, len; };  // `offset` and `len` place it in its row
+struct alignas(16) Row { u32 first, slot, len, unused; };
+struct alignas(16) Pick { u32 token, slot, want, target; };
+
+// A slot's sampler, as slots.rs writes it. `seen` entries follow it.
+struct Sampler {
+    float temperature, top_p, presence, frequency, decay;
+    u32 top_k, key, draws, last, seen;
+};
+struct Seen { u32 id; float count; };
+
+// One field of every slot.
+struct Slots {
+    char* base;
+    u64 stride;
+    template <typename T> __device__ T* at(u32 slot) const { return (T*)(base + slot * stride); }
+};
+
+// Launches overlap. A kernel lets the next one start at once, loads what no earlier kernel of the step writes (weights,
+// tables and its own state), and only then awaits its inputs. It writes nothing before that.
+DEVICE void let_next_start() {
+#if HOPPER
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+#ifdef TRACE
+__device__ u32 trace_count;
+__device__ u64 trace_times[65536];
+#endif
+DEVICE void await_inputs() {
+#if HOPPER
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+#ifdef TRACE
+    if (blockIdx.x + blockIdx.y + blockIdx.z == 0 && threadIdx.x == (TRACE_LAST ? blockDim.x - 32 : 0)) {
+        u64 now; asm volatile("mov.u64 %0, %globaltimer;" : "=l"(now));
+        trace_times[atomicAdd(&trace_count, 1) & 65535] = now;
+    }
+#endif
+}
+
+// f16 pairs. Values beyond f16's range become its largest, and NaN stays NaN.
+DEVICE u32 pack(float low, float high) {
+    u32 pair;
+#if HOPPER
+    asm("cvt.rn.satfinite.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+#else
+    auto clamp = [](float x) { return fabsf(x) > 65504.f ? copysignf(65504.f, x) : x; };
+    asm("{ .reg .f16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h}; }"
+        : "=r"(pair) : "f"(clamp(low)), "f"(clamp(high)));
+#endif
+    return pair;
+}
+
+DEVICE float2 unpack(u32 pair) {
+    float2 values;
+    asm("{ .reg .f16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h; }"
+        : "=f"(values.x), "=f"(values.y) : "r"(pair));
+    return values;
+}
+
+DEVICE float2 load2(const float* from) { return *(const float2*)from; }
+DEVICE float2 load2(const f16* from) { return unpack(*(const u32*)from); }
+DEVICE void store2(float* to, float x, float y) { *(float2*)to = make_float2(x, y); }
+DEVICE void store2(f16* to, float x, float y) { *(u32*)to = pack(x, y); }
+
+// Eight neighbouring values, which move in 16-byte accesses.
+struct Eight {
+    float at[8];
+    __device__ float& operator[](int i) { return at[i]; }
+    __device__ float operator[](int i) const { return at[i]; }
+};
+#define EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
+
+DEVICE Eight unpack(uint4 pairs) {
+    float2 a = unpack(pairs.x), b = unpack(pairs.y), c = unpack(pairs.z), d = unpack(pairs.w);
+    return {a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y};
+}
+DEVICE Eight load8(const f16* from) { return unpack(*(const uint4*)from); }
+DEVICE Eight load8(const float* from) {
+    float4 a = ((const float4*)from)[0], b = ((const float4*)from)[1];
+    return {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
+}
+DEVICE void store8(f16* to, const Eight& x) {
+    *(uint4*)to = make_uint4(pack(x[0], x[1]), pack(x[2], x[3]), pack(x[4], x[5]), pack(x[6], x[7]));
+}
+DEVICE void store8(float* to, const Eight& x) {
+    ((float4*)to)[0] = make_float4(x[0], x[1], x[2], x[3]);
+    ((float4*)to)[1] = make_float4(x[4], x[5], x[6], x[7]);
+}
+
+// Policies for the L2 cache, as PTX's `createpolicy` encodes them.
+constexpr u64 EVICT_NORMAL = 0x1000000000000000, EVICT_FIRST = 0x12f0000000000000;
+
+// Reads eight weights that will not be read again soon, so that they push nothing useful out of the caches.
+DEVICE uint4 stream8(const f16* from) {
+    uint4 x;
+#if HOPPER && !defined(NO_EVICT)
+    asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+                 : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w) : "l"(from), "l"(EVICT_FIRST));
+#else
+    asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w) : "l"(from));
+#endif
+    return x;
+}
+
+DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
+
+// Waits for `threads` threads at one of the block's sixteen barriers. Barrier 0 is __syncthreads.
+DEVICE void meet(u32 barrier, u32 threads) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
+
+// The sum over each group of LANES neighbouring lanes, in all of them.
+template <int LANES = 32> DEVICE float lane_sum(float x) {
+#pragma unroll
+    for (int distance = LANES / 2; distance > 0; distance /= 2) x += __shfl_xor_sync(WHOLE_WARP, x, distance);
+    return x;
+}
+
+// The sum over the block, in every thread. Two calls in a row must not use the same 32 floats of `shared`.
+DEVICE float block_sum(float x, float* shared) {
+    u32 lane = threadIdx.x % 32;
+    x = lane_sum(x);
+    if (lane == 0) shared[threadIdx.x / 32] = x;
+    __syncthreads();
+    return lane_sum(lane < blockDim.x / 32 ? shared[lane] : 0.f);
+}
+
+// sums[16, 8] += a[16, 16] · b[8, 16]ᵀ on the tensor cores, in the register layout of PTX's mma.m16n8k16.
+DEVICE void mma(float* sums, uint4 a, u32 b0, u32 b1) {
+#if __CUDA_ARCH__ >= 800 && !PORTABLE
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+#else
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%8}, {%0,%1,%2,%3};"
+        "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%6,%7}, {%9}, {%0,%1,%2,%3};"
+        : "+&f"(sums[0]), "+&f"(sums[1]), "+&f"(sums[2]), "+&f"(sums[3])
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+#endif
+}
+
+DEVICE float sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(-x)); }
+
+enum Activation : u32 { NONE, TANH, SIGMOID, RELU_SQUARED };
+
+DEVICE float activate(Activation activation, float x) {
+    if (activation == NONE) return x;
+    if (activation == RELU_SQUARED) return x < 0.f ? 0.f : x * x;
+    return activation == TANH ? 2.f * sigmoid(2.f * x) - 1.f : sigmoid(x);
+}
+
+DEVICE void activate(Activation activation, Eight& values) {
+    if (activation == RELU_SQUARED) EACH(i, 8) values[i] = activate(RELU_SQUARED, values[i]);
+    else if (activation != NONE) EACH(i, 8) values[i] = activate(activation, values[i]);
+}
+
+// Where a product goes: `output[token, row] = activation(sum)`. The stride is a multiple of 8.
+struct Target {
+    void* output;
+    u32 stride, is_f32;
+    Activation activation;
+    u32 rows;
+};

@@ -1,0 +1,29 @@
+use skein_model::Result;
+use skein_model::engine::Buffer;
+
+use super::Matrix;
+use crate::cuda::Cuda;
+use crate::cuda::driver::{Address, Grid};
+use crate::cuda::slots::Strided;
+
+#[repr(C)]
+struct Embed {
+    tokens: Address,
+    table: Address,
+    output: Address,
+    samplers: Strided,
+    vocab: u32,
+    width: u32,
+}
+
+pub(in crate::cuda) fn embed(cuda: &Cuda, table: &Matrix, output: Buffer) -> Result<()> {
+    let parameter = Embed {
+        tokens: cuda.tables.tokens.address,
+        table: table.address(),
+        output: cuda.scratch.address(output),
+        samplers: cuda.slots.samplers(),
+        vocab: table.rows as u32,
+        width: table.columns as u32,
+    };
+    cuda.stream.launch(cuda.gpu.kernel("embed")?, Grid::new(cuda.tables.tokens.len, 256), &parameter)
+}

@@ -1,0 +1,136 @@
+// For each pick, a draw by the rule of skein-model's `sampling`, or log softmax(logits)[target].
+//
+// The draw is the arg-max of logit + temperature · noise among the tokens that top-p and top-k keep. It needs no sort:
+// take the arg-max of all; if too much lies above it, take the arg-max of those above, and so on. That ends at the same
+// token, after about 2 + ln(1 / top_p) passes. One block a pick, which reads 4 bytes a token in each pass.
+
+enum Want : u32 { NOTHING, SAMPLE, SCORE, LOGITS };
+constexpr u32 NOT_FINITE = 0xffffffff;
+
+struct Emit {
+    const Pick* picks;
+    float* logits;
+    u32* const* results;  // The host's memory for this step.
+    Slots samplers;
+    u32 vocab, stride;
+};
+
+DEVICE u32 mix(u32 bits) {
+    bits = (bits ^ bits >> 16) * 0x7feb352d;
+    bits = (bits ^ bits >> 15) * 0x846ca68b;
+    return bits ^ bits >> 16;
+}
+
+DEVICE float gumbel(u32 key, u32 id) {
+    float u = fminf((mix(key + id * 0x9e3779b9) + 0.5f) * 0x1p-32f, 0.99999994f);
+    // The draws that win are near 0, where 1 - u would lose them.
+    return -__logf(u < 0.02f ? u * (1.f + u * (0.5f + u * (1.f / 3.f))) : -__logf(1.f - u));
+}
+
+// The highest score, and the first id that has it.
+struct Best {
+    float score = -INFINITY;
+    u32 id = NOT_FINITE;
+    __device__ void offer(float other, u32 other_id) { if (other > score) score = other, id = other_id; }
+};
+
+// What one pass learns.
+struct Survey {
+    Best best;
+    float max = -INFINITY, mass = 0.f, mass_above = 0.f, count_above = 0.f;
+};
+
+DEVICE Survey warp_total(Survey s) {
+    for (int distance = 16; distance > 0; distance /= 2) {
+        auto other = [&](auto value) { return __shfl_xor_sync(WHOLE_WARP, value, distance); };
+        Best best = {other(s.best.score), other(s.best.id)};
+        if (best.score > s.best.score || (best.score == s.best.score && best.id < s.best.id)) s.best = best;
+        s.max = fmaxf(s.max, other(s.max));
+        s.mass += other(s.mass), s.mass_above += other(s.mass_above), s.count_above += other(s.count_above);
+    }
+    return s;
+}
+
+// Calls `visit(survey, logit, id)` for each token, and gives every thread the block's total. Blocks have 32 warps.
+template <typename Visit> DEVICE Survey survey(const float* logits, u32 vocab, Visit visit) {
+    Survey s;
+    u32 whole = vocab / 8 * 8;
+#pragma unroll 2
+    for (u32 first = 8 * threadIdx.x; first < whole; first += 8 * 1024) {
+        Eight values = load8(logits + first);
+        EACH(i, 8) visit(s, values[i], first + i);
+    }
+    if (whole + threadIdx.x < vocab) visit(s, logits[whole + threadIdx.x], whole + threadIdx.x);
+
+    __shared__ __align__(8) char memory[32 * sizeof(Survey)];
+    Survey* shared = (Survey*)memory;
+    s = warp_total(s);
+    __syncthreads();
+    if (threadIdx.x % 32 == 0) shared[threadIdx.x / 32] = s;
+    __syncthreads();
+    return warp_total(shared[threadIdx.x % 32]);
+}
+
+// In a first pass, `mass` is NaN if any logit is not finite, and otherwise 0.
+DEVICE void note_range(Survey& s, float logit) { s.max = fmaxf(s.max, logit), s.mass += logit * 0.f; }
+
+DEVICE float log_probability(const float* logits, u32 vocab, u32 target) {
+    Survey range = survey(logits, vocab, [](Survey& s, float logit, u32) { note_range(s, logit); });
+    Survey total = survey(logits, vocab, [&](Survey& s, float logit, u32) { s.mass += __expf(logit - range.max); });
+    return logits[target] - range.max - logf(total.mass) + range.mass;
+}
+
+DEVICE u32 draw(const float* logits, u32 vocab, const Sampler& sampler) {
+    u32 key = mix(sampler.key + sampler.draws);
+    auto offer = [&](Survey& s, float logit, u32 id) { s.best.offer(logit + sampler.temperature * gumbel(key, id), id); };
+    Survey all = survey(logits, vocab, [&](Survey& s, float logit, u32 id) { note_range(s, logit), offer(s, logit, id); });
+    if (all.mass != 0.f) return NOT_FINITE;
+
+    u32 candidate = all.best.id;
+    while (logits[candidate] < all.max && (sampler.top_p < 1.f || sampler.top_k > 0)) {
+        float floor = logits[candidate];
+        Survey above = survey(logits, vocab, [&](Survey& s, float logit, u32 id) {
+            float weight = __expf(logit - all.max);
+            s.mass += weight;
+            if (logit > floor) s.mass_above += weight, s.count_above += 1.f, offer(s, logit, id);
+        });
+        bool in_top_p = sampler.top_p == 1.f || above.mass_above < sampler.top_p * above.mass;
+        if (in_top_p && (sampler.top_k == 0 || above.count_above < sampler.top_k)) break;
+        candidate = above.best.id;
+    }
+    return candidate;
+}
+
+DEVICE u32 sample(float* logits, u32 vocab, Sampler* stored) {
+    Sampler sampler = *stored;
+    Seen* seen = (Seen*)(stored + 1);
+    for (u32 i = threadIdx.x; i < sampler.seen; i += blockDim.x) {
+        logits[seen[i].id] -= sampler.presence + sampler.frequency * seen[i].count;
+    }
+    __syncthreads();
+    u32 token = draw(logits, vocab, sampler);
+    if (token == NOT_FINITE) return token;
+
+    bool known = false;
+    for (u32 i = threadIdx.x; i < sampler.seen; i += blockDim.x) {
+        known |= seen[i].id == token;
+        seen[i].count = seen[i].count * sampler.decay + (seen[i].id == token);
+    }
+    known = __syncthreads_or(known);
+    if (threadIdx.x == 0) {
+        if (!known) seen[stored->seen++] = {token, 1.f};
+        stored->draws += 1, stored->last = token;
+    }
+    return token;
+}
+
+KERNEL __launch_bounds__(1024) emit(Emit p) {
+    Pick pick = p.picks[blockIdx.x];
+    u32* results = *p.results;
+    await_inputs();
+    if (pick.want != SAMPLE && pick.want != SCORE) return;
+    float* logits = p.logits + (u64)blockIdx.x * p.stride;
+    u32 result = pick.want == SAMPLE ? sample(logits, p.vocab, p.samplers.at<Sampler>(pick.slot))
+                                     : __float_as_uint(log_probability(logits, p.vocab, pick.target));
+    if (threadIdx.x == 0) results[blockIdx.x] = result;
+}

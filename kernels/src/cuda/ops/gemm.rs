@@ -1,0 +1,163 @@
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::ptr;
+
+use cudarc::driver::sys;
+use skein_model::Result;
+
+use super::multiply::{self, MAX_PRODUCTS, Target};
+use crate::cuda::driver::{Address, Grid, call};
+use crate::cuda::{Cuda, tune};
+
+// These mirror gemm.cu.
+const MAX_STAGES: usize = 16;
+const WEIGHT_TILE_BYTES: usize = 64 * 64 * 2;
+const SUMS_ROW_BYTES: usize = 68 * 4;
+const ALIGNMENT: usize = 1024;
+
+#[repr(C, align(64))]
+#[derive(Clone, Copy, Default)]
+struct TensorMap([u64; 16]);
+
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+struct Product {
+    matrix: TensorMap,
+    input: TensorMap,
+    target: Target,
+    k: u32,
+    first_block: u32,
+}
+
+#[repr(C)]
+#[derive(Default)]
+struct Gemm {
+    products: [Product; MAX_PRODUCTS],
+    count: u32,
+    tokens: u32,
+    stages: u32,
+}
+
+/// All the matrices must be stored the same way.
+pub(super) fn launch(cuda: &Cuda, products: &[&multiply::Product<'_>], tokens: usize) -> Result<()> {
+    let tiling = Tiling::choose(cuda, products, tokens);
+    let mut parameter = Gemm {
+        count: products.len() as u32,
+        tokens: tokens as u32,
+        stages: tiling.stages as u32,
+        ..Default::default()
+    };
+    let mut blocks = 0;
+    for (index, product @ multiply::Product { matrix, input, .. }) in products.iter().enumerate() {
+        let maps = &cuda.multiplier.maps;
+        let stored = if matrix.by_input { [matrix.columns, matrix.rows] } else { [matrix.rows, matrix.columns] };
+        parameter.products[index] = Product {
+            matrix: maps.get(matrix.address(), stored, 64)?,
+            input: maps.get(
+                cuda.scratch.address(*input),
+                [cuda.scratch.capacity.rows(input.per), input.width],
+                tiling.tokens,
+            )?,
+            target: Target::new(cuda, product),
+            k: matrix.columns as u32,
+            first_block: blocks as u32,
+        };
+        blocks += matrix.rows.div_ceil(64 * tiling.groups);
+    }
+    cuda.scratch.parts(products[0].output).set(tiling.parts);
+
+    let name = format!("gemm_{}{}", tiling.tokens, if products[0].matrix.by_input { "_by_input" } else { "" });
+    let grid = Grid {
+        blocks: [tokens.div_ceil(tiling.tokens), blocks, tiling.parts],
+        threads: 128 * tiling.groups + 32,
+        shared_bytes: (tiling.stages * tiling.stage_bytes()).max(tiling.groups * tiling.tokens * SUMS_ROW_BYTES)
+            + ALIGNMENT,
+    };
+    cuda.stream.launch(cuda.gpu.kernel(&name)?, grid, &parameter)
+}
+
+/// A block has `tokens` by 64 × `groups` sums, over one of `parts` slices of k.
+struct Tiling {
+    tokens: usize,
+    groups: usize,
+    parts: usize,
+    stages: usize,
+}
+
+impl Tiling {
+    fn choose(cuda: &Cuda, products: &[&multiply::Product<'_>], tokens: usize) -> Self {
+        let processors = cuda.gpu.multiprocessors;
+        let steps = products.iter().map(|product| product.matrix.columns.div_ceil(64)).max().unwrap_or(1);
+        let max_parts = if let [only] = products { cuda.scratch.max_parts(only.output, tokens) } else { 1 };
+        let max_parts = max_parts.min(steps.div_ceil(4)).min(tune::get("parts", 4));
+        let blocks = |(tile, groups): (usize, usize)| {
+            tokens.div_ceil(tile)
+                * products.iter().map(|product| product.matrix.rows.div_ceil(64 * groups)).sum::<usize>()
+        };
+
+        // Large tiles read less from L2, but there must be enough of them to fill the card.
+        let widest = tokens
+            .next_power_of_two()
+            .clamp(16, if steps <= 8 { tune::get("shortn", 128) } else { tune::get("maxn", 256) });
+        let mut shapes = vec![(widest, 2), (widest.min(128), 2), (widest.min(128), 1), (widest.min(64), 1)];
+        if widest < tune::get("two", 128) {
+            shapes.drain(..2);
+        }
+        let fills = |shape: &(usize, usize)| blocks(*shape) * max_parts * 100 >= processors * tune::get("fill", 70);
+        let (tile, groups) = shapes.iter().copied().find(fills).unwrap_or((widest.min(64), 1));
+        let parts = (processors * tune::get("over", 1) / blocks((tile, groups))).clamp(1, max_parts);
+
+        // Half the shared memory leaves room for a second block, or for the next kernel's first weights.
+        let mut tiling = Self { tokens: tile, groups, parts, stages: 0 };
+        let alone = tile == 256
+            || (blocks((tile, groups)) * parts <= processors && tiling.stage_bytes() >= tune::get("alone", 24) << 10);
+        let room = if alone {
+            tune::get("big", 200)
+        } else if steps <= 8 {
+            tune::get("short", 72)
+        } else {
+            tune::get("small", 108)
+        } << 10;
+        tiling.stages = (room / tiling.stage_bytes()).clamp(2, MAX_STAGES).min(steps.div_ceil(parts));
+        tiling
+    }
+
+    fn stage_bytes(&self) -> usize {
+        self.groups * WEIGHT_TILE_BYTES + self.tokens * 128
+    }
+}
+
+/// The copy engine's descriptions of f16 matrices, by address, shape and box.
+#[derive(Default)]
+pub(super) struct TensorMaps(RefCell<HashMap<(Address, [usize; 2], usize), TensorMap>>);
+
+impl TensorMaps {
+    /// A map whose box is `box_rows` by 64 columns.
+    fn get(&self, address: Address, shape: [usize; 2], box_rows: usize) -> Result<TensorMap> {
+        if let Some(map) = self.0.borrow().get(&(address, shape, box_rows)) {
+            return Ok(*map);
+        }
+        let [rows, columns] = shape.map(|size| size as u64);
+        let mut map = sys::CUtensorMap { opaque: [0; 16] };
+        call!(cuTensorMapEncodeTiled(
+            &mut map,
+            sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
+            2,
+            ptr::without_provenance_mut(address as usize),
+            [columns, rows].as_ptr(),
+            [2 * columns].as_ptr(),
+            [64, box_rows as u32].as_ptr(),
+            [1, 1].as_ptr(),
+            sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
+            sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+            if tune::get("promo", 128) == 128 {
+                sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B
+            } else {
+                sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B
+            },
+            sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        ))?;
+        self.0.borrow_mut().insert((address, shape, box_rows), TensorMap(map.opaque));
+        Ok(TensorMap(map.opaque))
+    }
+}

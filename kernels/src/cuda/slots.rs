@@ -1,0 +1,114 @@
+//! Every slot's state and sampler, on the device. A slot's fields lie together, so one write resets them.
+
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+use skein_model::engine::{Field, Layout};
+use skein_model::sampling::{Sampler, Sampling};
+use skein_model::{DType, Result};
+
+use super::driver::{Address, Memory, Stream};
+
+pub(super) struct Slots {
+    states: Memory,
+    state_bytes: usize,
+    offsets: Vec<usize>,
+    pub(super) wkv_dtype: DType,
+    samplers: Memory,
+    sampler_bytes: usize,
+}
+
+/// One field of every slot: `Slots` in common.cuh.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub(super) struct Strided {
+    base: Address,
+    stride: u64,
+}
+
+/// The size of `Sampler` in common.cuh.
+const SAMPLER_WORDS: usize = 10;
+
+impl Slots {
+    pub(super) fn new(layout: &Layout, wkv_dtype: DType, stream: &Stream) -> Result<Self> {
+        let (mut offsets, mut state_bytes) = (Vec::new(), 0);
+        for field in &layout.fields {
+            offsets.push(state_bytes);
+            state_bytes += field.len * if field.is_wkv { wkv_dtype.size() } else { 4 };
+        }
+        let sampler_bytes = layout.sampled_vocab.map_or(0, Self::sampler_bytes);
+        let zeroed = |bytes: usize| {
+            let memory = Memory::new(bytes * layout.capacity.slots)?;
+            stream.zero(memory.address(), bytes * layout.capacity.slots).map(|()| memory)
+        };
+        Ok(Self {
+            states: zeroed(state_bytes)?,
+            state_bytes,
+            offsets,
+            wkv_dtype,
+            samplers: zeroed(sampler_bytes)?,
+            sampler_bytes,
+        })
+    }
+
+    /// There is room to count every id, but only those that were drawn are ever read.
+    pub(super) fn sampler_bytes(vocab: usize) -> usize {
+        4 * (SAMPLER_WORDS + 2 * vocab)
+    }
+
+    pub(super) fn field(&self, field: Field) -> Strided {
+        Strided { base: self.states.address() + self.offsets[field.id] as u64, stride: self.state_bytes as u64 }
+    }
+
+    pub(super) fn samplers(&self) -> Strided {
+        Strided { base: self.samplers.address(), stride: self.sampler_bytes as u64 }
+    }
+
+    pub(super) fn reset(&self, stream: &Stream, slot: usize) -> Result<()> {
+        stream.zero(self.states.address() + (slot * self.state_bytes) as u64, self.state_bytes)
+    }
+
+    pub(super) fn set_sampler(&self, stream: &Stream, slot: usize, sampler: &Sampler) -> Result<()> {
+        let Sampling { temperature, top_p, top_k, presence_penalty, frequency_penalty, penalty_decay, .. } =
+            sampler.sampling;
+        let temperature = if sampler.sampling.is_greedy() { 0. } else { temperature };
+        let mut words =
+            [temperature, top_p, presence_penalty, frequency_penalty, penalty_decay].map(f32::to_bits).to_vec();
+        words.extend([
+            top_k,
+            sampler.sampling.key(),
+            sampler.draws,
+            sampler.last.unwrap_or(u32::MAX),
+            sampler.counts.len() as u32,
+        ]);
+        words.extend(sampler.counts.iter().flat_map(|(&id, count)| [id, count.to_bits()]));
+        stream.upload(self.samplers().at(slot), &words)
+    }
+
+    pub(super) fn read(&self, stream: &Stream, slot: usize, field: Field) -> Result<Vec<f32>> {
+        let address = self.field(field).at(slot);
+        if self.is_f16(field) {
+            Ok(stream.download::<f16>(address, field.len)?.to_f32_vec())
+        } else {
+            stream.download(address, field.len)
+        }
+    }
+
+    pub(super) fn write(&self, stream: &Stream, slot: usize, field: Field, values: &[f32]) -> Result<()> {
+        let address = self.field(field).at(slot);
+        if !self.is_f16(field) {
+            return stream.upload(address, values);
+        }
+        let narrow = |value: &f32| f16::from_f32(value.clamp(f16::MIN.into(), f16::MAX.into()));
+        stream.upload(address, &values.iter().map(narrow).collect::<Vec<_>>())
+    }
+
+    fn is_f16(&self, field: Field) -> bool {
+        field.is_wkv && self.wkv_dtype == DType::F16
+    }
+}
+
+impl Strided {
+    fn at(self, slot: usize) -> Address {
+        self.base + slot as u64 * self.stride
+    }
+}

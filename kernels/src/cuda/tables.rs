@@ -1,0 +1,100 @@
+//! What the kernels need to know of a step: its tokens, picks and rows, packed for one upload. Keeping this in device
+//! memory, and out of the launches, is what lets one graph serve every step of its size.
+
+use skein_model::Result;
+use skein_model::engine::{Capacity, Job, Per, Want};
+
+use super::driver::{Address, Memory};
+
+/// `Token`, `Pick` or `Row` of common.cuh.
+pub(super) type Entry = [u32; 4];
+
+pub(super) struct Tables {
+    memory: Memory,
+    capacity: Capacity,
+    pub(super) tokens: Table,
+    pub(super) picks: Table,
+    /// The rows of one token, and the longer ones.
+    pub(super) singles: Table,
+    pub(super) runs: Table,
+    pub(super) longest_run: usize,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Table {
+    pub(super) address: Address,
+    /// With padding.
+    pub(super) len: usize,
+}
+
+impl Tables {
+    pub(super) fn new(capacity: Capacity) -> Result<Self> {
+        let (memory, none) = (Memory::new(Self::bytes(capacity))?, Table::default());
+        Ok(Self { memory, capacity, tokens: none, picks: none, singles: none, runs: none, longest_run: 0 })
+    }
+
+    pub(super) fn bytes(capacity: Capacity) -> usize {
+        size_of::<Entry>() * (1 + 2 * capacity.tokens + capacity.picks)
+    }
+
+    /// Where the packed entries belong. The first holds the address to which the step's results go.
+    pub(super) fn address(&self) -> Address {
+        self.memory.address()
+    }
+
+    pub(super) fn rows(&self, per: Per) -> usize {
+        if per == Per::Token { self.tokens.len } else { self.picks.len }
+    }
+
+    pub(super) fn pack(&mut self, job: &Job<'_>, results: Address) -> Vec<Entry> {
+        let (mut tokens, mut singles, mut runs) = (Vec::<Entry>::new(), Vec::new(), Vec::new());
+        for row in &job.step.rows {
+            let first = tokens.len();
+            if row.len == 1 { &mut singles } else { &mut runs }.push([first as u32, row.slot, row.len, 0]);
+            tokens.extend(
+                (0..row.len).zip(&job.step.tokens[first..]).map(|(offset, &id)| [id, row.slot, offset, row.len]),
+            );
+        }
+        let want = |want| match want {
+            Want::Nothing => 0,
+            Want::Sample => 1,
+            Want::Score => 2,
+            Want::Logits => 3,
+        };
+        let mut picks: Vec<Entry> =
+            job.picks.iter().map(|pick| [pick.token, pick.slot, want(pick.want), pick.target]).collect();
+
+        // A graph is made for each pair of sizes. Other steps are padded less, to bound cuBLASLt's plans.
+        let size =
+            if runs.is_empty() { bucket(tokens.len()) } else { round_up(tokens.len()) }.min(self.capacity.tokens);
+        tokens.resize(size, Entry::default());
+        if runs.is_empty() {
+            singles.resize(size, Entry::default());
+        }
+        let pick_rows = if runs.is_empty() && !picks.is_empty() { size } else { bucket(picks.len()) };
+        picks.resize(pick_rows.min(self.capacity.picks), Entry::default());
+        self.longest_run = runs.iter().map(|run| run[2] as usize).max().unwrap_or(0);
+
+        let mut packed = vec![[results as u32, (results >> 32) as u32, 0, 0]];
+        [self.tokens, self.picks, self.singles, self.runs] = [tokens, picks, singles, runs].map(|entries| {
+            let table = Table { address: self.memory.address() + size_of_val(&packed[..]) as u64, len: entries.len() };
+            packed.extend(entries);
+            table
+        });
+        packed
+    }
+}
+
+/// Small batches pay for every token in the sparse product. Beyond that, the tensor cores take whole tiles anyway.
+fn bucket(rows: usize) -> usize {
+    rows.next_multiple_of(match rows {
+        0..=4 => 1,
+        5..=128 => 8,
+        129..=512 => 32,
+        _ => 64,
+    })
+}
+
+fn round_up(tokens: usize) -> usize {
+    if tokens <= 4 { tokens } else { tokens.next_multiple_of(8) }
+}

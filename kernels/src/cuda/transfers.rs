@@ -1,0 +1,103 @@
+//! What goes to the device before a pass and comes back after it, through pinned memory, so that the host never waits.
+//! Each step in flight has a lane of its own.
+
+use std::collections::VecDeque;
+
+use skein_model::engine::{Buffer, Capacity, Finished, Job, Per};
+use skein_model::{Error, Result};
+
+use super::driver::{Event, Pinned, Stream};
+use super::scratch::{Scratch, stride};
+use super::tables::Tables;
+
+pub(super) struct Transfers {
+    idle: Vec<Lane>,
+    busy: VecDeque<Lane>,
+}
+
+struct Lane {
+    tables: Pinned,
+    /// The sampler writes here directly.
+    results: Pinned,
+    picks: usize,
+    /// The job's inputs, and later its outputs. It grows to the largest job so far.
+    rows: Pinned,
+    outputs: Vec<(Buffer, usize)>,
+    done: Event,
+}
+
+impl Transfers {
+    pub(super) fn new(depth: usize, capacity: Capacity) -> Result<Self> {
+        let lane = |_| {
+            Ok(Lane {
+                tables: Pinned::new(Tables::bytes(capacity))?,
+                results: Pinned::new(4 * capacity.picks)?,
+                picks: 0,
+                rows: Pinned::new(0)?,
+                outputs: Vec::new(),
+                done: Event::new()?,
+            })
+        };
+        Ok(Self { idle: (0..depth).map(lane).collect::<Result<_>>()?, busy: VecDeque::new() })
+    }
+
+    pub(super) fn begin(
+        &mut self,
+        job: &Job<'_>,
+        stream: &Stream,
+        tables: &mut Tables,
+        scratch: &Scratch,
+    ) -> Result<()> {
+        let lane = self.idle.last_mut().ok_or_else(no_lane)?;
+        let packed = tables.pack(job, lane.results.address());
+        let packed: &[u8] = bytemuck::cast_slice(&packed);
+        lane.tables.bytes()[..packed.len()].copy_from_slice(packed);
+        stream.copy(tables.address(), lane.tables.address(), packed.len())?;
+
+        let rows = |buffer: &Buffer| if buffer.per == Per::Token { job.step.tokens.len() } else { job.picks.len() };
+        lane.picks = job.picks.len();
+        lane.outputs = job.outputs.iter().map(|buffer| (*buffer, 4 * rows(buffer) * stride(*buffer))).collect();
+        let input_bytes: usize = job.inputs.iter().map(|(_, tensor)| tensor.bytes().len()).sum();
+        let needed = input_bytes.max(lane.outputs.iter().map(|(_, bytes)| bytes).sum());
+        if lane.rows.len() < needed {
+            lane.rows = Pinned::new(needed.next_power_of_two())?;
+        }
+        let mut offset = 0;
+        for (buffer, tensor) in job.inputs {
+            let bytes = tensor.bytes();
+            lane.rows.bytes()[offset..][..bytes.len()].copy_from_slice(bytes);
+            stream.copy(scratch.address(*buffer), lane.rows.address() + offset as u64, bytes.len())?;
+            offset += bytes.len();
+        }
+        Ok(())
+    }
+
+    pub(super) fn end(&mut self, stream: &Stream, scratch: &Scratch) -> Result<()> {
+        let lane = self.busy.push_back_mut(self.idle.pop().ok_or_else(no_lane)?);
+        let mut to = lane.rows.address();
+        for &(buffer, bytes) in &lane.outputs {
+            stream.copy(to, scratch.address(buffer), bytes)?;
+            to += bytes as u64;
+        }
+        stream.mark(&lane.done)
+    }
+
+    pub(super) fn poll(&mut self) -> Result<Option<Finished>> {
+        let is_done = self.busy.front().map_or(Ok(false), |lane| lane.done.has_passed())?;
+        let Some(mut lane) = self.busy.pop_front_if(|_| is_done) else { return Ok(None) };
+        let emitted = bytemuck::pod_collect_to_vec(&lane.results.bytes()[..4 * lane.picks]);
+        let mut values: &[f32] = bytemuck::cast_slice(lane.rows.bytes());
+        let mut outputs = Vec::new();
+        for &(buffer, bytes) in &lane.outputs {
+            let rows;
+            (rows, values) = values.split_at(bytes / 4);
+            outputs.push(rows.chunks(stride(buffer)).map(|row| &row[..buffer.width]).collect::<Vec<_>>().concat());
+        }
+        self.idle.push(lane);
+        Ok(Some(Finished { emitted, outputs }))
+    }
+}
+
+fn no_lane() -> Error {
+    Error::Failed("too many steps are in flight on the GPU".into())
+}

@@ -1,0 +1,127 @@
+//! The command line, as scripts use it.
+
+use serde_json::json;
+
+use crate::support::models::{file_with, ids, path};
+use crate::support::process::{run, run_with, serve, skein};
+use crate::support::{assert_mentions, counting};
+
+const V7: &str = "tests/fixtures/shapes/v7.pth";
+
+#[test]
+fn the_readmes_command_counts_and_says_once_that_it_is_a_demonstration() {
+    let mut command = skein(&["chat", "--workers", "3", "--temperature", "0", "Count to 30."]);
+    let finished = run_with(command.env_remove("SKEIN_BACKEND"), b"");
+    assert_eq!(finished.stdout, counting(30) + "\n");
+    assert_eq!(finished.stderr.matches("demonstration").count(), 1);
+    let has_gpu = run(&["doctor", "--json"]).json()["devices"][0]["state"] == "ok";
+    assert_eq!(finished.stderr.contains("running on the CPU, because"), !has_gpu);
+}
+
+#[tokio::test]
+async fn clients_print_one_json_object() {
+    let (server, _) = serve(&["--workers", "1"]).await;
+    let json = |args: &[&str], stdin: &str| {
+        run_with(skein(args).args(["--json", "--server", &server.address]), stdin.as_bytes()).json()
+    };
+    assert_eq!(
+        json(&["chat", "--temperature", "0", "--max-tokens", "4"], "\u{feff}Count to 9.\r\n\r\n"),
+        json!({ "text": "1, 2", "reasoning": "", "tokens": ids("1, 2"), "finish_reason": "length" })
+    );
+    assert_eq!(
+        json(&["generate", "--stop", ",", "-"], "User: Count to 9.\n\nAssistant: <think></think>\n"),
+        json!({ "text": "1", "tokens": ids("1,"), "finish_reason": "stop" })
+    );
+    assert_eq!(json(&["tokenize", "hé"], ""), json!({ "tokens": ids("hé") }));
+    let scored = json(&["score", "hi"], "");
+    assert_eq!((&scored["tokens"], scored["logprobs"].as_array().unwrap().len()), (&json!([0, 105, 106]), 2));
+    assert_eq!(json(&["score", "--tokens", "0,105,106"], ""), scored);
+}
+
+#[test]
+fn tokenize_and_inspect_need_no_worker() {
+    assert_eq!(run(&["tokenize", "--tokenizer", "world", "안녕하세요"]).stdout, "18815,3266,150,19052,18777,18862\n");
+    let model = run(&["inspect", V7, "--json", "--tensors"]).json();
+    assert_eq!(
+        json!([model["layers"], model["width"], model["vocab_size"], model["dtype"]]),
+        json!([3, 128, 259, "bf16"])
+    );
+    assert_eq!(model["tensors"][0], json!({ "name": "emb.weight", "dtype": "bf16", "shape": [259, 128] }));
+}
+
+#[test]
+fn a_flag_beats_a_variable_which_beats_the_file() {
+    let file = file_with(
+        "\u{feff}# Settings\r\n\r\nmax_tokens = 2\r\ntemperature = 0\r\njson = true\r\nstop = ['x', 'y']\r\n"
+            .as_bytes(),
+    );
+    let length = |args: &[&str], variables: &[(&str, &str)]| {
+        let mut command = skein(&["chat", "Count to 9.", "--config", path(&file)]);
+        command.args(args).envs(variables.iter().copied()).env("SKEIN_PORT", "tcp://unknown:1");
+        run_with(&mut command, b"").json()["text"].as_str().unwrap().len()
+    };
+    assert_eq!(length(&[], &[]), 2);
+    assert_eq!(length(&[], &[("SKEIN_MAX_TOKENS", "3")]), 3);
+    assert_eq!(length(&["--max-tokens", "4"], &[("SKEIN_MAX_TOKENS", "3")]), 4);
+
+    for (settings, cause) in
+        [("max_tokenz = 2", "max_tokenz"), ("top-k = 'many'", "top-k"), ("seed = [1, 2]", "one value")]
+    {
+        assert_mentions(run(&["chat", "Hi", "--config", path(&file_with(settings.as_bytes()))]).error(), &[cause]);
+    }
+}
+
+#[test]
+fn g13_the_wrong_vocabulary_is_refused_at_load() {
+    assert_mentions(run(&["serve", "--model", V7, "--tokenizer", "world"]).error(), &["65530", "259"]);
+    assert_mentions(run(&["serve", "--model", "random:0.1b", "--tokenizer", "bytes"]).error(), &["256", "65536"]);
+}
+
+#[test]
+fn g16_a_pointer_and_a_cut_off_download_are_told_apart() {
+    let (pth, safetensors) = (std::fs::read(V7).unwrap(), std::fs::read("model/tiny/tiny.safetensors").unwrap());
+    let cases: [(&[u8], &str); 7] = [
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n", "Git LFS pointer"),
+        (&pth[..pth.len() / 2], "cut off"),
+        (&pth[..pth.len() - 1], "cut off"),
+        (&safetensors[..safetensors.len() - 1], "cut off"),
+        (&safetensors[..100], "cut off"),
+        (b"", "cut off"),
+        (b"<!DOCTYPE html><title>Not found</title>", "neither"),
+    ];
+    for (bytes, cause) in cases {
+        assert_mentions(run(&["generate", "Hi", "--model", path(&file_with(bytes))]).error(), &[cause]);
+    }
+}
+
+#[test]
+fn failures_name_their_cause() {
+    let cases: [(&[&str], &[&str]); 8] = [
+        (&["chat", "Hi", "--workers", "7"], &["6 layers", "7 stages"]),
+        (&["chat", "Hi", "--workers", "2", "--stages", "3"], &["--stages", "--workers"]),
+        (&["chat", "Hi", "--memory", "1MB"], &["does not fit", "--memory"]),
+        (&["chat", "Hi", "--model", "missing.pth"], &["missing.pth", "No such file"]),
+        (&["chat", "Hi", "--model", "random:9b"], &["7.2b"]),
+        (&["generate", "--tokens", "1,999"], &["id 999"]),
+        (&["status", "--server", "nowhere"], &["HOST:PORT"]),
+        (&["chat", "Hi", "--server", "nowhere", "--model", V7], &["--model has no effect"]),
+    ];
+    for (args, parts) in cases {
+        assert_mentions(run(args).error(), parts);
+    }
+}
+
+#[test]
+fn bench_times_and_checks_each_case() {
+    let report = run(&["bench", "--decode", "3", "--prefill", "40", "--runs", "1", "--json"]).json();
+    let cases = report["cases"].as_array().unwrap();
+    assert_eq!(
+        cases.iter().map(|case| json!([case["kind"], case["size"]])).collect::<Vec<_>>(),
+        [json!(["decode", 3]), json!(["prefill", 40])]
+    );
+    for case in cases {
+        assert!(
+            ["tokens_per_second", "engine_tokens_per_second", "error"].iter().all(|key| case[key].as_f64() > Some(0.))
+        );
+    }
+}

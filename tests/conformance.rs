@@ -1,0 +1,181 @@
+//! Skein against what the model author's own package computed, through gRPC.
+
+use std::path::{Path, PathBuf};
+
+use safetensors::SafeTensors;
+use serde_json::Value;
+use skein_model::reference::{self, relative_error};
+use skein_model::{Checkpoint, DType, Tensor, Tokenizer, Weights};
+use skein_sdk::v1::TokenIds;
+use skein_sdk::v1::generate_request::Prompt;
+use skein_sdk::v1::{GenerateRequest, ScoreRequest, score_request};
+use skein_worker::Device;
+
+use crate::support::pipeline::Pipeline;
+use crate::support::process::serve;
+use crate::support::{external, greedy};
+
+on_every_backend!(c6_every_cut_and_chunk_size_matches, a_state_continues_on_another_split, the_client_api_matches);
+
+struct Case {
+    path: PathBuf,
+    model: Checkpoint,
+    expected: Vec<u8>,
+}
+
+/// Relative errors: of all logits, and of one position's logits or one state tensor.
+#[derive(Clone, Copy)]
+struct Limits(f64, f64);
+
+const FP32: Limits = Limits(2e-5, 1e-4);
+const FP16: Limits = Limits(5e-3, 1e-2);
+
+fn limits(device: &Device) -> Limits {
+    if device.backend() == "cpu" { FP32 } else { FP16 }
+}
+
+fn cases() -> Vec<Case> {
+    let kept = ["v7.pth", "v7-3heads.pth"].map(|name| Path::new("tests/fixtures/shapes").join(name));
+    let open = |path: PathBuf| Case {
+        model: Checkpoint::open(path.to_str().unwrap()).unwrap(),
+        expected: std::fs::read(path.with_extension("expected.safetensors")).unwrap(),
+        path,
+    };
+    kept.into_iter().chain(external("trained/v7.pth")).map(open).collect()
+}
+
+impl Case {
+    fn get<T: bytemuck::Pod>(&self, name: &str) -> Vec<T> {
+        bytemuck::pod_collect_to_vec(SafeTensors::deserialize(&self.expected).unwrap().tensor(name).unwrap().data())
+    }
+
+    /// `logits` are those of the last positions.
+    fn check(&self, logits: &[f32], state: &[Tensor], Limits(all, one): Limits, context: &str) {
+        let context = format!("{}, {context}", self.path.display());
+        let (expected, vocab) = (self.get::<f32>("logits"), self.model.shape().vocab);
+        let expected = &expected[expected.len() - logits.len()..];
+        let error = relative_error(logits, expected);
+        assert!(!logits.is_empty() && error <= all, "{context}: logits are off by {error:e}");
+        for (position, (logits, expected)) in logits.chunks(vocab).zip(expected.chunks(vocab)).enumerate() {
+            let error = relative_error(logits, expected);
+            assert!(error <= one, "{context}: position {position} is off by {error:e}");
+        }
+        assert_eq!(state.len(), 3 * self.model.shape().layers);
+        for tensor in state {
+            let expected = self.get::<f32>(&tensor.desc().name);
+            let length = expected.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt();
+            let error = relative_error(&tensor.to_f32(), &expected);
+            assert!(error * length <= one * length + 1e-5, "{context}: {tensor:?} is off by {error:e}");
+        }
+    }
+}
+
+#[test]
+fn the_reference_matches() {
+    for case in cases() {
+        let outcome = reference::forward(&case.model, &[case.get("tokens")], usize::MAX).unwrap();
+        case.check(&outcome.logits[0].concat(), &outcome.states[0], FP32, "reference");
+    }
+}
+
+async fn c6_every_cut_and_chunk_size_matches(device: Device) {
+    for case in cases() {
+        let (tokens, layers) = (case.get::<u32>("tokens"), case.model.shape().layers);
+        let splits = [vec![], (1..layers).collect()].into_iter().chain((1..layers).map(|cut| vec![cut]));
+        let mut first = None;
+        for (cuts, state_dtype) in splits.map(|cuts| (cuts, None)).chain([(vec![], Some(DType::F32))]) {
+            let mut pipeline = Pipeline::start(&device, &case.model, &cuts, state_dtype).await;
+            for (chunk, slot) in [1, 3, 7, 16, 41, 96].into_iter().zip(0..) {
+                let logits = pipeline.logits(slot, &tokens, chunk).await;
+                let context = format!("cuts {cuts:?}, chunks of {chunk}, state {state_dtype:?}");
+                case.check(&logits, &pipeline.read_state(slot).await, limits(&device), &context);
+                if device.backend() == "cpu" {
+                    assert!(*first.get_or_insert(logits.clone()) == logits, "{context}: the CPU is not exact");
+                }
+            }
+        }
+    }
+}
+
+async fn a_state_continues_on_another_split(device: Device) {
+    for case in cases() {
+        let tokens = case.get::<u32>("tokens");
+        let mut before = Pipeline::start(&device, &case.model, &[1], None).await;
+        before.logits(2, &tokens[..40], 40).await;
+        let mut after = Pipeline::start(&device, &case.model, &[2], None).await;
+        after.write_state(5, &before.read_state(2).await).await;
+        let logits = after.logits(5, &tokens[40..], 9).await;
+        case.check(&logits, &after.read_state(5).await, limits(&device), "moved state");
+    }
+}
+
+async fn the_client_api_matches(device: Device) {
+    for case in cases() {
+        let (tokens, vocab) = (case.get::<u32>("tokens"), case.model.shape().vocab);
+        let expected = case.get::<f32>("logits");
+        // A greedy choice is only bound to match while its lead is more than twice the error of a logit.
+        let logits = Pipeline::start(&device, &case.model, &[], None).await.logits(0, &tokens, 96).await;
+        let slack = 2. * logits.iter().zip(&expected).map(|(a, b)| (a - b).abs()).fold(0., f32::max);
+        let sure = case.get::<f32>("greedy_margins").iter().take_while(|&&margin| margin >= slack).count();
+        assert!(sure > 0, "{}: no greedy token is sure", case.path.display());
+
+        for (workers, chunk) in [("1", "96"), ("2", "5"), ("3", "32")] {
+            let model = case.path.to_str().unwrap();
+            let (_server, client) = serve(&[
+                "--model",
+                model,
+                "--backend",
+                device.backend(),
+                "--workers",
+                workers,
+                "--prefill-chunk",
+                chunk,
+            ])
+            .await;
+            let prompt = TokenIds { ids: tokens.clone() };
+            let request = GenerateRequest { ignore_end_of_text: true, ..greedy(Prompt::Tokens(prompt.clone()), 48) };
+            assert_eq!(
+                client.generate(request).await.unwrap().tokens[..sure],
+                case.get::<u32>("greedy_tokens")[..sure]
+            );
+
+            let scores =
+                client.score(ScoreRequest { input: Some(score_request::Input::Tokens(prompt)) }).await.unwrap();
+            let log_softmax = |(logits, &next): (&[f32], &u32)| {
+                logits[next as usize] - logits.iter().map(|x| x.exp()).sum::<f32>().ln()
+            };
+            let wanted: Vec<f32> = expected.chunks(vocab).zip(&tokens[1..]).map(log_softmax).collect();
+            assert!(relative_error(&scores.logprobs, &wanted) <= limits(&device).0);
+        }
+    }
+}
+
+#[tokio::test]
+async fn all_tokenizer_cases_pass() {
+    let Some(folder) = external("tokenizer") else { return };
+    let cases: Vec<Value> = serde_json::from_slice(&std::fs::read(folder.join("cases.json")).unwrap()).unwrap();
+    assert_eq!(cases.len(), 64);
+    let bytes = |hex: &Value| -> Vec<u8> {
+        hex.as_str()
+            .unwrap()
+            .as_bytes()
+            .chunks(2)
+            .map(|pair| u8::from_str_radix(str::from_utf8(pair).unwrap(), 16).unwrap())
+            .collect()
+    };
+    let built_in = Tokenizer::open("world").unwrap();
+    let from_file = Tokenizer::open(folder.join("rwkv_vocab_v20230424.txt").to_str().unwrap()).unwrap();
+    assert!((0..65_536).all(|id| built_in.piece(id) == from_file.piece(id)));
+
+    let server = crate::support::process::Server::start(&["serve", "--model", "random:0.1b"]);
+    let client = server.client().await;
+    for case in cases {
+        let ids: Vec<u32> = serde_json::from_value(case["ids"].clone()).unwrap();
+        assert_eq!(built_in.encode(&bytes(&case["hex"])).unwrap(), ids, "{}", case["name"]);
+        let pieces: Vec<_> = case["pieces_hex"].as_array().unwrap().iter().map(bytes).collect();
+        assert_eq!(ids.iter().map(|&id| built_in.piece(id)).collect::<Vec<_>>(), pieces);
+        if let Some(text) = case["text"].as_str() {
+            assert_eq!(client.tokenize(text).await.unwrap(), ids);
+        }
+    }
+}

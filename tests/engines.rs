@@ -1,0 +1,187 @@
+//! Every back end against the plain reference, in the batches that choose each of its kernels.
+
+use skein_model::engine::{Capacity, Command, Engine, Output, Plan, Row, Step, Want};
+use skein_model::reference::{self, relative_error};
+use skein_model::sampling::{Sampler, Sampling, mix};
+use skein_model::{Checkpoint, DType, Weights};
+use skein_worker::{BackendChoice, Device};
+
+use crate::support::device;
+use crate::support::models::{changed_tiny, ids, path, tiny};
+
+on_every_backend!(
+    ragged_batches_match,
+    a_wide_model_matches,
+    draws_follow_the_sampling_rule,
+    g12_a_huge_residual_stays_finite,
+    a_slot_that_was_not_finite_is_clean_after_a_reset,
+    f16_state_holds_over_a_long_context,
+);
+
+fn load(device: &Device, model: &Checkpoint, slots: usize, state: Option<DType>) -> Box<dyn Engine> {
+    let shape = *model.shape();
+    let plan = Plan::new(shape, 0..shape.layers, Capacity { slots, tokens: 2048, picks: 1024 }).unwrap();
+    device.load(plan, state, model).unwrap()
+}
+
+fn step(rows: impl IntoIterator<Item = (usize, Vec<u32>, Want)>) -> Step {
+    let mut step = Step::default();
+    for (slot, tokens, want) in rows {
+        step.rows.push(Row { slot: slot as u32, len: tokens.len() as u32, want });
+        step.tokens.extend(tokens);
+    }
+    step
+}
+
+fn tolerance(device: &Device) -> f64 {
+    if device.backend() == "cpu" { 2e-5 } else { 5e-3 }
+}
+
+/// Each batch is the lengths of its rows. It runs as a step, and then every row decodes twice.
+fn check_batches(device: &Device, model: &Checkpoint, state: Option<DType>, batches: &[Vec<usize>]) {
+    let (vocab, slots) = (model.shape().vocab, batches.iter().map(Vec::len).max().unwrap());
+    let mut engine = load(device, model, slots, state);
+    let (mut sequences, mut results) = (Vec::new(), Vec::new());
+    for (lengths, seed) in batches.iter().zip(0u32..) {
+        let token = |row: usize, at: usize| mix(mix(seed << 16 | row as u32) ^ at as u32) % vocab as u32;
+        let slot = |row: usize| slots - 1 - row;
+        let rows = || lengths.iter().copied().enumerate();
+        let mut first =
+            step(rows().map(|(row, len)| (slot(row), (0..len).map(|at| token(row, at)).collect(), Want::Sample)));
+        first.commands = rows().map(|(row, _)| Command::Reset { slot: slot(row) as u32 }).collect();
+        engine.run(&first, &[]).unwrap();
+        let mut decode = |offset, want| {
+            engine.run(&step(rows().map(|(row, len)| (slot(row), vec![token(row, len + offset)], want))), &[]).unwrap()
+        };
+        decode(0, Want::Nothing);
+        let logits = decode(1, Want::Logits).tensors[0].to_f32();
+        for (row, len) in rows().filter(|(row, _)| row % lengths.len().div_ceil(8) == 0 || row + 1 == lengths.len()) {
+            sequences.push((0..len + 2).map(|at| token(row, at)).collect());
+            results.push((lengths.len(), row, logits[row * vocab..][..vocab].to_vec()));
+        }
+    }
+    let expected = reference::forward(model, &sequences, 1).unwrap().logits;
+    let errors = results
+        .iter()
+        .zip(expected)
+        .map(|((rows, row, logits), expected)| (rows, row, relative_error(logits, &expected[0])));
+    let wrong: Vec<_> = errors.filter(|(.., error)| error.is_nan() || *error > tolerance(device)).collect();
+    assert!(wrong.is_empty(), "(rows in the batch, row, error): {wrong:?}");
+}
+
+async fn ragged_batches_match(device: Device) {
+    let mut batches: Vec<_> = [1, 2, 3, 4, 5, 9, 17, 33, 70, 130, 300].map(|rows| vec![1; rows]).into();
+    batches.extend([vec![2], vec![1, 3], vec![15, 16, 17, 1], vec![1, 200, 1, 33, 2, 1], vec![5; 100]]);
+    let model = Checkpoint::open("tests/fixtures/shapes/v7-3heads.pth").unwrap();
+    for state in [None, Some(DType::F32)] {
+        check_batches(&device, &model, state, &batches);
+    }
+}
+
+/// Wide enough to split sums, to fill a ring of stages more than once, and to reach cuBLASLt.
+async fn a_wide_model_matches(device: Device) {
+    let mut batches = vec![vec![1], vec![1; 3], vec![7, 1]];
+    if device.backend() != "cpu" {
+        batches.extend([8, 16, 24, 50, 128, 200, 300, 1024].map(|rows| vec![1; rows]));
+        batches.push(vec![1, 300, 1]);
+    }
+    let size = if device.backend() == "cpu" { "0.1b" } else { "2.9b" };
+    check_batches(&device, &Checkpoint::open(&format!("random:{size},layers=2,zeros=0.6")).unwrap(), None, &batches);
+}
+
+/// One slot samples, and the plain sampler draws from the logits of a twin.
+async fn draws_follow_the_sampling_rule(device: Device) {
+    let base = Sampling { top_p: 0.5, ..Sampling::PRESET };
+    let settings = [
+        base,
+        Sampling::GREEDY,
+        Sampling { temperature: 0., ..base },
+        Sampling { top_p: 0., ..base },
+        Sampling { top_p: 1., temperature: 0.7, ..base },
+        Sampling { top_p: 0.05, temperature: 50., ..base },
+        Sampling { top_p: 1., top_k: 5, presence_penalty: -1., ..base },
+        Sampling { top_p: 0.9, top_k: 40, frequency_penalty: 3., penalty_decay: 0.5, ..base },
+    ];
+    for model in ["tests/fixtures/shapes/v7.pth", "random:0.1b,layers=1"] {
+        let model = Checkpoint::open(model).unwrap();
+        let mut engine = load(&device, &model, 2, None);
+        for (sampling, seed) in settings.into_iter().zip(u64::MAX - 99..) {
+            let (sampling, history) = (Sampling { seed, ..sampling }, vec![7, 8, 7]);
+            let mut plain = Sampler::new(sampling, &history);
+            let mut commands = vec![
+                Command::Reset { slot: 0 },
+                Command::Reset { slot: 1 },
+                Command::SetSampler { slot: 0, sampling, history },
+            ];
+            for draw in 0..24 {
+                let rows = [(0, vec![Step::LAST_SAMPLED], Want::Sample), (1, vec![plain.last.unwrap()], Want::Logits)];
+                let output = engine.run(&Step { commands: std::mem::take(&mut commands), ..step(rows) }, &[]).unwrap();
+                assert_eq!(
+                    Some(output.tokens[0]),
+                    plain.sample(&output.tensors[0].to_f32()),
+                    "draw {draw} of {sampling:?}"
+                );
+            }
+        }
+    }
+}
+
+async fn g12_a_huge_residual_stays_finite(device: Device) {
+    let file = changed_tiny(|name, values| {
+        let scale = if name.contains("ln0") {
+            1e6
+        } else if name.ends_with("ffn.value.weight") {
+            2e4
+        } else {
+            1.
+        };
+        values.iter_mut().for_each(|value| *value *= scale);
+    });
+    let model = Checkpoint::open(path(&file)).unwrap();
+    let plan = Plan::new(*model.shape(), 0..3, device.max_step()).unwrap();
+    let output = device.load(plan, None, &model).unwrap().run(&step([(0, ids("Hi"), Want::Nothing)]), &[]).unwrap();
+    assert!(output.tensors[0].to_f32().iter().any(|value| value.abs() > 65_504.));
+    check_batches(&device, &model, None, &[vec![1], vec![40, 1]]);
+}
+
+async fn a_slot_that_was_not_finite_is_clean_after_a_reset(device: Device) {
+    let file = changed_tiny(|name, values| {
+        if name == "emb.weight" {
+            values[192 * ids("~")[0] as usize] = f32::INFINITY;
+        }
+    });
+    let mut engine = load(&device, &Checkpoint::open(path(&file)).unwrap(), 2, None);
+    let mut next = |texts: [&str; 2]| {
+        let commands = (0..2).map(|slot| Command::Reset { slot }).collect();
+        engine
+            .run(&Step { commands, ..step((0..2).map(|slot| (slot, ids(texts[slot]), Want::Sample))) }, &[])
+            .unwrap()
+            .tokens
+    };
+    for (good, bad) in [("User: Count to 30.\n\nAssistant: <think></think>\n", "a~b"), ("q", "~")] {
+        let wanted = next([good, good])[0];
+        assert_eq!(next([bad, good]), [Output::NOT_FINITE, wanted]);
+        assert_eq!(next([good, bad]), [wanted, Output::NOT_FINITE]);
+    }
+}
+
+async fn f16_state_holds_over_a_long_context(device: Device) {
+    let text: Vec<u32> = ids(include_str!("../model/tiny/README.md")).into_iter().cycle().take(16_385).collect();
+    let mean_loss = |device: &Device, state, chunk: usize, streams: usize| {
+        let (mut engine, mut total) = (load(device, &tiny(), streams, Some(state)), 0.);
+        for (tokens, targets) in text[..16_384].chunks(chunk).zip(text[1..].chunks(chunk)) {
+            let rows = (0..streams).map(|slot| (slot, tokens.to_vec(), Want::Score));
+            let logprobs = engine.run(&Step { targets: targets.repeat(streams), ..step(rows) }, &[]).unwrap().logprobs;
+            total -= logprobs.into_iter().map(f64::from).sum::<f64>();
+        }
+        total / (16_384 * streams) as f64
+    };
+    static EXACT: std::sync::OnceLock<f64> = std::sync::OnceLock::new();
+    let exact = *EXACT.get_or_init(|| mean_loss(&self::device(BackendChoice::Cpu), DType::F32, 128, 1));
+    let paths: &[_] = if device.backend() == "cpu" { &[(8, 1)] } else { &[(1, 1), (1, 8), (1, 32), (1024, 1)] };
+    for &(chunk, streams) in paths {
+        let drift = (mean_loss(&device, DType::F16, chunk, streams) - exact).abs();
+        println!("chunks of {chunk}, {streams} streams: the mean loss of {exact:.4} moved by {drift:.1e}");
+        assert!(drift < 0.002);
+    }
+}

@@ -1,0 +1,170 @@
+//! What clients get from a running server.
+
+use skein_sdk::v1::generate_request::Prompt;
+use skein_sdk::v1::{FinishReason, GenerateRequest, GenerateResponse, Sampling};
+use skein_sdk::{Client, Code};
+use skein_worker::Device;
+use tokio::task::JoinSet;
+
+use crate::support::models::{changed_tiny, file_with, ids, path};
+use crate::support::process::serve;
+use crate::support::{ask, assert_mentions, counting, endless, greedy, until};
+
+on_every_backend!(g9_staggered_requests_equal_their_solo_runs, g10_a_used_slot_equals_a_cold_one);
+
+/// The pieces of a stream, joined.
+async fn streamed(client: &Client, request: GenerateRequest) -> GenerateResponse {
+    let (mut stream, mut whole) = (client.generate_stream(request).await.unwrap(), GenerateResponse::default());
+    while let Some(piece) = stream.next().await.unwrap() {
+        assert_eq!(whole.finish_reason(), FinishReason::Unspecified, "a piece follows the last");
+        whole.text += &piece.text;
+        whole.reasoning += &piece.reasoning;
+        whole.tokens.extend(piece.tokens);
+        (whole.finish_reason, whole.usage) = (piece.finish_reason, piece.usage);
+    }
+    whole
+}
+
+/// The reply, which must be the same whole and streamed.
+async fn reply(client: &Client, request: GenerateRequest) -> GenerateResponse {
+    let whole = client.generate(request.clone()).await.unwrap();
+    assert_eq!(streamed(client, request).await, whole);
+    whole
+}
+
+fn ending(reply: &GenerateResponse) -> (&str, FinishReason) {
+    (&reply.text, reply.finish_reason())
+}
+
+#[tokio::test]
+async fn g1_g2_a_chat_ends_at_the_users_turn_and_not_at_a_blank_line() {
+    let (_server, client) = serve(&["--workers", "2"]).await;
+    assert_eq!(ending(&reply(&client, ask("Repeat: 世界")).await), ("世界", FinishReason::Stop));
+    let story = reply(&client, ask("Tell me a story.")).await;
+    assert!(story.text.trim().contains("\n\n") && story.finish_reason() == FinishReason::Stop, "{story:?}");
+
+    let mut thinking = ask("What is 478 + 365?");
+    if let Some(Prompt::Chat(chat)) = &mut thinking.prompt {
+        chat.think = true;
+    }
+    let sum = reply(&client, thinking).await;
+    assert_eq!((&*sum.reasoning, &*sum.text), ("8+5=13, 7+6+1=14, 4+3+1=8", "843"));
+}
+
+#[tokio::test]
+async fn g3_g8_stops_and_budgets_end_a_reply_exactly() {
+    let (_server, client) = serve(&["--workers", "1"]).await;
+    let with =
+        |message, stop: &str, max_tokens| GenerateRequest { stop: vec![stop.into()], max_tokens, ..ask(message) };
+    assert_eq!(ending(&reply(&client, with("Repeat: the END is", "END", None)).await), ("the ", FinishReason::Stop));
+    assert_eq!(
+        ending(&reply(&client, with("Repeat: the END is", "END", Some(6))).await),
+        ("the EN", FinishReason::Length)
+    );
+    assert_eq!(ending(&reply(&client, with("Count to 9.", "1", Some(1))).await), ("", FinishReason::Stop));
+    let one = reply(&client, with("Count to 9.", "END", Some(1))).await;
+    assert_eq!((ending(&one), one.usage.unwrap().completion_tokens), (("1", FinishReason::Length), 1));
+
+    // A story ends with token 0, although there is a stop of the client's own.
+    let opening = "User: Tell me a story.\n\nAssistant: <think></think>\n";
+    let tell = |text: String| GenerateRequest { stop: vec!["END".into()], ..greedy(Prompt::Text(text), 2000) };
+    let story = reply(&client, tell(opening.into())).await;
+    assert_eq!((story.finish_reason(), &story.tokens), (FinishReason::Stop, &ids(&story.text)));
+    let nothing = reply(&client, tell(format!("{opening}{}", story.text))).await;
+    assert_eq!((ending(&nothing), nothing.tokens.len()), (("", FinishReason::Stop), 0));
+}
+
+#[tokio::test]
+async fn g7_a_character_of_several_tokens_arrives_whole() {
+    let (_server, client) = serve(&["--workers", "1"]).await;
+    assert_eq!(reply(&client, ask("Repeat: 世界 🚀 über")).await.text, "世界 🚀 über");
+    assert_eq!(reply(&client, GenerateRequest { max_tokens: Some(4), ..ask("Repeat: 世界") }).await.text, "世\u{fffd}");
+}
+
+async fn g9_staggered_requests_equal_their_solo_runs(device: Device) {
+    for workers in ["1", "3"] {
+        let (_server, client) =
+            serve(&["--backend", device.backend(), "--workers", workers, "--slots", "12", "--prefill-chunk", "20"])
+                .await;
+        let mut streams = JoinSet::new();
+        for to in (0..16).map(|index| 5 + index * 7 % 31) {
+            let mut stream = client.generate_stream(ask(&format!("Count to {to}."))).await.unwrap();
+            let mut text = stream.next().await.unwrap().unwrap().text;
+            streams.spawn(async move {
+                while let Some(piece) = stream.next().await.unwrap() {
+                    text += &piece.text;
+                }
+                assert_eq!(text, counting(to));
+            });
+        }
+        assert_eq!(streams.join_all().await.len(), 16);
+    }
+}
+
+async fn g10_a_used_slot_equals_a_cold_one(device: Device) {
+    let args = ["--backend", device.backend(), "--workers", "1", "--slots", "1"];
+    let sampled = |text: &str| GenerateRequest {
+        sampling: Some(Sampling {
+            top_p: Some(0.9),
+            frequency_penalty: Some(0.1),
+            seed: Some(5),
+            ..Default::default()
+        }),
+        ..greedy(Prompt::Text(text.into()), 40)
+    };
+    let (long, short) = (sampled("It was a truth that nobody"), sampled("It was a"));
+    let (_other, cold) = serve(&args).await;
+    let cold_short = cold.generate(short.clone()).await.unwrap();
+
+    let (_server, client) = serve(&args).await;
+    let cold_long = client.generate(long.clone()).await.unwrap();
+    assert_eq!(client.generate(long.clone()).await.unwrap(), cold_long);
+    client.generate_stream(endless()).await.unwrap().next().await.unwrap();
+    assert_eq!(client.generate(long).await.unwrap(), cold_long);
+    assert_eq!(client.generate(short).await.unwrap(), cold_short);
+}
+
+#[tokio::test]
+async fn g12_a_row_that_is_not_finite_fails_alone() {
+    let model = changed_tiny(|name, values| {
+        if name == "emb.weight" {
+            values[192 * ids("~")[0] as usize] = f32::NAN;
+        }
+    });
+    let vocabulary: String = (0..=255).map(|byte| format!("{} b'\\x{byte:02x}' 1\r\n", byte + 1)).collect();
+    let vocabulary = file_with(vocabulary.as_bytes());
+    let (_server, client) = serve(&["--workers", "2", "--model", path(&model), "--tokenizer", path(&vocabulary)]).await;
+    let (good, bad) = tokio::join!(client.generate(ask("Count to 20.")), client.generate(ask("Count to ~.")));
+    assert_eq!(good.unwrap().text, counting(20));
+    assert_eq!(bad.as_ref().unwrap_err().code(), Code::Internal);
+    assert_mentions(&bad.unwrap_err().to_string(), &["not finite"]);
+    assert_eq!(client.generate(ask("Count to 3.")).await.unwrap().text, counting(3));
+}
+
+#[tokio::test]
+async fn g14_a_short_request_passes_a_long_stream_and_a_long_prompt() {
+    let (_server, client) = serve(&["--workers", "2"]).await;
+    let stream = client.generate_stream(endless()).await.unwrap();
+    let prompt = client.generate_stream(greedy(Prompt::Text("la ".repeat(10_667)), 1)).await.unwrap();
+    assert_eq!(client.generate(ask("What is 12 + 30?")).await.unwrap().text, "42");
+    until("only the long ones run", async || client.status().await.unwrap().running == 2).await;
+
+    drop((stream, prompt));
+    until("both are cancelled", async || client.status().await.unwrap().running == 0).await;
+}
+
+#[tokio::test]
+async fn a_seed_repeats_and_another_differs() {
+    let (_server, client) = serve(&["--workers", "1"]).await;
+    let draw = async |seed| {
+        let sampling = Some(Sampling { top_p: Some(1.), seed, ..Default::default() });
+        client
+            .generate(GenerateRequest { sampling, ..greedy(Prompt::Text("She was".into()), 60) })
+            .await
+            .unwrap()
+            .tokens
+    };
+    assert_eq!(draw(Some(1)).await, draw(Some(1)).await);
+    assert_ne!(draw(Some(1)).await, draw(Some(2)).await);
+    assert_ne!(draw(None).await, draw(None).await);
+}

@@ -1,0 +1,43 @@
+//! Checkpoints that tests make for themselves.
+
+use safetensors::Dtype;
+use safetensors::tensor::TensorView;
+use skein_model::{Checkpoint, Weights};
+use tempfile::NamedTempFile;
+
+pub(crate) fn tiny() -> Checkpoint {
+    Checkpoint::open("tiny").unwrap()
+}
+
+/// The built-in model's id for a byte.
+pub(crate) fn ids(text: &str) -> Vec<u32> {
+    text.bytes().map(|byte| u32::from(byte) + 1).collect()
+}
+
+/// The built-in model as an f32 file, after `change` has seen each tensor.
+pub(crate) fn changed_tiny(change: impl Fn(&str, &mut [f32])) -> NamedTempFile {
+    let model = tiny();
+    let mut tensors = Vec::new();
+    for mut desc in model.describe() {
+        let mut values = model.read(&desc.name, 0..desc.shape[0]).unwrap().to_f32();
+        change(&desc.name, &mut values);
+        if desc.name.ends_with("r_k") {
+            desc.shape = vec![3, 64];
+        }
+        tensors.push((desc, values));
+    }
+    let views = tensors.iter().map(|(desc, values)| {
+        (&desc.name, TensorView::new(Dtype::F32, desc.shape.clone(), bytemuck::cast_slice(values)).unwrap())
+    });
+    file_with(&safetensors::serialize(views, None).unwrap())
+}
+
+pub(crate) fn file_with(bytes: &[u8]) -> NamedTempFile {
+    let file = NamedTempFile::new().unwrap();
+    std::fs::write(&file, bytes).unwrap();
+    file
+}
+
+pub(crate) fn path(file: &NamedTempFile) -> &str {
+    file.path().to_str().unwrap()
+}
