@@ -38,6 +38,7 @@ impl Target {
             format!("-DHOPPER={}", u8::from(self.is_hopper())),
             format!("-DPORTABLE={}", u8::from(self.portable)),
             "--std=c++17".into(),
+            "--device-as-default-execution-space".into(),
             "--ftz=true".into(),
             "--prec-div=false".into(),
         ];
