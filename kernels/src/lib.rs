@@ -72,7 +72,7 @@ impl Device {
     /// What a model whose matrices are `stored` would take here. Fails if it cannot run here.
     pub fn footprint(&self, shape: Shape, stored: DType, state: Option<DType>) -> Result<Footprint> {
         let state = self.state_dtype(state);
-        let costs = if self.gpu.is_some() { cuda::costs(&shape, state)? } else { cpu::costs(stored, state) };
+        let costs = if self.gpu.is_some() { cuda::costs(&shape, state)? } else { cpu::costs(&shape, stored, state) };
         Footprint::new(shape, self.max_step(), &costs)
     }
 

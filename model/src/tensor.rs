@@ -118,6 +118,7 @@ pub enum DType {
 }
 
 impl DType {
+    #[inline]
     pub fn size(self) -> usize {
         match self {
             Self::F32 => 4,

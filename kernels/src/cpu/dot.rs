@@ -97,7 +97,21 @@ const TILE_ROWS: usize = 4;
 /// The processor must have `V`'s instructions.
 #[inline(always)]
 unsafe fn multiply<V: Vector, const TOKENS: usize>(weights: &Tensor, inputs: &[f32]) -> Vec<f32> {
-    let (rows, columns, dtype) = (weights.desc().shape[0], weights.desc().shape[1], weights.desc().dtype);
+    // SAFETY: the caller vouches for the instructions. Each arm is compiled for its own type.
+    unsafe {
+        match weights.desc().dtype {
+            DType::F32 => multiply_as::<V, TOKENS>(DType::F32, weights, inputs),
+            DType::F16 => multiply_as::<V, TOKENS>(DType::F16, weights, inputs),
+            DType::Bf16 => multiply_as::<V, TOKENS>(DType::Bf16, weights, inputs),
+        }
+    }
+}
+
+/// # Safety
+/// The processor must have `V`'s instructions.
+#[inline(always)]
+unsafe fn multiply_as<V: Vector, const TOKENS: usize>(dtype: DType, weights: &Tensor, inputs: &[f32]) -> Vec<f32> {
+    let (rows, columns, bytes) = (weights.desc().shape[0], weights.desc().shape[1], &weights.bytes()[..]);
     let tokens = inputs.len() / columns;
     let row_bytes = columns * dtype.size();
     let mut output = vec![0.; tokens * rows];
@@ -107,11 +121,11 @@ unsafe fn multiply<V: Vector, const TOKENS: usize>(weights: &Tensor, inputs: &[f
         for first in (0..rows).step_by(TILE_ROWS) {
             // A tile that hangs over the edge repeats the last row.
             let tile_rows: [usize; TILE_ROWS] = from_fn(|row| (first + row).min(rows - 1));
-            let weights = tile_rows.map(|row| &weights.bytes()[row * row_bytes..][..row_bytes]);
+            let weights = tile_rows.map(|row| &bytes[row * row_bytes..][..row_bytes]);
             let input = |offset: usize| &inputs[(token + offset) * columns..][..columns];
             let mut store = |sums: &[[f32; TILE_ROWS]]| {
-                for (sums, output) in sums.iter().zip(output[token * rows..].chunks_mut(rows)) {
-                    tile_rows.iter().zip(sums).for_each(|(&row, &sum)| output[row] = sum);
+                for (sums, token) in sums.iter().zip(token..) {
+                    tile_rows.iter().zip(sums).for_each(|(&row, &sum)| output[token * rows + row] = sum);
                 }
             };
             // SAFETY: the caller vouches for the instructions, and every slice has `columns` values.
@@ -244,7 +258,9 @@ impl Vector for __m256 {
 
     #[inline(always)]
     unsafe fn sum(self) -> f32 {
-        bytemuck::cast::<Self, [f32; 8]>(self).iter().sum()
+        let four = _mm_add_ps(_mm256_castps256_ps128(self), _mm256_extractf128_ps(self, 1));
+        let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+        _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
     }
 }
 

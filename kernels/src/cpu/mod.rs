@@ -17,7 +17,7 @@ use skein_model::engine::{
     Step, Want, Wkv7,
 };
 use skein_model::sampling::{Sampler, log_probability};
-use skein_model::{DType, Error, MatrixSource, Result};
+use skein_model::{DType, Error, MatrixSource, Result, Shape};
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
 use matmul::Matrix;
@@ -166,12 +166,13 @@ impl Backend for Cpu {
     }
 }
 
-pub(crate) fn costs(stored: DType, state: DType) -> Costs {
+pub(crate) fn costs(shape: &Shape, stored: DType, state: DType) -> Costs {
     // Operations hold their results once more before they copy them into place.
     let scratch = |layout: &Layout| {
         layout.buffers.iter().map(|buffer| 2 * 4 * buffer.width * layout.capacity.rows(buffer.per)).sum()
     };
-    Costs { matrix_value: stored.size(), wkv_value: state.size(), sampler: 64 << 10, scratch }
+    // A sampler counts the distinct tokens of one reply.
+    Costs { matrix_value: stored.size(), wkv_value: state.size(), sampler: 16 * shape.vocab.min(4096), scratch }
 }
 
 pub(crate) fn name() -> String {

@@ -95,11 +95,13 @@ pub(super) struct Grid {
     pub(super) blocks: [usize; 3],
     pub(super) threads: usize,
     pub(super) shared_bytes: usize,
+    /// How many blocks along x run together, and can reach each other's shared memory. Only Hopper takes more than 1.
+    pub(super) cluster: usize,
 }
 
 impl Grid {
     pub(super) fn new(blocks: usize, threads: usize) -> Self {
-        Self { blocks: [blocks, 1, 1], threads, shared_bytes: 0 }
+        Self { blocks: [blocks, 1, 1], threads, shared_bytes: 0, cluster: 1 }
     }
 }
 
@@ -123,10 +125,18 @@ impl Stream {
 
     /// Launches a kernel whose one parameter has the layout of `P`.
     pub(super) fn launch<P>(&self, kernel: Kernel, grid: Grid, parameter: &P) -> Result<()> {
+        use sys::CUlaunchAttributeID::*;
+        let mut attributes = Vec::new();
         // SAFETY: an attribute is plain data, for which zeros are valid.
-        let mut overlap: sys::CUlaunchAttribute = unsafe { mem::zeroed() };
-        overlap.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-        overlap.value.programmaticStreamSerializationAllowed = 1;
+        let attribute = |id| sys::CUlaunchAttribute { id, ..unsafe { mem::zeroed() } };
+        if self.follows_kernel.replace(true) && self.can_overlap {
+            let overlap = attributes.push_mut(attribute(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION));
+            overlap.value.programmaticStreamSerializationAllowed = 1;
+        }
+        if grid.cluster > 1 {
+            let value = &mut attributes.push_mut(attribute(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION)).value;
+            (value.clusterDim.x, value.clusterDim.y, value.clusterDim.z) = (grid.cluster as u32, 1, 1);
+        }
         let [x, y, z] = grid.blocks.map(|blocks| blocks as u32);
         let config = sys::CUlaunchConfig {
             gridDimX: x,
@@ -137,8 +147,8 @@ impl Stream {
             blockDimZ: 1,
             sharedMemBytes: grid.shared_bytes as u32,
             hStream: self.handle,
-            attrs: &mut overlap,
-            numAttrs: (self.follows_kernel.replace(true) && self.can_overlap).into(),
+            attrs: attributes.as_mut_ptr(),
+            numAttrs: attributes.len() as u32,
         };
         let mut parameters = [ptr::from_ref(parameter).cast_mut().cast::<c_void>()];
         call!(cuLaunchKernelEx(&config, kernel.0, parameters.as_mut_ptr(), ptr::null_mut()))

@@ -4,12 +4,14 @@ use std::collections::HashMap;
 use std::ffi::{CStr, CString};
 use std::ptr;
 
+use cudarc::cublaslt::{result as lt, sys as sys_lt};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUfunction_attribute as KernelAttribute};
 use skein_model::{Error, Result};
 
 use super::compile::{self, Target};
 use super::driver::{Kernel, call};
 use super::libraries;
+use super::ops::blas_error;
 
 /// What a kernel with dynamic shared memory may also have of the static kind.
 const STATIC_SHARED_BYTES: usize = 1024;
@@ -20,6 +22,8 @@ pub(crate) struct Gpu {
     pub(super) multiprocessors: usize,
     /// The most dynamic shared memory that a block can have.
     pub(super) shared_bytes: usize,
+    /// One for all engines: destroying a handle waits for the whole card, which breaks a graph that is being recorded.
+    pub(super) blas: sys_lt::cublasLtHandle_t,
     kernels: HashMap<&'static str, Kernel>,
     pub(super) modules: Vec<(&'static str, Module)>,
     device: sys::CUdevice,
@@ -28,7 +32,7 @@ pub(crate) struct Gpu {
 
 pub(super) struct Module(pub(super) sys::CUmodule);
 
-// SAFETY: a context and its modules may be used from any thread, and these handles never change.
+// SAFETY: a context, its modules and cuBLASLt may be used from any thread, and these handles never change.
 unsafe impl Send for Gpu {}
 // SAFETY: as above.
 unsafe impl Sync for Gpu {}
@@ -65,6 +69,7 @@ impl Gpu {
             multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             shared_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?
                 - STATIC_SHARED_BYTES,
+            blas: ptr::null_mut(),
             kernels: HashMap::new(),
             modules: Vec::new(),
             device,
@@ -72,6 +77,7 @@ impl Gpu {
         };
         call!(cuDevicePrimaryCtxRetain(&mut gpu.context, device))?;
         gpu.load_kernels(target)?;
+        gpu.blas = lt::create_handle().map_err(blas_error)?;
         Ok(gpu)
     }
 
@@ -132,6 +138,10 @@ impl Gpu {
 impl Drop for Gpu {
     fn drop(&mut self) {
         if !self.context.is_null() && self.bind().is_ok() {
+            if !self.blas.is_null() {
+                // SAFETY: the handle is live, and not used again.
+                let _ = unsafe { lt::destroy_handle(self.blas) };
+            }
             for (_, module) in &self.modules {
                 let _ = call!(cuModuleUnload(module.0));
             }

@@ -9,6 +9,7 @@ mod driver;
 mod gpu;
 mod libraries;
 mod ops;
+mod read_ahead;
 mod scratch;
 mod slots;
 mod tables;
@@ -26,7 +27,8 @@ use skein_model::{DType, Error, MatrixSource, Ranks, Result, Shape};
 
 use driver::{Graph, Memory, Stream};
 pub(crate) use gpu::Gpu;
-use ops::{Matrix, Multiplier, Uploader};
+use ops::{Matrix, Multiplier, Recurrence, Uploader};
+use read_ahead::ReadAhead;
 use scratch::Scratch;
 use slots::Slots;
 use tables::Tables;
@@ -47,6 +49,8 @@ pub(crate) struct Cuda {
     tables: Tables,
     transfers: Transfers,
     multiplier: Multiplier,
+    recurrence: Recurrence,
+    read_ahead: ReadAhead,
     /// Present from the first matrix to the first step.
     uploader: Option<Uploader>,
     gpu: Arc<Gpu>,
@@ -60,10 +64,12 @@ impl Cuda {
         Ok(Self {
             graphs: HashMap::new(),
             scratch: Scratch::new(layout, &stream)?,
-            slots: Slots::new(layout, state, &stream)?,
-            tables: Tables::new(layout.capacity)?,
+            slots: Slots::new(plan, state, &stream)?,
+            tables: Tables::new(layout.capacity, Recurrence::piece_tokens(&gpu))?,
             transfers: Transfers::new(Self::DEPTH, layout.capacity)?,
             multiplier: Multiplier::new()?,
+            recurrence: Recurrence::new(plan, &stream)?,
+            read_ahead: ReadAhead::default(),
             uploader: None,
             stream,
             gpu,
@@ -96,11 +102,15 @@ impl Backend for Cuda {
 
     fn load_matrix(&mut self, source: &MatrixSource<'_>, usage: MatrixUse) -> Result<Matrix> {
         let uploader = self.uploader.take().map_or_else(Uploader::new, Ok)?;
-        self.uploader.insert(uploader).load(&self.gpu, &self.stream, source, usage)
+        let matrix = self.uploader.insert(uploader).load(&self.gpu, &self.stream, source, usage)?;
+        if usage == MatrixUse::Dense {
+            self.read_ahead.push(matrix.address(), 2 * source.rows * source.columns);
+        }
+        Ok(matrix)
     }
 
     fn reset(&mut self, slot: usize) -> Result<()> {
-        self.slots.reset(&self.stream, slot)
+        self.slots.reset(&self.gpu, &self.stream, slot)
     }
 
     fn set_sampler(&mut self, slot: usize, sampler: Sampler) -> Result<()> {
@@ -120,6 +130,7 @@ impl Backend for Cuda {
             self.stream.drain()?;
             self.uploader = None;
         }
+        self.read_ahead.rewind();
         self.transfers.begin(job, &self.stream, &mut self.tables, &self.scratch)?;
         if self.tables.runs.len == 0 { self.replay(pass) } else { pass(self) }?;
         self.transfers.end(&self.stream, &self.scratch)

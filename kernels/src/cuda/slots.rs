@@ -1,15 +1,21 @@
-//! Every slot's state and sampler, on the device. A slot's fields lie together, so one write resets them.
+//! Every slot's state and sampler, on the device.
+//!
+//! State lies `[layer, slot, field]`. A layer of a large batch then touches few pages, which keeps the TLB warm.
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
-use skein_model::engine::{Field, Layout};
+use skein_model::engine::{Field, Plan};
 use skein_model::sampling::{Sampler, Sampling};
 use skein_model::{DType, Result};
 
-use super::driver::{Address, Memory, Stream};
+use super::Gpu;
+use super::driver::{Address, Grid, Memory, Stream};
 
 pub(super) struct Slots {
     states: Memory,
+    layers: usize,
+    slots: usize,
+    /// Of one slot in one layer.
     state_bytes: usize,
     offsets: Vec<usize>,
     pub(super) wkv_dtype: DType,
@@ -29,25 +35,23 @@ pub(super) struct Strided {
 const SAMPLER_WORDS: usize = 10;
 
 impl Slots {
-    pub(super) fn new(layout: &Layout, wkv_dtype: DType, stream: &Stream) -> Result<Self> {
-        let (mut offsets, mut state_bytes) = (Vec::new(), 0);
+    pub(super) fn new(plan: &Plan, wkv_dtype: DType, stream: &Stream) -> Result<Self> {
+        let (layout, layers) = (plan.layout(), plan.layers().len());
+        let slots = layout.capacity.slots;
+        let bytes = |field: &Field| field.len * if field.is_wkv { wkv_dtype.size() } else { 4 };
+        let state_bytes = layout.fields.iter().map(bytes).sum::<usize>() / layers;
+        let (mut offsets, mut end) = (Vec::new(), 0);
         for field in &layout.fields {
-            offsets.push(state_bytes);
-            state_bytes += field.len * if field.is_wkv { wkv_dtype.size() } else { 4 };
+            offsets.push(end / state_bytes * slots * state_bytes + end % state_bytes);
+            end += bytes(field);
         }
         let sampler_bytes = layout.sampled_vocab.map_or(0, Self::sampler_bytes);
         let zeroed = |bytes: usize| {
-            let memory = Memory::new(bytes * layout.capacity.slots)?;
-            stream.zero(memory.address(), bytes * layout.capacity.slots).map(|()| memory)
+            let memory = Memory::new(bytes * slots)?;
+            stream.zero(memory.address(), bytes * slots).map(|()| memory)
         };
-        Ok(Self {
-            states: zeroed(state_bytes)?,
-            state_bytes,
-            offsets,
-            wkv_dtype,
-            samplers: zeroed(sampler_bytes)?,
-            sampler_bytes,
-        })
+        let (states, samplers) = (zeroed(layers * state_bytes)?, zeroed(sampler_bytes)?);
+        Ok(Self { states, layers, slots, state_bytes, offsets, wkv_dtype, samplers, sampler_bytes })
     }
 
     /// There is room to count every id, but only those that were drawn are ever read.
@@ -63,8 +67,13 @@ impl Slots {
         Strided { base: self.samplers.address(), stride: self.sampler_bytes as u64 }
     }
 
-    pub(super) fn reset(&self, stream: &Stream, slot: usize) -> Result<()> {
-        stream.zero(self.states.address() + (slot * self.state_bytes) as u64, self.state_bytes)
+    pub(super) fn reset(&self, gpu: &Gpu, stream: &Stream, slot: usize) -> Result<()> {
+        let bytes = self.state_bytes as u64;
+        let parameter = [self.states.address() + slot as u64 * bytes, self.slots as u64 * bytes, bytes];
+        let grid = Grid { blocks: [self.state_bytes.div_ceil(16 * 256), self.layers, 1], ..Grid::new(1, 256) };
+        // The kernel does not await its inputs, so it must not overlap the step before.
+        stream.fenced();
+        stream.launch(gpu.kernel("reset")?, grid, &parameter)
     }
 
     pub(super) fn set_sampler(&self, stream: &Stream, slot: usize, sampler: &Sampler) -> Result<()> {

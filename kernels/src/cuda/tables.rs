@@ -12,9 +12,10 @@ pub(super) type Entry = [u32; 4];
 pub(super) struct Tables {
     memory: Memory,
     capacity: Capacity,
+    piece_tokens: u32,
     pub(super) tokens: Table,
     pub(super) picks: Table,
-    /// The rows of one token, and the longer ones.
+    /// The rows of one token, and the longer ones in pieces of at most `piece_tokens`.
     pub(super) singles: Table,
     pub(super) runs: Table,
     pub(super) longest_run: usize,
@@ -28,9 +29,9 @@ pub(super) struct Table {
 }
 
 impl Tables {
-    pub(super) fn new(capacity: Capacity) -> Result<Self> {
+    pub(super) fn new(capacity: Capacity, piece_tokens: usize) -> Result<Self> {
         let (memory, none) = (Memory::new(Self::bytes(capacity))?, Table::default());
-        Ok(Self { memory, capacity, tokens: none, picks: none, singles: none, runs: none, longest_run: 0 })
+        Ok(Self { memory, capacity, piece_tokens: piece_tokens as u32, tokens: none, picks: none, singles: none, runs: none, longest_run: 0 })
     }
 
     pub(super) fn bytes(capacity: Capacity) -> usize {
@@ -50,7 +51,12 @@ impl Tables {
         let (mut tokens, mut singles, mut runs) = (Vec::<Entry>::new(), Vec::new(), Vec::new());
         for row in &job.step.rows {
             let first = tokens.len();
-            if row.len == 1 { &mut singles } else { &mut runs }.push([first as u32, row.slot, row.len, 0]);
+            let pieces = (0..row.len).step_by(self.piece_tokens as usize).map(|offset| {
+                let len = self.piece_tokens.min(row.len - offset);
+                let (follows, continues) = (offset > 0, offset + len < row.len);
+                [first as u32 + offset, row.slot, len, u32::from_le_bytes([follows.into(), continues.into(), 0, 0])]
+            });
+            if row.len == 1 { &mut singles } else { &mut runs }.extend(pieces);
             tokens.extend(
                 (0..row.len).zip(&job.step.tokens[first..]).map(|(offset, &id)| [id, row.slot, offset, row.len]),
             );

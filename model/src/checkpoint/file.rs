@@ -67,7 +67,7 @@ pub(super) fn parse_safetensors(bytes: Bytes) -> Result<Stored> {
 fn read_pth(path: &Path, bytes: &[u8]) -> Result<Stored> {
     // A zip archive ends with a 22-byte record, and a comment of less than 64 KiB.
     let tail = &bytes[bytes.len().saturating_sub(22 + 0xffff)..];
-    if !tail.windows(4).any(|window| window == b"PK\x05\x06") {
+    if !tail.windows(22).any(|record| record.starts_with(b"PK\x05\x06")) {
         return Err(cut_off(bytes));
     }
     // Tensors that are views of one storage get copied, so a small file could claim any amount of memory.

@@ -22,7 +22,6 @@ use crate::cuda::scratch::{is_f32, stride};
 const WORKSPACE_BYTES: usize = 32 << 20;
 
 pub(super) struct Blas {
-    handle: sys::cublasLtHandle_t,
     workspace: Memory,
     plans: RefCell<HashMap<Problem, Plan>>,
 }
@@ -48,7 +47,7 @@ impl Blas {
     pub(super) fn new() -> Result<Self> {
         Ok(Self {
             workspace: Memory::new(WORKSPACE_BYTES)?,
-            handle: lt::create_handle().map_err(failed)?,
+            
             plans: RefCell::default(),
         })
     }
@@ -66,7 +65,7 @@ impl Blas {
         let mut plans = self.plans.borrow_mut();
         let plan = match plans.entry(problem) {
             Entry::Occupied(plan) => plan.into_mut(),
-            Entry::Vacant(entry) => entry.insert(Plan::new(self.handle, problem).map_err(failed)?),
+            Entry::Vacant(entry) => entry.insert(Plan::new(cuda.gpu.blas, problem).map_err(blas_error)?),
         };
 
         let pointer = |address: Address| ptr::without_provenance_mut::<c_void>(address as usize);
@@ -74,7 +73,7 @@ impl Blas {
         // SAFETY: the plan was made for the shapes of these buffers.
         let launched = unsafe {
             lt::matmul(
-                self.handle,
+                cuda.gpu.blas,
                 plan.operation,
                 ptr::from_ref(&1f32).cast(),
                 ptr::from_ref(&0f32).cast(),
@@ -92,20 +91,13 @@ impl Blas {
                 cuda.stream.fenced().cast(),
             )
         };
-        launched.map_err(failed)?;
+        launched.map_err(blas_error)?;
         if activation == Activation::None {
             return Ok(());
         }
         let eights = tokens * stride(output) / 8;
         let parameter = Activate { values, eights: eights as u32, activation: activation_code(activation) };
         cuda.stream.launch(cuda.gpu.kernel("activate_in_place")?, Grid::new(eights.div_ceil(256), 256), &parameter)
-    }
-}
-
-impl Drop for Blas {
-    fn drop(&mut self) {
-        // SAFETY: the handle is live, and not used again.
-        let _ = unsafe { lt::destroy_handle(self.handle) };
     }
 }
 
@@ -165,6 +157,6 @@ impl Drop for Plan {
     }
 }
 
-fn failed(error: CublasError) -> Error {
+pub(in crate::cuda) fn blas_error(error: CublasError) -> Error {
     Error::Failed(format!("cuBLASLt failed with {:?}", error.0))
 }

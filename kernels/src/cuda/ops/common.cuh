@@ -15,7 +15,7 @@ constexpr u32 WHOLE_WARP = 0xffffffff;
 
 // The step's tables, as tables.rs writes them. Padding is all zeros, so its `len` or `want` is 0.
 struct alignas(16) Token { u32 id, slot, offset, len; };  // `offset` and `len` place it in its row
-struct alignas(16) Row { u32 first, slot, len, unused; };
+struct alignas(16) Row { u32 first, slot, len; bool follows, continues; };  // A long row comes in pieces.
 struct alignas(16) Pick { u32 token, slot, want, target; };
 
 // A slot's sampler, as slots.rs writes it. `seen` entries follow it.
@@ -40,6 +40,9 @@ DEVICE void let_next_start() {
 #endif
 }
 
+#ifndef LATE
+#define LATE 1
+#endif
 #ifdef TRACE
 __device__ u32 trace_count;
 __device__ u64 trace_times[65536];
@@ -110,16 +113,31 @@ DEVICE void store8(float* to, const Eight& x) {
 constexpr u64 EVICT_NORMAL = 0x1000000000000000, EVICT_FIRST = 0x12f0000000000000;
 
 // Reads eight weights that will not be read again soon, so that they push nothing useful out of the caches.
+// It is not `ld.global.nc`, which the compiler would move down past `await_inputs`.
 DEVICE uint4 stream8(const f16* from) {
     uint4 x;
 #if HOPPER && !defined(NO_EVICT)
-    asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
-                 : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w) : "l"(from), "l"(EVICT_FIRST));
+    asm volatile("ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+                 : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w) : "l"(from), "l"(EVICT_FIRST) : "memory");
 #else
-    asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w) : "l"(from));
+    asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w) : "l"(from) : "memory");
 #endif
     return x;
+}
+
+// Weights that later kernels need, as read_ahead.rs chooses them.
+struct Ahead { const char* start; u64 bytes; };
+
+// One thread of each block asks for the block's share to be brought into L2, and does not wait for it.
+DEVICE void read_ahead(Ahead ahead) {
+#if HOPPER
+    constexpr u32 PIECE = 8192;
+    u32 block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x, blocks = gridDim.x * gridDim.y * gridDim.z;
+    for (u32 at = block * PIECE; at + PIECE <= ahead.bytes; at += blocks * PIECE) {
+        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(ahead.start + at), "n"(PIECE) : "memory");
+    }
+#endif
 }
 
 DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
@@ -132,15 +150,6 @@ template <int LANES = 32> DEVICE float lane_sum(float x) {
 #pragma unroll
     for (int distance = LANES / 2; distance > 0; distance /= 2) x += __shfl_xor_sync(WHOLE_WARP, x, distance);
     return x;
-}
-
-// The sum over the block, in every thread. Two calls in a row must not use the same 32 floats of `shared`.
-DEVICE float block_sum(float x, float* shared) {
-    u32 lane = threadIdx.x % 32;
-    x = lane_sum(x);
-    if (lane == 0) shared[threadIdx.x / 32] = x;
-    __syncthreads();
-    return lane_sum(lane < blockDim.x / 32 ? shared[lane] : 0.f);
 }
 
 // sums[16, 8] += a[16, 16] · b[8, 16]ᵀ on the tensor cores, in the register layout of PTX's mma.m16n8k16.

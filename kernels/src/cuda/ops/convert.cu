@@ -15,7 +15,9 @@ KERNEL convert(Convert p) {
     u32 index = blockIdx.x * blockDim.x + threadIdx.x;
     if (index >= p.values) return;
     u32 bits = p.dtype == F32 ? ((const u32*)p.piece)[index] : ((const f16*)p.piece)[index];
-    f16 value = p.dtype == F16 ? bits : pack(__uint_as_float(p.dtype == BF16 ? bits << 16 : bits), 0.f);
+    float weight = p.dtype == F16 ? unpack(bits).x : __uint_as_float(p.dtype == BF16 ? bits << 16 : bits);
+    // Packing would make an infinite weight finite, and so hide the damage.
+    f16 value = pack(fabsf(weight) == INFINITY ? NAN : weight, 0.f);
     u64 row = p.first_row + index / p.columns, column = index % p.columns;
     p.matrix[row * p.row_stride + column * p.column_stride] = value;
 }

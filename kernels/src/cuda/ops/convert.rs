@@ -17,7 +17,7 @@ pub(crate) struct Matrix {
 }
 
 impl Matrix {
-    pub(super) fn address(&self) -> Address {
+    pub(in crate::cuda) fn address(&self) -> Address {
         self.memory.address()
     }
 }

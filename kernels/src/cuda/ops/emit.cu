@@ -2,10 +2,10 @@
 //
 // The draw is the arg-max of logit + temperature · noise among the tokens that top-p and top-k keep. It needs no sort:
 // take the arg-max of all; if too much lies above it, take the arg-max of those above, and so on. That ends at the same
-// token, after about 2 + ln(1 / top_p) passes. One block a pick, which reads 4 bytes a token in each pass.
+// token, after about 2 + ln(1 / top_p) passes. Each pass reads 4 bytes a token.
 
 enum Want : u32 { NOTHING, SAMPLE, SCORE, LOGITS };
-constexpr u32 NOT_FINITE = 0xffffffff;
+constexpr u32 NOT_FINITE = 0xffffffff, MAX_TEAM_WARPS = 128;
 
 struct Emit {
     const Pick* picks;
@@ -40,35 +40,58 @@ struct Survey {
     float max = -INFINITY, mass = 0.f, mass_above = 0.f, count_above = 0.f;
 };
 
+DEVICE void merge(Survey& s, const Survey& other) {
+    if (other.best.score > s.best.score || (other.best.score == s.best.score && other.best.id < s.best.id)) s.best = other.best;
+    s.max = fmaxf(s.max, other.max);
+    s.mass += other.mass, s.mass_above += other.mass_above, s.count_above += other.count_above;
+}
+
 DEVICE Survey warp_total(Survey s) {
     for (int distance = 16; distance > 0; distance /= 2) {
         auto other = [&](auto value) { return __shfl_xor_sync(WHOLE_WARP, value, distance); };
-        Best best = {other(s.best.score), other(s.best.id)};
-        if (best.score > s.best.score || (best.score == s.best.score && best.id < s.best.id)) s.best = best;
-        s.max = fmaxf(s.max, other(s.max));
-        s.mass += other(s.mass), s.mass_above += other(s.mass_above), s.count_above += other(s.count_above);
+        merge(s, {{other(s.best.score), other(s.best.id)}, other(s.max), other(s.mass), other(s.mass_above), other(s.count_above)});
     }
     return s;
 }
 
-// Calls `visit(survey, logit, id)` for each token, and gives every thread the block's total. Blocks have 32 warps.
+// The blocks along x are a team that shares one pick. On Hopper they can be several, as a cluster.
+DEVICE u32 team_thread() { return blockIdx.x * blockDim.x + threadIdx.x; }
+DEVICE u32 team_threads() { return gridDim.x * blockDim.x; }
+
+DEVICE void sync_team() {
+#if HOPPER
+    if (gridDim.x > 1) return __cluster_barrier_arrive(), __cluster_barrier_wait();
+#endif
+    __syncthreads();
+}
+
+DEVICE Survey* in_block(Survey* shared, u32 block) {
+#if HOPPER
+    if (gridDim.x > 1) return (Survey*)__cluster_map_shared_rank(shared, block);
+#endif
+    return shared;
+}
+
+// Calls `visit(survey, logit, id)` for each token, and gives every thread the team's total.
 template <typename Visit> DEVICE Survey survey(const float* logits, u32 vocab, Visit visit) {
     Survey s;
-    u32 whole = vocab / 8 * 8;
+    u32 whole = vocab / 8 * 8, thread = team_thread(), lane = thread % 32;
 #pragma unroll 2
-    for (u32 first = 8 * threadIdx.x; first < whole; first += 8 * 1024) {
+    for (u32 first = 8 * thread; first < whole; first += 8 * team_threads()) {
         Eight values = load8(logits + first);
         EACH(i, 8) visit(s, values[i], first + i);
     }
-    if (whole + threadIdx.x < vocab) visit(s, logits[whole + threadIdx.x], whole + threadIdx.x);
+    if (whole + thread < vocab) visit(s, logits[whole + thread], whole + thread);
 
-    __shared__ __align__(8) char memory[32 * sizeof(Survey)];
+    __shared__ __align__(8) char memory[MAX_TEAM_WARPS * sizeof(Survey)];
     Survey* shared = (Survey*)memory;
     s = warp_total(s);
-    __syncthreads();
-    if (threadIdx.x % 32 == 0) shared[threadIdx.x / 32] = s;
-    __syncthreads();
-    return warp_total(shared[threadIdx.x % 32]);
+    sync_team();
+    if (lane < gridDim.x) in_block(shared, lane)[thread / 32] = s;
+    sync_team();
+    Survey total;
+    for (u32 warp = lane; warp < team_threads() / 32; warp += 32) merge(total, shared[warp]);
+    return warp_total(total);
 }
 
 // In a first pass, `mass` is NaN if any logit is not finite, and otherwise 0.
@@ -104,12 +127,12 @@ DEVICE u32 draw(const float* logits, u32 vocab, const Sampler& sampler) {
 DEVICE u32 sample(float* logits, u32 vocab, Sampler* stored) {
     Sampler sampler = *stored;
     Seen* seen = (Seen*)(stored + 1);
-    for (u32 i = threadIdx.x; i < sampler.seen; i += blockDim.x) {
+    for (u32 i = team_thread(); i < sampler.seen; i += team_threads()) {
         logits[seen[i].id] -= sampler.presence + sampler.frequency * seen[i].count;
     }
-    __syncthreads();
+    sync_team();
     u32 token = draw(logits, vocab, sampler);
-    if (token == NOT_FINITE) return token;
+    if (token == NOT_FINITE || blockIdx.x > 0) return token;
 
     bool known = false;
     for (u32 i = threadIdx.x; i < sampler.seen; i += blockDim.x) {
@@ -125,12 +148,12 @@ DEVICE u32 sample(float* logits, u32 vocab, Sampler* stored) {
 }
 
 KERNEL __launch_bounds__(1024) emit(Emit p) {
-    Pick pick = p.picks[blockIdx.x];
+    Pick pick = p.picks[blockIdx.y];
     u32* results = *p.results;
     await_inputs();
     if (pick.want != SAMPLE && pick.want != SCORE) return;
-    float* logits = p.logits + (u64)blockIdx.x * p.stride;
+    float* logits = p.logits + (u64)blockIdx.y * p.stride;
     u32 result = pick.want == SAMPLE ? sample(logits, p.vocab, p.samplers.at<Sampler>(pick.slot))
                                      : __float_as_uint(log_probability(logits, p.vocab, pick.target));
-    if (threadIdx.x == 0) results[blockIdx.x] = result;
+    if (team_thread() == 0) results[blockIdx.y] = result;
 }

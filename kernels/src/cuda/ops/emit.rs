@@ -6,6 +6,8 @@ use crate::cuda::driver::{Address, Grid};
 use crate::cuda::scratch::stride;
 use crate::cuda::slots::Strided;
 
+const MAX_TEAM: usize = 8;
+
 #[repr(C)]
 struct Emit {
     picks: Address,
@@ -25,5 +27,10 @@ pub(in crate::cuda) fn emit(cuda: &Cuda, logits: Buffer) -> Result<()> {
         vocab: logits.width as u32,
         stride: stride(logits) as u32,
     };
-    cuda.stream.launch(cuda.gpu.kernel("emit")?, Grid::new(cuda.tables.picks.len, 1024), &parameter)
+    // A few picks would leave most of the card idle, so each gets a team of blocks.
+    let picks = cuda.tables.picks.len;
+    let spare = if cuda.gpu.is_hopper { 2 * cuda.gpu.multiprocessors / picks } else { 1 };
+    let team = 1 << spare.min(logits.width / 4096).clamp(1, MAX_TEAM).ilog2();
+    let grid = Grid { blocks: [team, picks, 1], cluster: team, ..Grid::new(1, if team > 1 { 512 } else { 1024 }) };
+    cuda.stream.launch(cuda.gpu.kernel("emit")?, grid, &parameter)
 }

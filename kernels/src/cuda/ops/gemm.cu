@@ -20,6 +20,7 @@ struct Product {
 
 struct Gemm {
     Product products[MAX_PRODUCTS];
+    Ahead ahead;
     u32 count, tokens, stages;
 };
 
@@ -94,7 +95,7 @@ template <int N, bool BY_INPUT> DEVICE void gemm(const Gemm& p) {
     }
     __syncthreads();
     if (group == groups) {
-        if (thread == 0) feed<BY_INPUT>(ring, product, first_row, first_token, 64 * first_step, steps);
+        if (thread == 0) feed<BY_INPUT>(ring, product, first_row, first_token, 64 * first_step, steps), read_ahead(p.ahead);
         return;
     }
     float sums[N / 2] = {};

@@ -7,6 +7,7 @@ use skein_model::Result;
 
 use super::multiply::{self, MAX_PRODUCTS, Target};
 use crate::cuda::driver::{Address, Grid, call};
+use crate::cuda::read_ahead::Ahead;
 use crate::cuda::{Cuda, tune};
 
 // These mirror gemm.cu.
@@ -33,16 +34,16 @@ struct Product {
 #[derive(Default)]
 struct Gemm {
     products: [Product; MAX_PRODUCTS],
+    ahead: Ahead,
     count: u32,
     tokens: u32,
     stages: u32,
 }
 
 /// All the matrices must be stored the same way.
-pub(super) fn launch(cuda: &Cuda, products: &[&multiply::Product<'_>], tokens: usize) -> Result<()> {
+pub(super) fn launch(cuda: &Cuda, products: &[&multiply::Product<'_>], tokens: usize, ahead: Ahead) -> Result<()> {
     let tiling = Tiling::choose(cuda, products, tokens);
-    let mut parameter = Gemm {
-        count: products.len() as u32,
+    let mut parameter = Gemm { ahead, count: products.len() as u32,
         tokens: tokens as u32,
         stages: tiling.stages as u32,
         ..Default::default()
@@ -72,6 +73,7 @@ pub(super) fn launch(cuda: &Cuda, products: &[&multiply::Product<'_>], tokens: u
         threads: 128 * tiling.groups + 32,
         shared_bytes: (tiling.stages * tiling.stage_bytes()).max(tiling.groups * tiling.tokens * SUMS_ROW_BYTES)
             + ALIGNMENT,
+        cluster: 1,
     };
     cuda.stream.launch(cuda.gpu.kernel(&name)?, grid, &parameter)
 }

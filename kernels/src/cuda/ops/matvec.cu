@@ -14,6 +14,7 @@ struct Product {
 
 struct Matvec {
     Product products[MAX_PRODUCTS];
+    Ahead ahead;
     u32 count, tokens;
 };
 
@@ -42,6 +43,7 @@ template <int TOKENS> DEVICE void matvec(const Matvec& p) {
     for (u32 k = start + 32 * LOADS + lane % 4 * 64; k < end; k += 256) asm volatile("prefetch.global.L2 [%0];" ::"l"(row + k));
 #endif
     await_inputs();
+    if (threadIdx.x == blockDim.x - 1) read_ahead(p.ahead);
 
     float sums[4] = {};
     for (u32 from = start; from < end;) {

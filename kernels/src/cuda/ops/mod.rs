@@ -12,12 +12,13 @@ mod norm;
 mod sparse;
 mod wkv7;
 
+pub(super) use blas::blas_error;
 pub(super) use convert::{Matrix, Uploader};
 pub(super) use embed::embed;
 pub(super) use emit::emit;
 pub(super) use multiply::{Multiplier, multiply};
 pub(super) use norm::{add, norm};
-pub(super) use wkv7::wkv7;
+pub(super) use wkv7::{Recurrence, wkv7};
 
 pub(super) struct Source {
     pub(super) file: &'static str,
@@ -39,7 +40,7 @@ macro_rules! source {
     };
 }
 
-pub(super) static SOURCES: [Source; 10] = [
+pub(super) static SOURCES: [Source; 11] = [
     source!("activate.cu": activate_in_place),
     source!("convert.cu": convert),
     source!("embed.cu": embed),
@@ -52,6 +53,7 @@ pub(super) static SOURCES: [Source; 10] = [
     },
     source!("matvec.cu": matvec_8 matvec_16),
     source!("norm.cu": norm_mix_1 norm_mix_6 norm_plain add),
+    source!("reset.cu": reset),
     source!("sparse.cu": sparse),
     source!("wkv7_decode.cu": wkv7_decode_f16 wkv7_decode_f32),
     Source { has_dynamic_shared: true, ..source!("wkv7_prefill.cu": wkv7_prefill_f16 wkv7_prefill_f32) },

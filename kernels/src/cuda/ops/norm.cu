@@ -40,6 +40,15 @@ DEVICE Eight add_up(const Residual& p, u32 token, bool keep) {
     return sum;
 }
 
+// The sum over the block, in every thread. Two calls in a row must not use the same 32 floats of `shared`.
+DEVICE float block_sum(float x, float* shared) {
+    u32 lane = threadIdx.x % 32;
+    x = lane_sum(x);
+    if (lane == 0) shared[threadIdx.x / 32] = x;
+    __syncthreads();
+    return lane_sum(lane < blockDim.x / 32 ? shared[lane] : 0.f);
+}
+
 // The whole block calls this. Threads beyond the width only take part in the sums.
 DEVICE Eight normalize(const Norm& p, u32 token, bool keep, const Eight& weight, const Eight& bias) {
     __shared__ float shared[2][32];
@@ -58,7 +67,8 @@ DEVICE Eight normalize(const Norm& p, u32 token, bool keep, const Eight& weight,
 }
 
 template <int MIXES> DEVICE void norm_mixed(const Norm& p) {
-    let_next_start();
+    constexpr bool late = LATE & (MIXES == 6 ? 1 : 2);
+    if (!late) let_next_start();
     u32 first = blockIdx.x * p.rows_per_block, end = min(first + p.rows_per_block, p.rows), width = p.residual.width;
     bool active = 8 * threadIdx.x < width;
     u32 channel = active ? 8 * threadIdx.x : 0;
@@ -69,6 +79,7 @@ template <int MIXES> DEVICE void norm_mixed(const Norm& p) {
     Eight before = {};
     if (active && token.len > 0 && token.offset == 0) before = load8(p.shift.at<float>(token.slot) + channel);
     await_inputs();
+    if (late) let_next_start();
 
     if (token.offset > 0) before = normalize(p, first - 1, false, weight, bias);
     for (u32 t = first; t < end && token.len > 0;) {
@@ -93,11 +104,11 @@ KERNEL __launch_bounds__(512) norm_mix_1(Norm p) { norm_mixed<1>(p); }
 KERNEL __launch_bounds__(512) norm_mix_6(Norm p) { norm_mixed<6>(p); }
 
 KERNEL __launch_bounds__(512) norm_plain(Norm p) {
-    let_next_start();
     bool active = 8 * threadIdx.x < p.residual.width;
     u32 channel = active ? 8 * threadIdx.x : 0, token = p.picks ? p.picks[blockIdx.x].token : blockIdx.x;
     Eight weight = load8(p.weight + channel), bias = load8(p.bias + channel);
     await_inputs();
+    let_next_start();
     Eight normal = normalize(p, token, true, weight, bias);
     u64 at = (u64)blockIdx.x * p.residual.width + channel;
     if (active) p.is_f32 ? store8((float*)p.outputs[0] + at, normal) : store8((f16*)p.outputs[0] + at, normal);

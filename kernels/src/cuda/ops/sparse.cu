@@ -4,15 +4,22 @@
 // that counts. A block has 64 columns, so a row's share is one 128-byte line. Each warp lists the non-zero inputs of
 // its 256, and then reads four rows at a time.
 
-constexpr int WARPS = 8, SPAN = 256, LOADS = 12;
+#ifndef SP_LOADS
+#define SP_LOADS 10
+#endif
+#ifndef SP_BLOCKS
+#define SP_BLOCKS 4
+#endif
+constexpr int WARPS = 8, SPAN = 256, LOADS = SP_LOADS;
 
 struct Sparse {
     const f16 *matrix, *input;
     float* parts;
+    Ahead ahead;
     u32 k, columns;
 };
 
-KERNEL __launch_bounds__(32 * WARPS) sparse(Sparse p) {
+KERNEL __launch_bounds__(32 * WARPS, SP_BLOCKS) sparse(Sparse p) {
     let_next_start();
     __shared__ u32 lists[WARPS][SPAN];  // The offset of a row in the high half, and its input in the low.
     __shared__ float totals[WARPS][64];
@@ -47,6 +54,7 @@ KERNEL __launch_bounds__(32 * WARPS) sparse(Sparse p) {
         }
     }
 
+    if (threadIdx.x == blockDim.x - 1) read_ahead(p.ahead);
     EACH(c, 8) {
         sums[c] += __shfl_xor_sync(WHOLE_WARP, sums[c], 8);
         sums[c] += __shfl_xor_sync(WHOLE_WARP, sums[c], 16);

@@ -2,6 +2,7 @@ use skein_model::Result;
 
 use super::multiply::Product;
 use crate::cuda::driver::{Address, Grid};
+use crate::cuda::read_ahead::Ahead;
 use crate::cuda::{Cuda, tune};
 
 /// The inputs that a block looks at in one round.
@@ -12,6 +13,7 @@ struct Sparse {
     matrix: Address,
     input: Address,
     parts: Address,
+    ahead: Ahead,
     k: u32,
     columns: u32,
 }
@@ -25,9 +27,10 @@ pub(super) fn launch(cuda: &Cuda, &Product { matrix, input, output, .. }: &Produ
         matrix: matrix.address(),
         input: cuda.scratch.address(input),
         parts: cuda.scratch.address(output),
+        ahead: cuda.read_ahead.take(tune::get("a4", 0) << 20),
         k: matrix.columns as u32,
         columns: matrix.rows as u32,
     };
-    let grid = Grid { blocks: [matrix.rows.div_ceil(64), parts, tokens], threads: 256, shared_bytes: 0 };
+    let grid = Grid { blocks: [matrix.rows.div_ceil(64), parts, tokens], ..Grid::new(1, 256) };
     cuda.stream.launch(cuda.gpu.kernel("sparse")?, grid, &parameter)
 }

@@ -1,7 +1,9 @@
-use skein_model::{Result, engine};
+use skein_model::Result;
+use skein_model::engine::{self, Plan};
 
-use crate::cuda::Cuda;
-use crate::cuda::driver::{Address, Grid, Memory};
+use crate::cuda::{Cuda, Gpu, tune};
+use crate::cuda::read_ahead::Ahead;
+use crate::cuda::driver::{Address, Grid, Memory, Stream};
 use crate::cuda::slots::Strided;
 
 // These mirror wkv7_prefill.cu.
@@ -9,6 +11,24 @@ const CHUNK_TOKENS: usize = 16;
 const CHUNK_BYTES: usize = 19_264;
 const SCAN_THREADS: usize = 128;
 const MAX_HELPERS: usize = 11;
+
+/// The flags by which the pieces of a long row take turns. The kernel leaves them all cleared.
+pub(in crate::cuda) struct Recurrence {
+    turns: Memory,
+}
+
+impl Recurrence {
+    pub(in crate::cuda) fn new(plan: &Plan, stream: &Stream) -> Result<Self> {
+        let bytes = 4 * plan.layout().capacity.tokens * plan.shape().heads();
+        let turns = Memory::new(bytes)?;
+        stream.zero(turns.address(), bytes).map(|()| Self { turns })
+    }
+
+    /// As many chunks as a block's shared memory holds.
+    pub(in crate::cuda) fn piece_tokens(gpu: &Gpu) -> usize {
+        CHUNK_TOKENS * (gpu.shared_bytes / CHUNK_BYTES).min(tune::get("helpers", MAX_HELPERS))
+    }
+}
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -21,6 +41,8 @@ struct Wkv7 {
     v0: Address,
     vectors: [Address; 7],
     output: Address,
+    turns: Address,
+    ahead: Ahead,
     width: u64,
 }
 
@@ -36,20 +58,23 @@ pub(in crate::cuda) fn wkv7(cuda: &Cuda, wkv: &engine::Wkv7<'_, Cuda>) -> Result
         v0,
         vectors: [wkv.w0, wkv.a0, wkv.k_k, wkv.k_a, wkv.r_k, wkv.norm_weight, wkv.norm_bias].map(Memory::address),
         output: scratch.address(wkv.output),
+        turns: cuda.recurrence.turns.address(),
+        ahead: cuda.read_ahead.take(if tables.tokens.len <= 8 { tune::get("a2", 0) << 20 } else { 0 }),
         width: wkv.r.width as u64,
     };
     let heads = wkv.r.width / wkv.head_size;
 
     if tables.singles.len > 0 {
-        let grid = Grid { blocks: [heads, tables.singles.len, 1], threads: 128, shared_bytes: 0 };
+        let grid = Grid { blocks: [heads, tables.singles.len, 1], ..Grid::new(1, 128) };
         stream.launch(gpu.kernel(&format!("wkv7_decode_{}", slots.wkv_dtype))?, grid, &parameter)?;
     }
     if tables.runs.len > 0 {
-        let helpers = tables.longest_run.div_ceil(CHUNK_TOKENS).min(gpu.shared_bytes / CHUNK_BYTES).min(MAX_HELPERS);
+        let helpers = tables.longest_run.div_ceil(CHUNK_TOKENS);
         let grid = Grid {
             blocks: [heads, tables.runs.len, 1],
             threads: SCAN_THREADS + 32 * helpers,
             shared_bytes: helpers * CHUNK_BYTES,
+            cluster: 1,
         };
         let kernel = gpu.kernel(&format!("wkv7_prefill_{}", slots.wkv_dtype))?;
         stream.launch(kernel, grid, &Wkv7 { rows: tables.runs.address, ..parameter })?;

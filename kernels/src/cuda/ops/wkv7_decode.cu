@@ -5,8 +5,14 @@
 
 #include "wkv7.cuh"
 
+#ifdef NO_CS
+#define __ldcs(p) (*(p))
+#define __stcs(p, v) (*(p) = (v))
+#endif
 template <typename State> DEVICE void wkv7_decode(const Wkv7& p) {
+#if !(LATE & 4)
     let_next_start();
+#endif
     __shared__ __align__(16) float decay[HEAD], kappa[HEAD], removal[HEAD], key[HEAD], r[HEAD], value[HEAD], y[HEAD];
     Row row = p.rows[blockIdx.y];
     if (row.len == 0) return;
@@ -46,6 +52,10 @@ template <typename State> DEVICE void wkv7_decode(const Wkv7& p) {
     bool leads = threadIdx.x < 32;
     Channels channels(p, head, leads);
     await_inputs();
+#if LATE & 4
+    let_next_start();
+#endif
+    if (threadIdx.x == blockDim.x - 1) read_ahead(p.ahead);
     u32 g;
     float bonus;
     if (leads) {
@@ -62,7 +72,7 @@ template <typename State> DEVICE void wkv7_decode(const Wkv7& p) {
 }
 
 #ifndef WKV_BLOCKS
-#define WKV_BLOCKS 7
+#define WKV_BLOCKS 6
 #endif
 KERNEL __launch_bounds__(128, WKV_BLOCKS) wkv7_decode_f16(const __grid_constant__ Wkv7 p) { wkv7_decode<f16>(p); }
 KERNEL __launch_bounds__(128, 5) wkv7_decode_f32(const __grid_constant__ Wkv7 p) { wkv7_decode<float>(p); }

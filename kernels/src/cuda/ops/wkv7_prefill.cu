@@ -9,13 +9,14 @@
 //
 //   Uᵀ = (S' Aᵀ + Vᵀ (A Kᵀ)ᵀ) (I - A Bᵀ)⁻ᵀ      Yᵀ = S' Rᵀ + Uᵀ (R Bᵀ)ᵀ + Vᵀ (R Kᵀ)ᵀ      S = (S' + Uᵀ B + Vᵀ K) e^m
 //
-// One block a head. Only that last line is serial: four scanning warps keep S in f32 registers and run it. Every other
-// warp takes its turn with a chunk of its own: it prepares it, lends it to them, and finishes it. For each channel of a
-// token this reads 18 bytes and writes 2, and the state moves once for the whole row.
+// Only that last line is serial. A block takes one head of one piece of a row, with a helper warp for each chunk, which
+// prepares it, lends it to the block's four scanning warps, and finishes it. Those keep S in f32 registers, and get it
+// from the piece before through the slot. So all pieces are prepared at once, even when there are few heads. For each
+// channel of a token this reads 18 bytes and writes 2, and the state moves through L2 once for each piece.
 
 #include "wkv7.cuh"
 
-constexpr int CHUNK = 16, SCAN_THREADS = 128;
+constexpr int CHUNK = 16, SCAN_THREADS = 128, SCAN_BARRIER = 1;
 // Padded so that the eight rows of a fragment lie in different banks.
 constexpr int WIDE = HEAD + 8, NARROW = CHUNK + 8;
 
@@ -121,7 +122,6 @@ DEVICE void finish(const Chunk& chunk, const Channels& channels, const u32 (&g)[
         float2 output = channels.output(load2(&chunk.scratch[t][pair]), value, chunk.bonus[t], g[t]);
         if (t < count) channels.store(first + t, output, value);
     }
-    __syncwarp();
 }
 
 // Advances 16 rows of the state over a chunk, and leaves their part of Y.
@@ -150,43 +150,59 @@ DEVICE void scan(Chunk& chunk, Tile (&state)[HEAD / 16], u32 first_value) {
     EACH(i, 8) chunk.scratch[Tile::column(i)][first_value + Tile::row(i)] = y.at[i];
 }
 
+// A helper and the scanning warps meet twice: to lend its chunk, and to give it back.
+DEVICE void hand_over(u32 chunk) { meet(SCAN_BARRIER + 1 + chunk, SCAN_THREADS + 32); }
+
+// Blocks start in the order of their index, so the piece before is always running or done.
+template <typename State> DEVICE void scan_piece(const Wkv7& p, Row piece, Chunk* chunks) {
+    u32 head = blockIdx.x, warp = threadIdx.x / 32;
+    volatile u32* turn = p.turns + blockIdx.y * gridDim.x + head;
+    if (piece.follows) {
+        if (threadIdx.x == 0) {
+            while (!*turn) __nanosleep(20);
+            *turn = 0;
+            __threadfence();
+        }
+        meet(SCAN_BARRIER, SCAN_THREADS);
+    }
+
+    State* stored = p.state.at<State>(piece.slot) + (head * HEAD + 16 * warp) * HEAD;
+    auto place = [&](int j, int i) { return stored + Tile::row(i) * HEAD + 16 * j + Tile::column(i); };
+    Tile state[HEAD / 16];
+    EACH(j, HEAD / 16) EACH(half, 4) {
+        float2 pair = load2(place(j, 2 * half));
+        state[j].at[2 * half] = pair.x, state[j].at[2 * half + 1] = pair.y;
+    }
+    for (u32 chunk = 0; chunk * CHUNK < piece.len; ++chunk) {
+        hand_over(chunk);
+        scan(chunks[chunk], state, 16 * warp);
+        hand_over(chunk);
+    }
+    EACH(j, HEAD / 16) EACH(half, 4) store2(place(j, 2 * half), state[j].at[2 * half], state[j].at[2 * half + 1]);
+
+    if (piece.continues) {
+        meet(SCAN_BARRIER, SCAN_THREADS);
+        if (threadIdx.x == 0) __threadfence(), turn[gridDim.x] = 1;
+    }
+}
+
 template <typename State> DEVICE void wkv7_prefill(const Wkv7& p) {
     let_next_start();
     extern __shared__ Chunk chunks[];
-    Row row = p.rows[blockIdx.y];
-    u32 head = blockIdx.x, warp = threadIdx.x / 32, helpers = (blockDim.x - SCAN_THREADS) / 32;
-    // A helper and the scanning warps meet twice for each chunk: to lend it, and to give it back.
-    auto hand_over = [](u32 helper) { meet(1 + helper, SCAN_THREADS + 32); };
+    Row piece = p.rows[blockIdx.y];
+    Channels channels(p, blockIdx.x, threadIdx.x >= SCAN_THREADS);
     await_inputs();
+    if (threadIdx.x < SCAN_THREADS) return scan_piece<State>(p, piece, chunks);
 
-    if (threadIdx.x < SCAN_THREADS) {
-        State* stored = p.state.at<State>(row.slot) + (head * HEAD + 16 * warp) * HEAD;
-        auto place = [&](int j, int i) { return stored + Tile::row(i) * HEAD + 16 * j + Tile::column(i); };
-        Tile state[HEAD / 16];
-        EACH(j, HEAD / 16) EACH(half, 4) {
-            float2 pair = load2(place(j, 2 * half));
-            state[j].at[2 * half] = pair.x, state[j].at[2 * half + 1] = pair.y;
-        }
-        for (u32 done = 0, helper = 0; done < row.len; done += CHUNK) {
-            hand_over(helper);
-            scan(chunks[helper], state, 16 * warp);
-            hand_over(helper);
-            if (++helper == helpers) helper = 0;
-        }
-        EACH(j, HEAD / 16) EACH(half, 4) store2(place(j, 2 * half), state[j].at[2 * half], state[j].at[2 * half + 1]);
-    } else {
-        u32 helper = warp - SCAN_THREADS / 32;
-        Channels channels(p, head, true);
-        for (u32 done = helper * CHUNK; done < row.len; done += helpers * CHUNK) {
-            u32 first = row.first + done, count = min(CHUNK, row.len - done), g[CHUNK];
-            scale_inputs(chunks[helper], channels, first, count);
-            EACH(t, CHUNK) g[t] = channels.pair(p.g, first + min(t, count - 1));
-            relate_tokens(chunks[helper]);
-            hand_over(helper);
-            hand_over(helper);
-            finish(chunks[helper], channels, g, first, count);
-        }
-    }
+    u32 chunk = (threadIdx.x - SCAN_THREADS) / 32;
+    if (chunk * CHUNK >= piece.len) return;
+    u32 first = piece.first + chunk * CHUNK, count = min(CHUNK, piece.len - chunk * CHUNK), g[CHUNK];
+    scale_inputs(chunks[chunk], channels, first, count);
+    EACH(t, CHUNK) g[t] = channels.pair(p.g, first + min(t, count - 1));
+    relate_tokens(chunks[chunk]);
+    hand_over(chunk);
+    hand_over(chunk);
+    finish(chunks[chunk], channels, g, first, count);
 }
 
 KERNEL __launch_bounds__(480) wkv7_prefill_f16(const __grid_constant__ Wkv7 p) { wkv7_prefill<f16>(p); }
