@@ -125,3 +125,16 @@ fn bench_times_and_checks_each_case() {
         );
     }
 }
+
+#[test]
+fn the_manual_lists_every_limit_with_its_default() {
+    let help = run(&["serve", "--help"]).stdout;
+    let limits: Vec<_> =
+        help.split("Limits:").nth(1).unwrap().split("\n\nGeneral:").next().unwrap().split("  --").skip(1).collect();
+    assert!(limits.len() >= 15);
+    for limit in limits {
+        let (name, default) =
+            (limit.split(' ').next().unwrap(), limit.split("[default: ").nth(1).unwrap().split(']').next().unwrap());
+        assert_mentions(include_str!("../docs/cli.md"), &[&format!("| `--{name}` | {default} |")]);
+    }
+}

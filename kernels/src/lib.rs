@@ -4,6 +4,8 @@
 
 mod cpu;
 mod cuda;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 

@@ -48,7 +48,8 @@ pub(crate) fn external(file: &str) -> Option<PathBuf> {
     let path = std::env::var_os("SKEIN_TEST_CONFORMANCE").map(|folder| PathBuf::from(folder).join(file));
     if path.is_none() {
         assert!(std::env::var_os("SKEIN_TEST_NO_SKIPS").is_none(), "SKEIN_TEST_CONFORMANCE is not set");
-        writeln!(std::io::stderr(), "SKIPPED: {file} needs SKEIN_TEST_CONFORMANCE (see CONTRIBUTING.md)").unwrap();
+        // The test runner would swallow `eprintln!`.
+        let _ = writeln!(std::io::stderr(), "SKIPPED: {file} needs SKEIN_TEST_CONFORMANCE (see CONTRIBUTING.md)");
     }
     path
 }

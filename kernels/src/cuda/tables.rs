@@ -31,7 +31,16 @@ pub(super) struct Table {
 impl Tables {
     pub(super) fn new(capacity: Capacity, piece_tokens: usize) -> Result<Self> {
         let (memory, none) = (Memory::new(Self::bytes(capacity))?, Table::default());
-        Ok(Self { memory, capacity, piece_tokens: piece_tokens as u32, tokens: none, picks: none, singles: none, runs: none, longest_run: 0 })
+        Ok(Self {
+            memory,
+            capacity,
+            piece_tokens: piece_tokens as u32,
+            tokens: none,
+            picks: none,
+            singles: none,
+            runs: none,
+            longest_run: 0,
+        })
     }
 
     pub(super) fn bytes(capacity: Capacity) -> usize {

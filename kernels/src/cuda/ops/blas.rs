@@ -45,11 +45,7 @@ struct Activate {
 
 impl Blas {
     pub(super) fn new() -> Result<Self> {
-        Ok(Self {
-            workspace: Memory::new(WORKSPACE_BYTES)?,
-            
-            plans: RefCell::default(),
-        })
+        Ok(Self { workspace: Memory::new(WORKSPACE_BYTES)?, plans: RefCell::default() })
     }
 
     pub(super) fn launch(&self, cuda: &Cuda, product: &Product<'_>, tokens: usize) -> Result<()> {

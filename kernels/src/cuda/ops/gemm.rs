@@ -43,7 +43,9 @@ struct Gemm {
 /// All the matrices must be stored the same way.
 pub(super) fn launch(cuda: &Cuda, products: &[&multiply::Product<'_>], tokens: usize, ahead: Ahead) -> Result<()> {
     let tiling = Tiling::choose(cuda, products, tokens);
-    let mut parameter = Gemm { ahead, count: products.len() as u32,
+    let mut parameter = Gemm {
+        ahead,
+        count: products.len() as u32,
         tokens: tokens as u32,
         stages: tiling.stages as u32,
         ..Default::default()

@@ -33,8 +33,22 @@ pub(in crate::cuda) fn multiply(cuda: &Cuda, products: &[Product<'_>]) -> Result
     products.iter().for_each(|product| cuda.read_ahead.pass(product.matrix.address()));
     let bytes: usize = products.iter().map(|product| 2 * product.matrix.rows * product.matrix.columns).sum();
     let short = tokens <= 32 && bytes < 12 << 20;
-    let ahead = cuda.read_ahead.take((if !short { 0 } else if products.len() > 1 { tune::get("a1", 0) } else { tune::get("a3", 0) }) << 20);
-    let most = if !cuda.gpu.is_hopper { 16 } else if products[0].matrix.columns <= 512 { tune::get("matvecs", 4) } else { tune::get("matvec", 4) };
+    let ahead = cuda.read_ahead.take(
+        (if !short {
+            0
+        } else if products.len() > 1 {
+            tune::get("a1", 0)
+        } else {
+            tune::get("a3", 0)
+        }) << 20,
+    );
+    let most = if !cuda.gpu.is_hopper {
+        16
+    } else if products[0].matrix.columns <= 512 {
+        tune::get("matvecs", 4)
+    } else {
+        tune::get("matvec", 4)
+    };
     match products {
         // Among more tokens than this, few rows of the matrix are zero for all.
         [product] if product.matrix.by_input && tokens <= tune::get("sparse", 4) => {
@@ -47,7 +61,12 @@ pub(in crate::cuda) fn multiply(cuda: &Cuda, products: &[Product<'_>]) -> Result
 
     // cuBLASLt is ahead only on large products, and has neither groups nor activations.
     let is_large = |product: &Product<'_>| {
-        tokens > 256 && tokens * product.matrix.rows * product.matrix.columns >= 1 << tune::get(if products.len() > 1 { "blasg" } else { "blas" }, if products.len() > 1 { 33 } else { 20 })
+        tokens > 256
+            && tokens * product.matrix.rows * product.matrix.columns
+                >= 1 << tune::get(
+                    if products.len() > 1 { "blasg" } else { "blas" },
+                    if products.len() > 1 { 33 } else { 20 },
+                )
             && product.matrix.rows.min(product.matrix.columns) > 512
             && (product.activation == Activation::None || tune::get("blasact", 0) == 1)
     };

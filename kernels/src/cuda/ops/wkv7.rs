@@ -1,10 +1,10 @@
 use skein_model::Result;
 use skein_model::engine::{self, Plan};
 
-use crate::cuda::{Cuda, Gpu, tune};
-use crate::cuda::read_ahead::Ahead;
 use crate::cuda::driver::{Address, Grid, Memory, Stream};
+use crate::cuda::read_ahead::Ahead;
 use crate::cuda::slots::Strided;
+use crate::cuda::{Cuda, Gpu, tune};
 
 // These mirror wkv7_prefill.cu.
 const CHUNK_TOKENS: usize = 16;

@@ -1,0 +1,61 @@
+//! What back ends offer beyond the paths that an RWKV-7 stage takes. The system tests hold those against the reference.
+
+use std::sync::Arc;
+
+use skein_model::engine::{
+    Backend, Capacity, Job, MatrixUse, Norm, NormKind, NormOutput, Per, Precision, Row, Step, Want,
+};
+use skein_model::reference::relative_error;
+use skein_model::{Checkpoint, Tensor};
+
+use super::*;
+
+const WIDTH: usize = 192;
+
+fn plan() -> Plan {
+    Plan::new(*Checkpoint::open("tiny").unwrap().shape(), 0..1, Capacity { slots: 1, tokens: 8, picks: 1 }).unwrap()
+}
+
+fn check_operations<B: Backend>(mut backend: B) {
+    let plan = plan();
+    let full =
+        plan.layout().buffers.iter().filter(|buffer| (buffer.precision, buffer.per) == (Precision::Full, Per::Token));
+    let [x, embedded, normal] = full.copied().collect::<Vec<_>>()[..] else { panic!("a stage has three f32 buffers") };
+    let model: &dyn Weights = &Checkpoint::open("tiny").unwrap();
+    let table = backend.load_matrix(&model.matrix("emb.weight").unwrap(), MatrixUse::Lookup).unwrap();
+    let (weight, bias) =
+        (backend.load_vector(vec![2.; WIDTH]).unwrap(), backend.load_vector(vec![0.5; WIDTH]).unwrap());
+
+    let values: Vec<f32> = (0..2 * WIDTH).map(|index| (index % 7) as f32).collect();
+    let input = Tensor::from_f32("x", &[2, WIDTH], values.clone()).unwrap();
+    let step =
+        Step { rows: vec![Row { slot: 0, len: 2, want: Want::Nothing }], tokens: vec![259, 260], ..Step::default() };
+    let job = Job { step: &step, picks: &[], inputs: &[(x, &input)], outputs: &[embedded, normal] };
+    let pass = |backend: &mut B| {
+        backend.embed(&table, embedded)?;
+        let output = NormOutput::Plain(normal);
+        backend.norm(&Norm { kind: NormKind::Rms, x, delta: None, sum: None, weight: &weight, bias: &bias, output })
+    };
+    backend.start(&job, &pass).unwrap();
+    let outputs = std::iter::repeat_with(|| backend.poll().unwrap()).flatten().next().unwrap().outputs;
+
+    let (last_row, beyond) = outputs[0].split_at(WIDTH);
+    assert_eq!(last_row, model.read("emb.weight", 259..260).unwrap().to_f32());
+    assert!(beyond.iter().all(|value| value.is_nan()));
+    for (row, actual) in values.chunks(WIDTH).zip(outputs[1].chunks(WIDTH)) {
+        let root_mean_square = (row.iter().map(|x| x * x).sum::<f32>() / WIDTH as f32 + 1e-5).sqrt();
+        let expected: Vec<f32> = row.iter().map(|x| 2. * x / root_mean_square + 0.5).collect();
+        assert!(relative_error(actual, &expected) < 1e-6);
+    }
+}
+
+#[test]
+fn cpu_has_an_rms_norm_and_a_checked_lookup() {
+    check_operations(Cpu::new(plan().layout(), DType::F32));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_has_an_rms_norm_and_a_checked_lookup() {
+    check_operations(Cuda::new(Arc::new(Gpu::open(0, false).unwrap()), &plan(), DType::F16).unwrap());
+}
