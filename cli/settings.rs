@@ -1,89 +1,117 @@
-//! Gives every option three sources: its flag, its `SKEIN_*` variable, and its key in the file of `--config`.
+//! Gives every option three sources: its flag, its `SKEIN_*` variable, and its key in the file of `--config`. The last
+//! two become the option's default, so that clap parses and documents all three alike.
 
 use std::collections::BTreeMap;
+use std::env;
 use std::fs::File;
 use std::io::Read;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::builder::BoolishValueParser;
 use clap::parser::ValueSource;
-use clap::{Arg, ArgAction, ArgMatches, Command, CommandFactory, FromArgMatches};
+use clap::{Arg, ArgAction, ArgMatches, Args, Command, CommandFactory, FromArgMatches};
 use config::{Config, FileFormat, Value, ValueKind};
 
 use crate::Cli;
+use crate::args::PipelineArgs;
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
-/// A file's values, by option name.
-type Defaults = BTreeMap<String, Vec<String>>;
+/// Values by option name.
+type Settings = BTreeMap<String, Vec<String>>;
 
 pub(crate) fn parse() -> Result<Cli> {
-    let command = for_each_option(Cli::command(), &with_variable);
-    let early = command.clone().ignore_errors(true).try_get_matches().ok();
-    let defaults = match early.as_ref().and_then(|matches| matches.get_one::<String>("config")) {
-        Some(path) => read_file(path, &command).with_context(|| format!("cannot use the settings in {path:?}"))?,
-        None => Defaults::new(),
+    let mut command = Cli::command();
+    let Some((name, typed)) = command.clone().ignore_errors(true).get_matches().remove_subcommand() else {
+        return Ok(Cli::from_arg_matches(&command.get_matches())?);
     };
+    let file = match typed.get_one::<String>("config").cloned().or_else(|| variable("config").map(|(_, path)| path)) {
+        Some(path) => read_file(&path, &command).with_context(|| format!("cannot use the settings in {path:?}"))?,
+        None => Settings::new(),
+    };
+
+    let subcommand = command.find_subcommand(&name).into_iter().flat_map(Command::get_arguments);
+    let mut defaults = Settings::new();
+    for option in command.get_arguments().chain(subcommand).filter(|option| !is_typed(&typed, option)) {
+        defaults.extend(setting(option, &file)?);
+    }
+    // A file or the environment may hold both a server and a model, for different commands. What is typed decides.
+    if let Some(flag) = typed_server_side_flag(&typed) {
+        ensure!(
+            !is_typed(&typed, &Arg::new("server")),
+            "--{flag} has no effect with --server: pass it to `skein serve`"
+        );
+        defaults.remove("server");
+    }
+
     let with_default = |option: Arg| match option.get_long().and_then(|name| defaults.get(name)) {
-        Some(values) => option.default_values(values).required(false),
+        Some(values) => lenient(option).default_values(values),
         None => option,
     };
-    let matches = for_each_option(command, &with_default).get_matches();
-    matches.subcommand().map_or(Ok(()), |(_, matches)| check_server_is_alone(matches))?;
-    Ok(Cli::from_arg_matches(&matches)?)
+    command = command.mut_args(with_default).mut_subcommand(&name, |subcommand| subcommand.mut_args(with_default));
+    Ok(Cli::from_arg_matches(&command.get_matches())?)
 }
 
-fn for_each_option(command: Command, change: &impl Fn(Arg) -> Arg) -> Command {
-    command.mut_args(change).mut_subcommands(|subcommand| subcommand.mut_args(change))
+/// The option's name and values, if its variable or the file gives any.
+fn setting(option: &Arg, file: &Settings) -> Result<Option<(String, Vec<String>)>> {
+    let Some(name) = option.get_long() else { return Ok(None) };
+    let in_file = || Some((format!("{name:?} in the settings file"), file.get(name)?.clone()));
+    let Some((source, values)) = variable(name).map(|(source, value)| (source, vec![value])).or_else(in_file) else {
+        return Ok(None);
+    };
+    ensure!(values.len() == 1 || matches!(option.get_action(), ArgAction::Append), "{source} takes one value");
+    let parser = lenient(option.clone()).get_value_parser().clone();
+    let probe = Arg::new("value").long("value").value_parser(parser).value_delimiter(option.get_value_delimiter());
+    for value in &values {
+        let parsed =
+            Command::new("skein").arg(&probe).try_get_matches_from(["skein".into(), format!("--value={value}")]);
+        ensure!(parsed.is_ok(), "{value:?} is not a valid value for {source}; see `--help` on --{name}");
+    }
+    Ok(Some((name.to_owned(), values)))
 }
 
-fn with_variable(option: Arg) -> Arg {
-    let Some(name) = option.get_long() else { return option };
-    let variable = format!("SKEIN_{}", name.to_uppercase().replace('-', "_"));
-    let is_switch = matches!(option.get_action(), ArgAction::SetTrue);
-    let option = option.env(variable).hide_env(true);
-    if is_switch { option.value_parser(BoolishValueParser::new()) } else { option }
+/// The option's variable and its value. One that is empty counts as unset.
+fn variable(option: &str) -> Option<(String, String)> {
+    let name = format!("SKEIN_{}", option.to_uppercase().replace('-', "_"));
+    env::var(&name).ok().filter(|value| !value.is_empty()).map(|value| (name, value))
 }
 
-fn read_file(path: &str, command: &Command) -> Result<Defaults> {
+/// Lets a switch be set by `1`, `yes` or `on` too.
+fn lenient(option: Arg) -> Arg {
+    if matches!(option.get_action(), ArgAction::SetTrue) {
+        option.value_parser(BoolishValueParser::new())
+    } else {
+        option
+    }
+}
+
+fn is_typed(matches: &ArgMatches, option: &Arg) -> bool {
+    let id = option.get_id();
+    matches.ids().any(|known| known == id) && matches.value_source(id.as_str()) == Some(ValueSource::CommandLine)
+}
+
+fn typed_server_side_flag(matches: &ArgMatches) -> Option<String> {
+    let server_side = PipelineArgs::augment_args(Command::new("skein")).arg(Arg::new("workers").long("workers"));
+    server_side.get_arguments().find(|option| is_typed(matches, option))?.get_long().map(str::to_owned)
+}
+
+fn read_file(path: &str, command: &Command) -> Result<Settings> {
     let mut text = String::new();
     File::open(path)?.take(MAX_FILE_BYTES).read_to_string(&mut text)?;
     ensure!((text.len() as u64) < MAX_FILE_BYTES, "the file is larger than {MAX_FILE_BYTES} bytes");
     let source = config::File::from_str(text.trim_start_matches('\u{feff}'), FileFormat::Toml);
     let table: BTreeMap<String, Value> = Config::builder().add_source(source).build()?.try_deserialize()?;
 
-    let mut defaults = Defaults::new();
+    let mut settings = Settings::new();
     for (key, value) in table {
         let name = key.replace('_', "-");
         let mut options = command.get_subcommands().flat_map(Command::get_arguments).chain(command.get_arguments());
-        let Some(option) = options.find(|option| option.get_long() == Some(&name)) else {
+        if !options.any(|option| option.get_long() == Some(&name)) {
             bail!("{key:?} is not a setting; `skein COMMAND --help` lists them");
-        };
+        }
         let values = if let ValueKind::Array(values) = value.kind { values } else { vec![value] };
-        let takes_list = matches!(option.get_action(), ArgAction::Append);
-        ensure!(takes_list || values.len() == 1, "{key:?} takes one value");
-        let values: Vec<String> = (values.into_iter().map(Value::into_string).collect::<Result<_, _>>())
-            .with_context(|| format!("{key:?} takes text or a number"))?;
-        for value in &values {
-            let parser = Arg::new(name.clone()).long(name.clone()).value_parser(option.get_value_parser().clone());
-            let probe = Command::new("skein").arg(parser.value_delimiter(option.get_value_delimiter()));
-            let is_valid = probe.try_get_matches_from(["skein".to_owned(), format!("--{name}={value}")]).is_ok();
-            ensure!(is_valid, "{value:?} is not a valid value for {key:?}");
-        }
-        defaults.insert(name, values);
+        let values = values.into_iter().map(Value::into_string).collect::<Result<_, _>>();
+        settings.insert(name, values.with_context(|| format!("{key:?} takes text or a number"))?);
     }
-    Ok(defaults)
-}
-
-/// A file or the environment may hold both a server and a model, for different commands. A command line may not.
-fn check_server_is_alone(matches: &ArgMatches) -> Result<()> {
-    let is_typed =
-        |id: &str| matches.try_contains_id(id).is_ok() && matches.value_source(id) == Some(ValueSource::CommandLine);
-    let has_server = matches.try_contains_id("server").unwrap_or(false);
-    match ["model", "tokenizer", "backend", "state_dtype", "workers", "stages"].into_iter().find(|id| is_typed(id)) {
-        Some(id) if has_server => {
-            bail!("--{} has no effect with --server: pass it to `skein serve`", id.replace('_', "-"))
-        }
-        _ => Ok(()),
-    }
+    Ok(settings)
 }

@@ -52,18 +52,19 @@ fn tokenize_and_inspect_need_no_worker() {
 #[test]
 fn a_flag_beats_a_variable_which_beats_the_file() {
     let file = file_with(
-        "\u{feff}# Settings\r\n\r\nmax_tokens = 2\r\ntemperature = 0\r\njson = true\r\nstop = ['x', 'y']\r\n"
+        "\u{feff}# Settings\r\n\r\nmax_tokens = 2\r\ntemperature = 0\r\njson = true\r\nserver = 'nowhere'\r\nstop = ['x', 'y']\r\n"
             .as_bytes(),
     );
     let length = |args: &[&str], variables: &[(&str, &str)]| {
-        let mut command = skein(&["chat", "Count to 9.", "--config", path(&file)]);
-        command.args(args).envs(variables.iter().copied()).env("SKEIN_PORT", "tcp://unknown:1");
+        let mut command = skein(&["chat", "Count to 9.", "--model", "tiny", "--config", path(&file)]);
+        command.args(args).envs(variables.iter().copied()).env("SKEIN_PORT", "tcp://unknown:1").env("SKEIN_SEED", "");
         run_with(&mut command, b"").json()["text"].as_str().unwrap().len()
     };
     assert_eq!(length(&[], &[]), 2);
     assert_eq!(length(&[], &[("SKEIN_MAX_TOKENS", "3")]), 3);
     assert_eq!(length(&["--max-tokens", "4"], &[("SKEIN_MAX_TOKENS", "3")]), 4);
 
+    assert_mentions(run_with(skein(&["chat", "Hi"]).env("SKEIN_TOP_K", "many"), b"").error(), &["SKEIN_TOP_K"]);
     for (settings, cause) in
         [("max_tokenz = 2", "max_tokenz"), ("top-k = 'many'", "top-k"), ("seed = [1, 2]", "one value")]
     {
@@ -75,12 +76,14 @@ fn a_flag_beats_a_variable_which_beats_the_file() {
 fn g13_the_wrong_vocabulary_is_refused_at_load() {
     assert_mentions(run(&["serve", "--model", V7, "--tokenizer", "world"]).error(), &["65530", "259"]);
     assert_mentions(run(&["serve", "--model", "random:0.1b", "--tokenizer", "bytes"]).error(), &["256", "65536"]);
+    assert_mentions(run(&["serve", "--model", V7, "--tokenizer", "bytes"]).error(), &["256", "259"]);
 }
 
 #[test]
 fn g16_a_pointer_and_a_cut_off_download_are_told_apart() {
     let (pth, safetensors) = (std::fs::read(V7).unwrap(), std::fs::read("model/tiny/tiny.safetensors").unwrap());
-    let cases: [(&[u8], &str); 7] = [
+    let cases: [(&[u8], &str); 8] = [
+        (&[&safetensors[..], b"\n"].concat(), "after its last tensor"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n", "Git LFS pointer"),
         (&pth[..pth.len() / 2], "cut off"),
         (&pth[..pth.len() - 1], "cut off"),

@@ -61,6 +61,10 @@ async fn converse(client: &Client, args: &Args, opening: Vec<ChatMessage>) -> Re
     loop {
         let line = match editor.readline("> ") {
             Err(ReadlineError::Eof | ReadlineError::Interrupted) => return Ok(()),
+            Err(ReadlineError::Io(error)) if error.kind() == io::ErrorKind::InvalidData => {
+                output::note("That line was not UTF-8.");
+                continue;
+            }
             line => line?,
         };
         editor.add_history_entry(&line)?;

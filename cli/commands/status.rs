@@ -1,4 +1,6 @@
-use anyhow::Result;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
 use indicatif::HumanBytes;
 use serde_json::{Value, json};
 use skein_sdk::Client;
@@ -20,7 +22,10 @@ pub(crate) struct Args {
 
 pub(crate) async fn run(args: Args) -> Result<()> {
     let client = Client::connect(&args.server).await?;
-    let model = client.model().await?.name;
+    let model = tokio::time::timeout(Duration::from_secs(10), client.model())
+        .await
+        .context("the coordinator does not answer")??
+        .name;
     let GetStatusResponse { ready, detail, workers, slots, running, waiting, loaded } = client.status().await?;
     if args.json {
         return output::line(json!({

@@ -38,6 +38,8 @@ impl Device {
             BackendChoice::Cpu => None,
             BackendChoice::Cuda => Some(Gpu::open(index, false)?),
             BackendChoice::PortableCuda => Some(Gpu::open(index, true)?),
+            // Whoever names a card does not mean the CPU.
+            BackendChoice::Auto if index > 0 => Some(Gpu::open(index, false)?),
             BackendChoice::Auto => Gpu::open(index, false)
                 .inspect_err(|why| tracing::warn!("running on the CPU, because {why}. `--backend cpu` silences this."))
                 .ok(),

@@ -20,7 +20,7 @@ pub(crate) async fn stay_joined(mut coordinator: CoordinatorServiceClient<Channe
         let Err(status) = attend(&mut coordinator, &request, &mut failures).await;
         if matches!(status.code(), Code::FailedPrecondition | Code::InvalidArgument | Code::Unimplemented) {
             return Error::Refused(if status.message().is_empty() {
-                status.code().to_string()
+                "that address is not a Skein coordinator".into()
             } else {
                 cause(&status)
             });

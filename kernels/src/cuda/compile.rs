@@ -33,7 +33,7 @@ impl Target {
     }
 
     fn options(self) -> Vec<String> {
-        let mut o = vec![
+        vec![
             format!("--gpu-architecture=sm_{}{}", self.capability, if self.is_hopper() { "a" } else { "" }),
             format!("-DHOPPER={}", u8::from(self.is_hopper())),
             format!("-DPORTABLE={}", u8::from(self.portable)),
@@ -41,9 +41,7 @@ impl Target {
             "--device-as-default-execution-space".into(),
             "--ftz=true".into(),
             "--prec-div=false".into(),
-        ];
-        o.extend(super::tune::defines());
-        o
+        ]
     }
 }
 
@@ -68,11 +66,7 @@ pub(super) fn all(target: Target) -> Result<Vec<(&'static Source, Vec<u8>)>> {
 
 fn compile(source: &Source, target: Target) -> Result<Vec<u8>> {
     let c_string = |text: &str| CString::new(text).unwrap_or_default();
-    let tail = if source.file == "gemm.cu" { 1 } else { 0 };
-    let (text, name) = (
-        c_string(&format!("#define TRACE_LAST {tail}\n#include \"common.cuh\"\n#line 1\n{}", source.text)),
-        c_string(source.file),
-    );
+    let (text, name) = (c_string(&format!("#include \"common.cuh\"\n#line 1\n{}", source.text)), c_string(source.file));
     let (names, texts) = (HEADERS.map(|(name, _)| c_string(name)), HEADERS.map(|(_, text)| c_string(text)));
     let (names, texts) = (names.each_ref().map(|name| name.as_ptr()), texts.each_ref().map(|text| text.as_ptr()));
     let failed = |cause: String| {

@@ -116,11 +116,7 @@ impl Stream {
     pub(super) fn new(can_overlap: bool) -> Result<Self> {
         let mut handle = ptr::null_mut();
         call!(cuStreamCreate(&mut handle, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
-        Ok(Self {
-            handle,
-            can_overlap: can_overlap && super::tune::get("pdl", 1) == 1,
-            follows_kernel: Cell::new(false),
-        })
+        Ok(Self { handle, can_overlap, follows_kernel: Cell::new(false) })
     }
 
     /// Launches a kernel whose one parameter has the layout of `P`.

@@ -25,12 +25,10 @@ pub(crate) struct Gpu {
     /// One for all engines: destroying a handle waits for the whole card, which breaks a graph that is being recorded.
     pub(super) blas: sys_lt::cublasLtHandle_t,
     kernels: HashMap<&'static str, Kernel>,
-    pub(super) modules: Vec<(&'static str, Module)>,
+    modules: Vec<sys::CUmodule>,
     device: sys::CUdevice,
     context: sys::CUcontext,
 }
-
-pub(super) struct Module(pub(super) sys::CUmodule);
 
 // SAFETY: a context, its modules and cuBLASLt may be used from any thread, and these handles never change.
 unsafe impl Send for Gpu {}
@@ -61,8 +59,7 @@ impl Gpu {
         }
         libraries::load(driver_version / 1000)?;
 
-        let target =
-            Target { capability: 10 * major + minor, portable: portable || super::tune::get("portable", 0) == 1 };
+        let target = Target { capability: 10 * major + minor, portable };
         let mut gpu = Self {
             name,
             is_hopper: target.is_hopper(),
@@ -112,21 +109,13 @@ impl Gpu {
         for (source, cubin) in compile::all(target)? {
             let mut module = ptr::null_mut();
             call!(cuModuleLoadData(&mut module, cubin.as_ptr().cast()))?;
-            self.modules.push((source.file.trim_end_matches(".cu"), Module(module)));
+            self.modules.push(module);
             for &name in source.kernels {
                 let (mut kernel, symbol) = (ptr::null_mut(), CString::new(name).unwrap_or_default());
                 call!(cuModuleGetFunction(&mut kernel, module, symbol.as_ptr()))?;
                 if source.has_dynamic_shared {
                     let limit = KernelAttribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
                     call!(cuFuncSetAttribute(kernel, limit, self.shared_bytes as i32))?;
-                }
-                let carve = super::tune::get(if source.has_dynamic_shared { "carveg" } else { "carve" }, 1000);
-                if carve <= 100 {
-                    call!(cuFuncSetAttribute(
-                        kernel,
-                        KernelAttribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
-                        carve as i32
-                    ))?;
                 }
                 self.kernels.insert(name, Kernel(kernel));
             }
@@ -142,8 +131,8 @@ impl Drop for Gpu {
                 // SAFETY: the handle is live, and not used again.
                 let _ = unsafe { lt::destroy_handle(self.blas) };
             }
-            for (_, module) in &self.modules {
-                let _ = call!(cuModuleUnload(module.0));
+            for &module in &self.modules {
+                let _ = call!(cuModuleUnload(module));
             }
             let _ = call!(cuDevicePrimaryCtxRelease_v2(self.device));
         }

@@ -9,12 +9,10 @@ mod driver;
 mod gpu;
 mod libraries;
 mod ops;
-mod read_ahead;
 mod scratch;
 mod slots;
 mod tables;
 mod transfers;
-mod tune;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -28,7 +26,6 @@ use skein_model::{DType, Error, MatrixSource, Ranks, Result, Shape};
 use driver::{Graph, Memory, Stream};
 pub(crate) use gpu::Gpu;
 use ops::{Matrix, Multiplier, Recurrence, Uploader};
-use read_ahead::ReadAhead;
 use scratch::Scratch;
 use slots::Slots;
 use tables::Tables;
@@ -50,7 +47,6 @@ pub(crate) struct Cuda {
     transfers: Transfers,
     multiplier: Multiplier,
     recurrence: Recurrence,
-    read_ahead: ReadAhead,
     /// Present from the first matrix to the first step.
     uploader: Option<Uploader>,
     gpu: Arc<Gpu>,
@@ -69,7 +65,6 @@ impl Cuda {
             transfers: Transfers::new(Self::DEPTH, layout.capacity)?,
             multiplier: Multiplier::new()?,
             recurrence: Recurrence::new(plan, &stream)?,
-            read_ahead: ReadAhead::default(),
             uploader: None,
             stream,
             gpu,
@@ -103,9 +98,7 @@ impl Backend for Cuda {
     fn load_matrix(&mut self, source: &MatrixSource<'_>, usage: MatrixUse) -> Result<Matrix> {
         let uploader = self.uploader.take().map_or_else(Uploader::new, Ok)?;
         let matrix = self.uploader.insert(uploader).load(&self.gpu, &self.stream, source, usage)?;
-        if usage == MatrixUse::Dense {
-            self.read_ahead.push(matrix.address(), 2 * source.rows * source.columns);
-        }
+        self.multiplier.note_loaded(&matrix);
         Ok(matrix)
     }
 
@@ -130,18 +123,13 @@ impl Backend for Cuda {
             self.stream.drain()?;
             self.uploader = None;
         }
-        self.read_ahead.rewind();
         self.transfers.begin(job, &self.stream, &mut self.tables, &self.scratch)?;
         if self.tables.runs.len == 0 { self.replay(pass) } else { pass(self) }?;
         self.transfers.end(&self.stream, &self.scratch)
     }
 
     fn poll(&mut self) -> Result<Option<Finished>> {
-        let finished = self.transfers.poll()?;
-        if finished.is_some() {
-            tune::trace(self);
-        }
-        Ok(finished)
+        self.transfers.poll()
     }
 
     fn embed(&mut self, table: &Matrix, output: Buffer) -> Result<()> {

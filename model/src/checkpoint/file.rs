@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use anamnesis::{ParseLimits, ParsedPth, PthDtype, PthTensor};
 use bytes::Bytes;
+use safetensors::tensor::Metadata;
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 
 use super::Stored;
@@ -14,9 +15,8 @@ use crate::{DType, Error, Result, Tensor, TensorDesc};
 
 pub(super) fn read(path: &Path) -> Result<Stored> {
     let bytes = map(path)?;
-    if bytes.starts_with(b"version https://git-lfs") {
-        Err(invalid!("the file is a Git LFS pointer, not the model itself; run `git lfs pull` to fetch it"))
-    } else if bytes.starts_with(b"PK\x03\x04") {
+    refuse_lfs_pointer(&bytes)?;
+    if bytes.starts_with(b"PK\x03\x04") {
         read_pth(path, &bytes)
     } else if bytes.get(8) == Some(&b'{') {
         parse_safetensors(bytes)
@@ -25,6 +25,12 @@ pub(super) fn read(path: &Path) -> Result<Stored> {
     } else {
         Err(invalid!("the file is neither a PyTorch zip archive (.pth) nor safetensors"))
     }
+}
+
+pub(crate) fn refuse_lfs_pointer(bytes: &[u8]) -> Result<()> {
+    let is_pointer = bytes.starts_with(b"version https://git-lfs");
+    ensure!(!is_pointer, "the file is a Git LFS pointer, not the data itself; run `git lfs pull` to fetch that");
+    Ok(())
 }
 
 #[allow(unsafe_code)]
@@ -47,6 +53,9 @@ fn not_float(name: &str, dtype: impl std::fmt::Debug) -> Error {
 
 pub(super) fn parse_safetensors(bytes: Bytes) -> Result<Stored> {
     let file = SafeTensors::deserialize(&bytes).map_err(|error| match error {
+        SafeTensorError::MetadataIncompleteBuffer if is_too_long(&bytes) => {
+            invalid!("the file goes on after its last tensor; download it again")
+        }
         SafeTensorError::MetadataIncompleteBuffer | SafeTensorError::InvalidHeaderLength => cut_off(&bytes),
         error => invalid!("the safetensors header is damaged: {error}"),
     })?;
@@ -62,6 +71,15 @@ pub(super) fn parse_safetensors(bytes: Bytes) -> Result<Stored> {
         tensors.insert(name.to_owned(), Tensor::new(desc, bytes.slice_ref(view.data()))?);
     }
     Ok(tensors)
+}
+
+/// The library gives one error for a file that is longer than its header says, and for one that is shorter.
+fn is_too_long(bytes: &[u8]) -> bool {
+    let expected = bytes.split_first_chunk().and_then(|(length, rest)| {
+        let header = rest.get(..usize::try_from(u64::from_le_bytes(*length)).ok()?)?;
+        (8 + header.len()).checked_add(serde_json::from_slice::<Metadata>(header).ok()?.data_len())
+    });
+    expected.is_some_and(|expected| expected < bytes.len())
 }
 
 fn read_pth(path: &Path, bytes: &[u8]) -> Result<Stored> {

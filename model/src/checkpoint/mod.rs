@@ -13,6 +13,7 @@ use bytes::Bytes;
 
 use crate::error::invalid;
 use crate::{DType, Result, Shape, Tensor, TensorDesc, Weights};
+pub(crate) use file::refuse_lfs_pointer;
 use random::Random;
 
 /// A file's tensors by name, as they are stored.

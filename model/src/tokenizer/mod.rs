@@ -54,9 +54,9 @@ impl Tokenizer {
         Self { name: name.to_owned(), pieces, matcher: OnceLock::new() }
     }
 
-    /// Trainers pad a vocabulary to a round size, so a model may have a few ids more.
+    /// Trainers pad a vocabulary up to a multiple of a power of two.
     fn fits(&self, vocab: usize) -> bool {
-        (self.pieces.len()..self.pieces.len() + 128).contains(&vocab)
+        (0..=7).any(|power| self.pieces.len().next_multiple_of(1 << power) == vocab)
     }
 
     pub fn name(&self) -> &str {

@@ -7,6 +7,7 @@ use std::path::Path;
 use std::str::Chars;
 
 use crate::Result;
+use crate::checkpoint::refuse_lfs_pointer;
 use crate::error::{ensure, invalid};
 
 const MAX_FILE_BYTES: u64 = 64 << 20;
@@ -30,6 +31,7 @@ pub(super) fn read(path: &Path) -> Result<Vec<Vec<u8>>> {
         .and_then(|file| file.take(MAX_FILE_BYTES).read_to_string(&mut text))
         .map_err(|error| invalid!("{error}; name a vocabulary file, `world` or `bytes`"))?;
     ensure!((text.len() as u64) < MAX_FILE_BYTES, "the file is larger than {MAX_FILE_BYTES} bytes");
+    refuse_lfs_pointer(text.as_bytes())?;
     parse(&text)
 }
 

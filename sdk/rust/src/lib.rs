@@ -115,6 +115,9 @@ impl From<Status> for Error {
             Some(_) => {
                 Self { code: Code::Unavailable, message: format!("lost the connection to the coordinator: {cause}") }
             }
+            None if cause.is_empty() && status.code() == Code::Unimplemented => {
+                Self { code: status.code(), message: "the server at that address is not a Skein coordinator".into() }
+            }
             None if cause.is_empty() => Self { code: status.code(), message: status.code().to_string() },
             None => Self { code: status.code(), message: cause },
         }

@@ -14,16 +14,26 @@ constexpr u32 WHOLE_WARP = 0xffffffff;
 #define INFINITY __int_as_float(0x7f800000)
 
 // The step's tables, as tables.rs writes them. Padding is all zeros, so its `len` or `want` is 0.
-struct alignas(16) Token { u32 id, slot, offset, len; };  // `offset` and `len` place it in its row
-struct alignas(16) Row { u32 first, slot, len; bool follows, continues; };  // A long row comes in pieces.
-struct alignas(16) Pick { u32 token, slot, want, target; };
+struct alignas(16) Token {
+    u32 id, slot, offset, len;
+};  // `offset` and `len` place it in its row
+struct alignas(16) Row {
+    u32 first, slot, len;
+    bool follows, continues;
+};  // A long row comes in pieces.
+struct alignas(16) Pick {
+    u32 token, slot, want, target;
+};
 
 // A slot's sampler, as slots.rs writes it. `seen` entries follow it.
 struct Sampler {
     float temperature, top_p, presence, frequency, decay;
     u32 top_k, key, draws, last, seen;
 };
-struct Seen { u32 id; float count; };
+struct Seen {
+    u32 id;
+    float count;
+};
 
 // One field of every slot.
 struct Slots {
@@ -32,7 +42,7 @@ struct Slots {
     template <typename T> __device__ T* at(u32 slot) const { return (T*)(base + slot * stride); }
 };
 
-// Launches overlap. A kernel lets the next one start at once, loads what no earlier kernel of the step writes (weights,
+// Launches overlap. A kernel lets the next one start, loads what no earlier kernel of the step writes (weights,
 // tables and its own state), and only then awaits its inputs. It writes nothing before that.
 DEVICE void let_next_start() {
 #if HOPPER
@@ -40,22 +50,9 @@ DEVICE void let_next_start() {
 #endif
 }
 
-#ifndef LATE
-#define LATE 1
-#endif
-#ifdef TRACE
-__device__ u32 trace_count;
-__device__ u64 trace_times[65536];
-#endif
 DEVICE void await_inputs() {
 #if HOPPER
     asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-#ifdef TRACE
-    if (blockIdx.x + blockIdx.y + blockIdx.z == 0 && threadIdx.x == (TRACE_LAST ? blockDim.x - 32 : 0)) {
-        u64 now; asm volatile("mov.u64 %0, %globaltimer;" : "=l"(now));
-        trace_times[atomicAdd(&trace_count, 1) & 65535] = now;
-    }
 #endif
 }
 
@@ -67,7 +64,8 @@ DEVICE u32 pack(float low, float high) {
 #else
     auto clamp = [](float x) { return fabsf(x) > 65504.f ? copysignf(65504.f, x) : x; };
     asm("{ .reg .f16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h}; }"
-        : "=r"(pair) : "f"(clamp(low)), "f"(clamp(high)));
+        : "=r"(pair)
+        : "f"(clamp(low)), "f"(clamp(high)));
 #endif
     return pair;
 }
@@ -75,7 +73,8 @@ DEVICE u32 pack(float low, float high) {
 DEVICE float2 unpack(u32 pair) {
     float2 values;
     asm("{ .reg .f16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h; }"
-        : "=f"(values.x), "=f"(values.y) : "r"(pair));
+        : "=f"(values.x), "=f"(values.y)
+        : "r"(pair));
     return values;
 }
 
@@ -116,28 +115,18 @@ constexpr u64 EVICT_NORMAL = 0x1000000000000000, EVICT_FIRST = 0x12f000000000000
 // It is not `ld.global.nc`, which the compiler would move down past `await_inputs`.
 DEVICE uint4 stream8(const f16* from) {
     uint4 x;
-#if HOPPER && !defined(NO_EVICT)
+#if HOPPER
     asm volatile("ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
-                 : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w) : "l"(from), "l"(EVICT_FIRST) : "memory");
+                 : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
+                 : "l"(from), "l"(EVICT_FIRST)
+                 : "memory");
 #else
     asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w) : "l"(from) : "memory");
+                 : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
+                 : "l"(from)
+                 : "memory");
 #endif
     return x;
-}
-
-// Weights that later kernels need, as read_ahead.rs chooses them.
-struct Ahead { const char* start; u64 bytes; };
-
-// One thread of each block asks for the block's share to be brought into L2, and does not wait for it.
-DEVICE void read_ahead(Ahead ahead) {
-#if HOPPER
-    constexpr u32 PIECE = 8192;
-    u32 block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x, blocks = gridDim.x * gridDim.y * gridDim.z;
-    for (u32 at = block * PIECE; at + PIECE <= ahead.bytes; at += blocks * PIECE) {
-        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(ahead.start + at), "n"(PIECE) : "memory");
-    }
-#endif
 }
 
 DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
@@ -177,8 +166,10 @@ DEVICE float activate(Activation activation, float x) {
 }
 
 DEVICE void activate(Activation activation, Eight& values) {
-    if (activation == RELU_SQUARED) EACH(i, 8) values[i] = activate(RELU_SQUARED, values[i]);
-    else if (activation != NONE) EACH(i, 8) values[i] = activate(activation, values[i]);
+    if (activation == RELU_SQUARED)
+        EACH(i, 8) values[i] = activate(RELU_SQUARED, values[i]);
+    else if (activation != NONE)
+        EACH(i, 8) values[i] = activate(activation, values[i]);
 }
 
 // Where a product goes: `output[token, row] = activation(sum)`. The stride is a multiple of 8.

@@ -17,7 +17,7 @@ pub(crate) struct Matrix {
 }
 
 impl Matrix {
-    pub(in crate::cuda) fn address(&self) -> Address {
+    pub(super) fn address(&self) -> Address {
         self.memory.address()
     }
 }

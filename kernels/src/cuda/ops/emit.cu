@@ -31,7 +31,9 @@ DEVICE float gumbel(u32 key, u32 id) {
 struct Best {
     float score = -INFINITY;
     u32 id = NOT_FINITE;
-    __device__ void offer(float other, u32 other_id) { if (other > score) score = other, id = other_id; }
+    __device__ void offer(float other, u32 other_id) {
+        if (other > score) score = other, id = other_id;
+    }
 };
 
 // What one pass learns.
@@ -41,7 +43,8 @@ struct Survey {
 };
 
 DEVICE void merge(Survey& s, const Survey& other) {
-    if (other.best.score > s.best.score || (other.best.score == s.best.score && other.best.id < s.best.id)) s.best = other.best;
+    if (other.best.score > s.best.score || (other.best.score == s.best.score && other.best.id < s.best.id))
+        s.best = other.best;
     s.max = fmaxf(s.max, other.max);
     s.mass += other.mass, s.mass_above += other.mass_above, s.count_above += other.count_above;
 }
@@ -49,7 +52,11 @@ DEVICE void merge(Survey& s, const Survey& other) {
 DEVICE Survey warp_total(Survey s) {
     for (int distance = 16; distance > 0; distance /= 2) {
         auto other = [&](auto value) { return __shfl_xor_sync(WHOLE_WARP, value, distance); };
-        merge(s, {{other(s.best.score), other(s.best.id)}, other(s.max), other(s.mass), other(s.mass_above), other(s.count_above)});
+        merge(s, {{other(s.best.score), other(s.best.id)},
+                  other(s.max),
+                  other(s.mass),
+                  other(s.mass_above),
+                  other(s.count_above)});
     }
     return s;
 }
@@ -105,8 +112,11 @@ DEVICE float log_probability(const float* logits, u32 vocab, u32 target) {
 
 DEVICE u32 draw(const float* logits, u32 vocab, const Sampler& sampler) {
     u32 key = mix(sampler.key + sampler.draws);
-    auto offer = [&](Survey& s, float logit, u32 id) { s.best.offer(logit + sampler.temperature * gumbel(key, id), id); };
-    Survey all = survey(logits, vocab, [&](Survey& s, float logit, u32 id) { note_range(s, logit), offer(s, logit, id); });
+    auto offer = [&](Survey& s, float logit, u32 id) {
+        s.best.offer(logit + sampler.temperature * gumbel(key, id), id);
+    };
+    Survey all =
+        survey(logits, vocab, [&](Survey& s, float logit, u32 id) { note_range(s, logit), offer(s, logit, id); });
     if (all.mass != 0.f) return NOT_FINITE;
 
     u32 candidate = all.best.id;

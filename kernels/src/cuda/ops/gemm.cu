@@ -20,14 +20,15 @@ struct Product {
 
 struct Gemm {
     Product products[MAX_PRODUCTS];
-    Ahead ahead;
     u32 count, tokens, stages;
 };
 
 struct Ring {
     u64 *full, *empty;
     u32 base, stages, groups, stage_bytes;
-    __device__ u32 weights(u32 stage, u32 group) const { return base + stage * stage_bytes + group * WEIGHT_TILE_BYTES; }
+    __device__ u32 weights(u32 stage, u32 group) const {
+        return base + stage * stage_bytes + group * WEIGHT_TILE_BYTES;
+    }
     __device__ u32 inputs(u32 stage) const { return weights(stage, groups); }
 };
 
@@ -37,8 +38,8 @@ DEVICE void feed(const Ring& ring, const Product& product, u32 first_row, u32 fi
         barrier_expect(ring.full + stage, ring.stage_bytes);
         for (u32 group = 0; group < ring.groups; ++group) {
             u32 row = first_row + 64 * group, k = first_k + 64 * step;
-            copy_box(ring.weights(stage, group), product.matrix, BY_INPUT ? row : k, BY_INPUT ? k : row, ring.full + stage,
-                     gridDim.x == 1 ? EVICT_FIRST : EVICT_NORMAL);
+            copy_box(ring.weights(stage, group), product.matrix, BY_INPUT ? row : k, BY_INPUT ? k : row,
+                     ring.full + stage, gridDim.x == 1 ? EVICT_FIRST : EVICT_NORMAL);
         }
     };
     asm volatile("prefetch.tensormap [%0];" ::"l"(&product.input));
@@ -95,7 +96,7 @@ template <int N, bool BY_INPUT> DEVICE void gemm(const Gemm& p) {
     }
     __syncthreads();
     if (group == groups) {
-        if (thread == 0) feed<BY_INPUT>(ring, product, first_row, first_token, 64 * first_step, steps), read_ahead(p.ahead);
+        if (thread == 0) feed<BY_INPUT>(ring, product, first_row, first_token, 64 * first_step, steps);
         return;
     }
     float sums[N / 2] = {};
@@ -121,7 +122,11 @@ template <int N, bool BY_INPUT> DEVICE void gemm(const Gemm& p) {
 }
 
 // A matrix `by_input` is stored [k, row], for the sake of sparse.cu.
-#define GEMM(N)                                                                                                   \
-    KERNEL __launch_bounds__(288) gemm_##N(const __grid_constant__ Gemm p) { gemm<N, false>(p); }                 \
+#define GEMM(N)                                                                                   \
+    KERNEL __launch_bounds__(288) gemm_##N(const __grid_constant__ Gemm p) { gemm<N, false>(p); } \
     KERNEL __launch_bounds__(288) gemm_##N##_by_input(const __grid_constant__ Gemm p) { gemm<N, true>(p); }
-GEMM(16) GEMM(32) GEMM(64) GEMM(128) GEMM(256)
+GEMM(16)
+GEMM(32)
+GEMM(64)
+GEMM(128)
+GEMM(256)

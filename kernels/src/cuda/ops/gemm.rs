@@ -6,9 +6,8 @@ use cudarc::driver::sys;
 use skein_model::Result;
 
 use super::multiply::{self, MAX_PRODUCTS, Target};
+use crate::cuda::Cuda;
 use crate::cuda::driver::{Address, Grid, call};
-use crate::cuda::read_ahead::Ahead;
-use crate::cuda::{Cuda, tune};
 
 // These mirror gemm.cu.
 const MAX_STAGES: usize = 16;
@@ -34,17 +33,15 @@ struct Product {
 #[derive(Default)]
 struct Gemm {
     products: [Product; MAX_PRODUCTS],
-    ahead: Ahead,
     count: u32,
     tokens: u32,
     stages: u32,
 }
 
 /// All the matrices must be stored the same way.
-pub(super) fn launch(cuda: &Cuda, products: &[&multiply::Product<'_>], tokens: usize, ahead: Ahead) -> Result<()> {
+pub(super) fn launch(cuda: &Cuda, products: &[&multiply::Product<'_>], tokens: usize) -> Result<()> {
     let tiling = Tiling::choose(cuda, products, tokens);
     let mut parameter = Gemm {
-        ahead,
         count: products.len() as u32,
         tokens: tokens as u32,
         stages: tiling.stages as u32,
@@ -89,41 +86,36 @@ struct Tiling {
 }
 
 impl Tiling {
+    /// The thresholds were measured on an H100, at widths of 2,048 and 4,096.
     fn choose(cuda: &Cuda, products: &[&multiply::Product<'_>], tokens: usize) -> Self {
         let processors = cuda.gpu.multiprocessors;
         let steps = products.iter().map(|product| product.matrix.columns.div_ceil(64)).max().unwrap_or(1);
+        // A low-rank product spends its time on the way out, and wants many blocks at once to hide that.
+        let is_short = steps <= 8;
         let max_parts = if let [only] = products { cuda.scratch.max_parts(only.output, tokens) } else { 1 };
-        let max_parts = max_parts.min(steps.div_ceil(4)).min(tune::get("parts", 4));
+        let max_parts = max_parts.min(steps.div_ceil(4)).min(4);
         let blocks = |(tile, groups): (usize, usize)| {
             tokens.div_ceil(tile)
                 * products.iter().map(|product| product.matrix.rows.div_ceil(64 * groups)).sum::<usize>()
         };
 
-        // Large tiles read less from L2, but there must be enough of them to fill the card.
-        let widest = tokens
-            .next_power_of_two()
-            .clamp(16, if steps <= 8 { tune::get("shortn", 128) } else { tune::get("maxn", 256) });
-        let mut shapes = vec![(widest, 2), (widest.min(128), 2), (widest.min(128), 1), (widest.min(64), 1)];
-        if widest < tune::get("two", 128) {
-            shapes.drain(..2);
-        }
-        let fills = |shape: &(usize, usize)| blocks(*shape) * max_parts * 100 >= processors * tune::get("fill", 70);
-        let (tile, groups) = shapes.iter().copied().find(fills).unwrap_or((widest.min(64), 1));
-        let parts = (processors * tune::get("over", 1) / blocks((tile, groups))).clamp(1, max_parts);
+        // Large tiles read less from L2, but there must be enough of them to fill most of the card.
+        let widest = tokens.next_power_of_two().clamp(16, if is_short { 128 } else { 256 });
+        let mut large = [(widest, 2), (128, 2), (128, 1)].into_iter().filter(|_| widest >= 128);
+        let fills = |shape: &(usize, usize)| 10 * blocks(*shape) * max_parts >= 7 * processors;
+        let (tile, groups) = large.find(fills).unwrap_or((widest.min(64), 1));
+        let parts = (processors / blocks((tile, groups))).clamp(1, max_parts);
 
         // Half the shared memory leaves room for a second block, or for the next kernel's first weights.
-        let mut tiling = Self { tokens: tile, groups, parts, stages: 0 };
-        let alone = tile == 256
-            || (blocks((tile, groups)) * parts <= processors && tiling.stage_bytes() >= tune::get("alone", 24) << 10);
-        let room = if alone {
-            tune::get("big", 200)
-        } else if steps <= 8 {
-            tune::get("short", 72)
-        } else {
-            tune::get("small", 108)
-        } << 10;
-        tiling.stages = (room / tiling.stage_bytes()).clamp(2, MAX_STAGES).min(steps.div_ceil(parts));
-        tiling
+        let tiling = Self { tokens: tile, groups, parts, stages: 0 };
+        let takes_all = tile == 256 || (tile == 128 && blocks((tile, groups)) * parts <= processors);
+        let kibibytes = match (takes_all, is_short) {
+            (true, _) => 200,
+            (false, false) => 108,
+            (false, true) => 72,
+        };
+        let stages = (1024 * kibibytes / tiling.stage_bytes()).clamp(2, MAX_STAGES);
+        Self { stages: stages.min(steps.div_ceil(parts)), ..tiling }
     }
 
     fn stage_bytes(&self) -> usize {
@@ -131,9 +123,12 @@ impl Tiling {
     }
 }
 
-/// The copy engine's descriptions of f16 matrices, by address, shape and box.
+/// An address, a shape, and the rows of a box.
+type View = (Address, [usize; 2], usize);
+
+/// The copy engine's descriptions of f16 matrices.
 #[derive(Default)]
-pub(super) struct TensorMaps(RefCell<HashMap<(Address, [usize; 2], usize), TensorMap>>);
+pub(super) struct TensorMaps(RefCell<HashMap<View, TensorMap>>);
 
 impl TensorMaps {
     /// A map whose box is `box_rows` by 64 columns.
@@ -154,11 +149,7 @@ impl TensorMaps {
             [1, 1].as_ptr(),
             sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
             sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
-            if tune::get("promo", 128) == 128 {
-                sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B
-            } else {
-                sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B
-            },
+            sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         ))?;
         self.0.borrow_mut().insert((address, shape, box_rows), TensorMap(map.opaque));

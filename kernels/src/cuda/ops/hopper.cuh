@@ -1,6 +1,8 @@
 // Hopper's asynchronous machinery: barriers that count bytes, the tensor copy engine, and warp-group products.
 
-struct alignas(64) TensorMap { u64 opaque[16]; };
+struct alignas(64) TensorMap {
+    u64 opaque[16];
+};
 
 DEVICE void barrier_init(u64* barrier, u32 arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals) : "memory");
@@ -12,21 +14,26 @@ DEVICE void barrier_arrive(u64* barrier) {
 
 // Arrives, and makes the phase also wait for this many bytes from the copy engine.
 DEVICE void barrier_expect(u64* barrier, u32 bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes) : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes)
+                 : "memory");
 }
 
 DEVICE void barrier_wait(u64* barrier, u32 parity) {
     for (u32 done = 0; !done;) {
         asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-                     : "=r"(done) : "r"(shared_address(barrier)), "r"(parity) : "memory");
+                     : "=r"(done)
+                     : "r"(shared_address(barrier)), "r"(parity)
+                     : "memory");
     }
 }
 
 // Copies the map's box at (x, y) into shared memory. What lies outside the tensor arrives as zeros.
 DEVICE void copy_box(u32 to, const TensorMap& map, u32 x, u32 y, u64* barrier, u64 cache_policy) {
-    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-                 " [%0], [%1, {%2, %3}], [%4], %5;"
-                 ::"r"(to), "l"(&map), "r"(x), "r"(y), "r"(shared_address(barrier)), "l"(cache_policy) : "memory");
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
+        "l"(&map), "r"(x), "r"(y), "r"(shared_address(barrier)), "l"(cache_policy)
+        : "memory");
 }
 
 // Describes a tile of 128-byte rows, swizzled in groups of eight, as the copy engine leaves it.
@@ -37,7 +44,9 @@ DEVICE u64 describe_tile(u32 address) {
 
 DEVICE void products_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void products_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <int PENDING> DEVICE void products_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+template <int PENDING> DEVICE void products_wait() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
 
 // sums[64, N] += a[64, 16] · b[N, 16]ᵀ, started by four warps together. PTX wants every register spelled out.
 #define R0 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
@@ -51,10 +60,12 @@ template <int PENDING> DEVICE void products_wait() { asm volatile("wgmma.wait_gr
 #define F4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 #define F16(i) F4(i), F4(i + 4), F4(i + 8), F4(i + 12)
 #define F64(i) F16(i), F16(i + 16), F16(i + 32), F16(i + 48)
-#define WGMMA(N, REGISTERS, A, B, TRANSPOSED, ...)                                                        \
-    template <int A_TRANSPOSED> DEVICE void product_async(float (&sums)[N / 2], u64 a, u64 b) {           \
+#define WGMMA(N, REGISTERS, A, B, TRANSPOSED, ...)                                                           \
+    template <int A_TRANSPOSED> DEVICE void product_async(float (&sums)[N / 2], u64 a, u64 b) {              \
         asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.f16.f16 {" REGISTERS "}, %" #A ", %" #B \
-                     ", 1, 1, 1, %" #TRANSPOSED ", 0;" : __VA_ARGS__ : "l"(a), "l"(b), "n"(A_TRANSPOSED)); \
+                     ", 1, 1, 1, %" #TRANSPOSED ", 0;"                                                       \
+                     : __VA_ARGS__                                                                           \
+                     : "l"(a), "l"(b), "n"(A_TRANSPOSED));                                                   \
     }
 WGMMA(16, "%0,%1,%2,%3,%4,%5,%6,%7", 8, 9, 10, F4(0), F4(4))
 WGMMA(32, R0, 16, 17, 18, F16(0))

@@ -14,7 +14,6 @@ struct Product {
 
 struct Matvec {
     Product products[MAX_PRODUCTS];
-    Ahead ahead;
     u32 count, tokens;
 };
 
@@ -39,11 +38,7 @@ template <int TOKENS> DEVICE void matvec(const Matvec& p) {
         }
     };
     load_weights(start);
-#ifdef PREFETCH_REST
-    for (u32 k = start + 32 * LOADS + lane % 4 * 64; k < end; k += 256) asm volatile("prefetch.global.L2 [%0];" ::"l"(row + k));
-#endif
     await_inputs();
-    if (threadIdx.x == blockDim.x - 1) read_ahead(p.ahead);
 
     float sums[4] = {};
     for (u32 from = start; from < end;) {
@@ -63,20 +58,19 @@ template <int TOKENS> DEVICE void matvec(const Matvec& p) {
     shared[warp][lane] = make_float4(sums[0], sums[1], sums[2], sums[3]);
     __syncthreads();
     if (warp % slices > 0 || first_row >= target.rows) return;
-    EACH(slice, WARPS) if (slice > 0 && slice < slices) {
-        float4 other = shared[warp + slice][lane];
-        sums[0] += other.x, sums[1] += other.y, sums[2] += other.z, sums[3] += other.w;
-    }
+    EACH(slice, WARPS)
+        if (slice > 0 && slice < slices) {
+            float4 other = shared[warp + slice][lane];
+            sums[0] += other.x, sums[1] += other.y, sums[2] += other.z, sums[3] += other.w;
+        }
     EACH(half, TOKENS / 8) {
         u32 token = lane / 4 + 8 * half;
         u64 at = (u64)token * target.stride + first_row + lane % 4 * 2;
         float x = activate(target.activation, sums[2 * half]), y = activate(target.activation, sums[2 * half + 1]);
-        if (token < p.tokens) target.is_f32 ? store2((float*)target.output + at, x, y) : store2((f16*)target.output + at, x, y);
+        if (token < p.tokens)
+            target.is_f32 ? store2((float*)target.output + at, x, y) : store2((f16*)target.output + at, x, y);
     }
 }
 
-#ifndef MV_BLOCKS
-#define MV_BLOCKS 3
-#endif
-KERNEL __launch_bounds__(32 * WARPS, MV_BLOCKS) matvec_8(const __grid_constant__ Matvec p) { matvec<8>(p); }
-KERNEL __launch_bounds__(32 * WARPS, MV_BLOCKS) matvec_16(const __grid_constant__ Matvec p) { matvec<16>(p); }
+KERNEL __launch_bounds__(32 * WARPS, 3) matvec_8(const __grid_constant__ Matvec p) { matvec<8>(p); }
+KERNEL __launch_bounds__(32 * WARPS, 3) matvec_16(const __grid_constant__ Matvec p) { matvec<16>(p); }

@@ -3,7 +3,6 @@ use skein_model::Result;
 use super::multiply::{self, MAX_PRODUCTS, Target};
 use crate::cuda::Cuda;
 use crate::cuda::driver::{Address, Grid};
-use crate::cuda::read_ahead::Ahead;
 
 const WARPS: usize = 8;
 /// The weights of a row that a warp loads at once.
@@ -25,13 +24,12 @@ struct Product {
 #[derive(Default)]
 struct Matvec {
     products: [Product; MAX_PRODUCTS],
-    ahead: Ahead,
     count: u32,
     tokens: u32,
 }
 
-pub(super) fn launch(cuda: &Cuda, products: &[multiply::Product<'_>], tokens: usize, ahead: Ahead) -> Result<()> {
-    let mut parameter = Matvec { ahead, count: products.len() as u32, tokens: tokens as u32, ..Default::default() };
+pub(super) fn launch(cuda: &Cuda, products: &[multiply::Product<'_>], tokens: usize) -> Result<()> {
+    let mut parameter = Matvec { count: products.len() as u32, tokens: tokens as u32, ..Default::default() };
     let mut blocks = 0;
     for (index, product) in products.iter().enumerate() {
         let k = product.matrix.columns;

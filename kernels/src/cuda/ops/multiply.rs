@@ -5,75 +5,65 @@ use skein_model::engine::{self, Activation};
 
 use super::blas::Blas;
 use super::gemm::{self, TensorMaps};
-use super::{matvec, sparse};
+use super::{Matrix, matvec, sparse};
+use crate::cuda::Cuda;
 use crate::cuda::driver::Address;
 use crate::cuda::scratch::{is_f32, stride};
-use crate::cuda::{Cuda, tune};
 
 pub(super) type Product<'a> = engine::Product<'a, Cuda>;
 
 /// The most products in one launch.
 pub(super) const MAX_PRODUCTS: usize = 7;
 
+/// Among more tokens than this, few rows of a matrix meet only zeros.
+const SPARSE_TOKENS: usize = 4;
+
 /// What the products keep from step to step.
 pub(in crate::cuda) struct Multiplier {
     pub(super) blas: Blas,
     pub(super) maps: TensorMaps,
+    /// The address and bytes of each matrix. A stage loads them in about the order in which it uses them.
+    loaded: Vec<(Address, usize)>,
 }
 
 impl Multiplier {
     pub(in crate::cuda) fn new() -> Result<Self> {
-        Ok(Self { blas: Blas::new()?, maps: TensorMaps::default() })
+        Ok(Self { blas: Blas::new()?, maps: TensorMaps::default(), loaded: Vec::new() })
+    }
+
+    pub(in crate::cuda) fn note_loaded(&mut self, matrix: &Matrix) {
+        self.loaded.push((matrix.address(), 2 * matrix.rows * matrix.columns));
+    }
+
+    pub(super) fn loaded_after(&self, matrix: &Matrix, distance: usize) -> Option<(Address, usize)> {
+        self.loaded.iter().copied().skip_while(|(address, _)| *address != matrix.address()).nth(distance)
     }
 }
 
 pub(in crate::cuda) fn multiply(cuda: &Cuda, products: &[Product<'_>]) -> Result<()> {
     let tokens = cuda.tables.rows(products[0].output.per);
     products.iter().for_each(|product| cuda.scratch.parts(product.output).set(1));
-    products.iter().for_each(|product| cuda.read_ahead.pass(product.matrix.address()));
-    let bytes: usize = products.iter().map(|product| 2 * product.matrix.rows * product.matrix.columns).sum();
-    let short = tokens <= 32 && bytes < 12 << 20;
-    let ahead = cuda.read_ahead.take(
-        (if !short {
-            0
-        } else if products.len() > 1 {
-            tune::get("a1", 0)
-        } else {
-            tune::get("a3", 0)
-        }) << 20,
-    );
-    let most = if !cuda.gpu.is_hopper {
-        16
-    } else if products[0].matrix.columns <= 512 {
-        tune::get("matvecs", 4)
-    } else {
-        tune::get("matvec", 4)
-    };
+    let matvec_tokens = if cuda.gpu.is_hopper { 4 } else { 16 };
     match products {
-        // Among more tokens than this, few rows of the matrix are zero for all.
-        [product] if product.matrix.by_input && tokens <= tune::get("sparse", 4) => {
+        [product] if product.matrix.by_input && tokens <= SPARSE_TOKENS => {
             return sparse::launch(cuda, product, tokens);
         }
         [product] if product.matrix.by_input => {}
-        _ if tokens <= most => return matvec::launch(cuda, products, tokens, ahead),
+        _ if tokens <= matvec_tokens => return matvec::launch(cuda, products, tokens),
         _ => {}
     }
 
-    // cuBLASLt is ahead only on large products, and has neither groups nor activations.
-    let is_large = |product: &Product<'_>| {
-        tokens > 256
-            && tokens * product.matrix.rows * product.matrix.columns
-                >= 1 << tune::get(
-                    if products.len() > 1 { "blasg" } else { "blas" },
-                    if products.len() > 1 { 33 } else { 20 },
-                )
-            && product.matrix.rows.min(product.matrix.columns) > 512
-            && (product.activation == Activation::None || tune::get("blasact", 0) == 1)
+    // cuBLASLt is ahead only on large products. It has no activations, and a group gains more from being one launch
+    // until its products are very large.
+    let suits_library = |Product { matrix, activation, .. }: &Product<'_>| {
+        let is_large = tokens > 256 && matrix.rows.min(matrix.columns) > 512;
+        let stands_alone = products.len() == 1 || tokens * matrix.rows * matrix.columns >= 1 << 33;
+        is_large && stands_alone && *activation == Activation::None
     };
     let (library, own): (Vec<_>, Vec<_>) =
-        products.iter().partition(|product| !cuda.gpu.is_hopper || is_large(product));
+        products.iter().partition(|product| !cuda.gpu.is_hopper || suits_library(product));
     if !own.is_empty() {
-        gemm::launch(cuda, &own, tokens, ahead)?;
+        gemm::launch(cuda, &own, tokens)?;
     }
     library.into_iter().try_for_each(|product| cuda.multiplier.blas.launch(cuda, product, tokens))
 }

@@ -33,8 +33,10 @@ DEVICE Eight add_up(const Residual& p, u32 token, bool keep) {
     Eight sum = load8(p.x + at);
     for (u32 first = 0; first < p.parts; first += 4) {
         Eight parts[4] = {};
-        EACH(part, 4) if (first + part < p.parts) parts[part] = load8(p.delta + (first + part) * p.part_stride + at);
-        EACH(part, 4) EACH(i, 8) sum[i] += parts[part][i];
+        EACH(part, 4)
+            if (first + part < p.parts) parts[part] = load8(p.delta + (first + part) * p.part_stride + at);
+        EACH(part, 4)
+            EACH(i, 8) sum[i] += parts[part][i];
     }
     if (keep && p.sum) store8(p.sum + at, sum);
     return sum;
@@ -67,28 +69,31 @@ DEVICE Eight normalize(const Norm& p, u32 token, bool keep, const Eight& weight,
 }
 
 template <int MIXES> DEVICE void norm_mixed(const Norm& p) {
-    constexpr bool late = LATE & (MIXES == 6 ? 1 : 2);
-    if (!late) let_next_start();
+    // The first norm of a layer holds the next kernel back, whose weights would delay the sparse product before it.
+    constexpr bool holds_back = MIXES == 6;
+    if (!holds_back) let_next_start();
     u32 first = blockIdx.x * p.rows_per_block, end = min(first + p.rows_per_block, p.rows), width = p.residual.width;
     bool active = 8 * threadIdx.x < width;
     u32 channel = active ? 8 * threadIdx.x : 0;
     Eight weight = load8(p.weight + channel), bias = load8(p.bias + channel);
     uint4 mixes[MIXES][2];
-    EACH(m, MIXES) EACH(half, 2) mixes[m][half] = ((const uint4*)(p.mixes[m] + channel))[half];
+    EACH(m, MIXES)
+        EACH(half, 2) mixes[m][half] = ((const uint4*)(p.mixes[m] + channel))[half];
     Token token = p.tokens[first];
     Eight before = {};
     if (active && token.len > 0 && token.offset == 0) before = load8(p.shift.at<float>(token.slot) + channel);
     await_inputs();
-    if (late) let_next_start();
+    if (holds_back) let_next_start();
 
     if (token.offset > 0) before = normalize(p, first - 1, false, weight, bias);
     for (u32 t = first; t < end && token.len > 0;) {
         Eight normal = normalize(p, t, true, weight, bias);
-        if (active) EACH(m, MIXES) {
-            Eight mix = load8((const float*)mixes[m]);
-            EACH(i, 8) mix[i] = normal[i] + (before[i] - normal[i]) * mix[i];
-            store8((f16*)p.outputs[m] + (u64)t * width + channel, mix);
-        }
+        if (active)
+            EACH(m, MIXES) {
+                Eight mix = load8((const float*)mixes[m]);
+                EACH(i, 8) mix[i] = normal[i] + (before[i] - normal[i]) * mix[i];
+                store8((f16*)p.outputs[m] + (u64)t * width + channel, mix);
+            }
         // The block that read a slot's shift also replaces it, so that no other block can be too early.
         if (token.offset == 0) {
             Eight last = token.len == 1 ? normal : normalize(p, t + token.len - 1, false, weight, bias);

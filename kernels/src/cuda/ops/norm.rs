@@ -1,10 +1,10 @@
 use skein_model::Result;
 use skein_model::engine::{self, Buffer, NormKind, NormOutput, Per};
 
+use crate::cuda::Cuda;
 use crate::cuda::driver::{Address, Grid};
 use crate::cuda::scratch::is_f32;
 use crate::cuda::slots::Strided;
-use crate::cuda::{Cuda, tune};
 
 const MAX_MIXES: usize = 6;
 
@@ -57,9 +57,9 @@ pub(in crate::cuda) fn norm(cuda: &Cuda, norm: &engine::Norm<'_, Cuda>) -> Resul
                 (parameter.mixes[index], parameter.outputs[index]) = (mix.address(), cuda.scratch.address(*output));
             }
             // As few blocks as fill the card: each reads all the weights, and one token more than it writes.
+            // Registers limit the threads that a multiprocessor holds.
             let rows = cuda.tables.tokens.len;
-            let resident =
-                if mixes.len() == 1 { tune::get("norm1", 768) } else { tune::get("norm6", 512) } / threads(norm.x);
+            let resident = if mixes.len() == 1 { 768 } else { 512 } / threads(norm.x);
             let rows_per_block = rows.div_ceil(cuda.gpu.multiprocessors * resident.max(1));
             (parameter.shift, parameter.rows, parameter.rows_per_block) =
                 (cuda.slots.field(shift), rows as u32, rows_per_block as u32);

@@ -4,22 +4,28 @@
 // that counts. A block has 64 columns, so a row's share is one 128-byte line. Each warp lists the non-zero inputs of
 // its 256, and then reads four rows at a time.
 
-#ifndef SP_LOADS
-#define SP_LOADS 10
-#endif
-#ifndef SP_BLOCKS
-#define SP_BLOCKS 4
-#endif
-constexpr int WARPS = 8, SPAN = 256, LOADS = SP_LOADS;
+constexpr int WARPS = 8, SPAN = 256, LOADS = 12;
 
 struct Sparse {
     const f16 *matrix, *input;
     float* parts;
-    Ahead ahead;
-    u32 k, columns;
+    const char* upcoming;  // Weights of the next layer.
+    u32 upcoming_bytes, k, columns;
 };
 
-KERNEL __launch_bounds__(32 * WARPS, SP_BLOCKS) sparse(Sparse p) {
+// Memory would idle through the end of this kernel and the norm after it, so each block has its share of these weights
+// brought into L2. Doing the same in the other short kernels slows them by as much as it gains.
+DEVICE void read_ahead(const Sparse& p) {
+#if HOPPER
+    constexpr u32 PIECE = 8192;
+    u32 block = blockIdx.y * gridDim.x + blockIdx.x, blocks = gridDim.x * gridDim.y;
+    for (u32 at = block * PIECE; at + PIECE <= p.upcoming_bytes; at += blocks * PIECE) {
+        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(p.upcoming + at), "n"(PIECE) : "memory");
+    }
+#endif
+}
+
+KERNEL __launch_bounds__(32 * WARPS, 2) sparse(Sparse p) {
     let_next_start();
     __shared__ u32 lists[WARPS][SPAN];  // The offset of a row in the high half, and its input in the low.
     __shared__ float totals[WARPS][64];
@@ -30,7 +36,8 @@ KERNEL __launch_bounds__(32 * WARPS, SP_BLOCKS) sparse(Sparse p) {
 
     Eight sums = {};
     for (u32 first = (part * WARPS + warp) * SPAN; first < p.k; first += gridDim.y * WARPS * SPAN) {
-        uint4 loaded = first + 8 * lane < p.k ? *(const uint4*)(p.input + (u64)token * p.k + first + 8 * lane) : uint4{};
+        uint4 loaded =
+            first + 8 * lane < p.k ? *(const uint4*)(p.input + (u64)token * p.k + first + 8 * lane) : uint4{};
         u32 pairs[4] = {loaded.x, loaded.y, loaded.z, loaded.w}, count = 0;
         __syncwarp();
         EACH(i, 8) {
@@ -43,18 +50,20 @@ KERNEL __launch_bounds__(32 * WARPS, SP_BLOCKS) sparse(Sparse p) {
 
         for (u32 next = lane / 8; next < count; next += 4 * LOADS) {
             uint4 weights[LOADS];
-            EACH(i, LOADS) if (next + 4 * i < count) {
-                weights[i] = stream8(p.matrix + (u64)(first + (list[next + 4 * i] >> 16)) * p.columns + column);
-            }
-            EACH(i, LOADS) if (next + 4 * i < count) {
-                float input = unpack(list[next + 4 * i]).x;
-                Eight row = unpack(weights[i]);
-                EACH(c, 8) sums[c] += input * row[c];
-            }
+            EACH(i, LOADS)
+                if (next + 4 * i < count) {
+                    weights[i] = stream8(p.matrix + (u64)(first + (list[next + 4 * i] >> 16)) * p.columns + column);
+                }
+            EACH(i, LOADS)
+                if (next + 4 * i < count) {
+                    float input = unpack(list[next + 4 * i]).x;
+                    Eight row = unpack(weights[i]);
+                    EACH(c, 8) sums[c] += input * row[c];
+                }
         }
     }
 
-    if (threadIdx.x == blockDim.x - 1) read_ahead(p.ahead);
+    if (threadIdx.x == blockDim.x - 1 && token == 0) read_ahead(p);
     EACH(c, 8) {
         sums[c] += __shfl_xor_sync(WHOLE_WARP, sums[c], 8);
         sums[c] += __shfl_xor_sync(WHOLE_WARP, sums[c], 16);

@@ -11,7 +11,6 @@ struct Wkv7 {
     const float *v0, *w0, *a0, *k_k, *k_a, *r_k, *norm_weight, *norm_bias;
     f16* output;
     u32* turns;  // For each piece of a long row and each head, whether the piece before has stored its state.
-    Ahead ahead;
     u64 width;
 };
 

@@ -2,9 +2,8 @@ use skein_model::Result;
 use skein_model::engine::{self, Plan};
 
 use crate::cuda::driver::{Address, Grid, Memory, Stream};
-use crate::cuda::read_ahead::Ahead;
 use crate::cuda::slots::Strided;
-use crate::cuda::{Cuda, Gpu, tune};
+use crate::cuda::{Cuda, Gpu};
 
 // These mirror wkv7_prefill.cu.
 const CHUNK_TOKENS: usize = 16;
@@ -26,7 +25,7 @@ impl Recurrence {
 
     /// As many chunks as a block's shared memory holds.
     pub(in crate::cuda) fn piece_tokens(gpu: &Gpu) -> usize {
-        CHUNK_TOKENS * (gpu.shared_bytes / CHUNK_BYTES).min(tune::get("helpers", MAX_HELPERS))
+        CHUNK_TOKENS * (gpu.shared_bytes / CHUNK_BYTES).min(MAX_HELPERS)
     }
 }
 
@@ -42,7 +41,6 @@ struct Wkv7 {
     vectors: [Address; 7],
     output: Address,
     turns: Address,
-    ahead: Ahead,
     width: u64,
 }
 
@@ -59,7 +57,6 @@ pub(in crate::cuda) fn wkv7(cuda: &Cuda, wkv: &engine::Wkv7<'_, Cuda>) -> Result
         vectors: [wkv.w0, wkv.a0, wkv.k_k, wkv.k_a, wkv.r_k, wkv.norm_weight, wkv.norm_bias].map(Memory::address),
         output: scratch.address(wkv.output),
         turns: cuda.recurrence.turns.address(),
-        ahead: cuda.read_ahead.take(if tables.tokens.len <= 8 { tune::get("a2", 0) << 20 } else { 0 }),
         width: wkv.r.width as u64,
     };
     let heads = wkv.r.width / wkv.head_size;

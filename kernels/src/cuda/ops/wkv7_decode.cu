@@ -5,14 +5,8 @@
 
 #include "wkv7.cuh"
 
-#ifdef NO_CS
-#define __ldcs(p) (*(p))
-#define __stcs(p, v) (*(p) = (v))
-#endif
 template <typename State> DEVICE void wkv7_decode(const Wkv7& p) {
-#if !(LATE & 4)
     let_next_start();
-#endif
     __shared__ __align__(16) float decay[HEAD], kappa[HEAD], removal[HEAD], key[HEAD], r[HEAD], value[HEAD], y[HEAD];
     Row row = p.rows[blockIdx.y];
     if (row.len == 0) return;
@@ -20,42 +14,13 @@ template <typename State> DEVICE void wkv7_decode(const Wkv7& p) {
     State* state = p.state.at<State>(row.slot) + head * HEAD * HEAD + 8 * threadIdx.x;
     constexpr int WORDS = sizeof(State) / 2;
     uint4 stored[4][WORDS];
-    EACH(i, 4) EACH(word, WORDS) stored[i][word] = __ldcs((const uint4*)(state + 16 * HEAD * i) + word);
-
-    auto advance = [&] {
-        __syncthreads();
-        float removed[4] = {};
-        Eight kappas = load8(kappa + first_key);
-        EACH(i, 4) {
-            Eight s = load8((const State*)stored[i]);
-            EACH(c, 8) removed[i] += s[c] * kappas[c];
-            removed[i] = lane_sum<8>(removed[i]);
-        }
-        Eight decays = load8(decay + first_key), removals = load8(removal + first_key);
-        Eight keys = load8(key + first_key), rs = load8(r + first_key);
-        EACH(i, 4) {
-            Eight s = load8((const State*)stored[i]);
-            float added = value[first_row + 16 * i], read = 0.f;
-            EACH(c, 8) {
-                s[c] = s[c] * decays[c] - removed[i] * removals[c] + added * keys[c];
-                read += s[c] * rs[c];
-            }
-            store8((State*)stored[i], s);
-            EACH(word, WORDS) __stcs((uint4*)(state + 16 * HEAD * i) + word, stored[i][word]);
-            read = lane_sum<8>(read);
-            if (first_key == 0) y[first_row + 16 * i] = read;
-        }
-        __syncthreads();
-    };
+    EACH(i, 4)
+        EACH(word, WORDS) stored[i][word] = __ldcs((const uint4*)(state + 16 * HEAD * i) + word);
 
     // The first warp also does the work before and after.
     bool leads = threadIdx.x < 32;
     Channels channels(p, head, leads);
     await_inputs();
-#if LATE & 4
-    let_next_start();
-#endif
-    if (threadIdx.x == blockDim.x - 1) read_ahead(p.ahead);
     u32 g;
     float bonus;
     if (leads) {
@@ -67,12 +32,35 @@ template <typename State> DEVICE void wkv7_decode(const Wkv7& p) {
         store2(r + pair, terms.r), store2(value + pair, terms.value);
         bonus = terms.bonus;
     }
-    advance();
-    if (leads) channels.store(row.first, channels.output(load2(y + pair), load2(value + pair), bonus, g), load2(value + pair));
+
+    __syncthreads();
+    float removed[4] = {};
+    Eight kappas = load8(kappa + first_key);
+    EACH(i, 4) {
+        Eight s = load8((const State*)stored[i]);
+        EACH(c, 8) removed[i] += s[c] * kappas[c];
+        removed[i] = lane_sum<8>(removed[i]);
+    }
+    Eight decays = load8(decay + first_key), removals = load8(removal + first_key);
+    Eight keys = load8(key + first_key), rs = load8(r + first_key);
+    EACH(i, 4) {
+        Eight s = load8((const State*)stored[i]);
+        float added = value[first_row + 16 * i], read = 0.f;
+        EACH(c, 8) {
+            s[c] = s[c] * decays[c] - removed[i] * removals[c] + added * keys[c];
+            read += s[c] * rs[c];
+        }
+        store8((State*)stored[i], s);
+        EACH(word, WORDS) __stcs((uint4*)(state + 16 * HEAD * i) + word, stored[i][word]);
+        read = lane_sum<8>(read);
+        if (first_key == 0) y[first_row + 16 * i] = read;
+    }
+    __syncthreads();
+
+    if (!leads) return;
+    float2 values = load2(value + pair);
+    channels.store(row.first, channels.output(load2(y + pair), values, bonus, g), values);
 }
 
-#ifndef WKV_BLOCKS
-#define WKV_BLOCKS 6
-#endif
-KERNEL __launch_bounds__(128, WKV_BLOCKS) wkv7_decode_f16(const __grid_constant__ Wkv7 p) { wkv7_decode<f16>(p); }
+KERNEL __launch_bounds__(128, 6) wkv7_decode_f16(const __grid_constant__ Wkv7 p) { wkv7_decode<f16>(p); }
 KERNEL __launch_bounds__(128, 5) wkv7_decode_f32(const __grid_constant__ Wkv7 p) { wkv7_decode<float>(p); }

@@ -3,7 +3,8 @@
 // Let G be a chunk's running sum of log-decays, and m half its total. Scaled from that middle, nothing grows or shrinks
 // by more than e^4.9, so f16 operands are safe:
 //
-//   A[t] = -κ[t] e^(G[t-1] - m)    R[t] = r[t] e^(G[t] - m)    B[t] = removal[t] e^(m - G[t])    K[t] = key[t] e^(m - G[t])
+//   A[t] = -κ[t] e^(G[t-1] - m)       R[t] = r[t] e^(G[t] - m)
+//   B[t] = removal[t] e^(m - G[t])    K[t] = key[t] e^(m - G[t])
 //
 // With S' = S e^m, and products of tokens kept only where the left one is later (or, for R, no earlier):
 //
@@ -33,7 +34,9 @@ struct Tile {
     float at[8];
     __device__ static u32 row(int i) { return threadIdx.x % 32 / 4 + i / 2 % 2 * 8; }
     __device__ static u32 column(int i) { return threadIdx.x % 4 * 2 + i % 2 + i / 4 * 8; }
-    __device__ uint4 operand() const { return {pack(at[0], at[1]), pack(at[2], at[3]), pack(at[4], at[5]), pack(at[6], at[7])}; }
+    __device__ uint4 operand() const {
+        return {pack(at[0], at[1]), pack(at[2], at[3]), pack(at[4], at[5]), pack(at[6], at[7])};
+    }
     // this += x yᵀ
     __device__ void add(uint4 x, uint4 y) { mma(at, x, y.x, y.z), mma(at + 4, x, y.y, y.w); }
 };
@@ -42,7 +45,8 @@ template <int STRIDE> DEVICE uint4 operand(const f16 (&matrix)[CHUNK][STRIDE], u
     uint4 x;
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
-                 : "r"(shared_address(&matrix[threadIdx.x % 16][column + threadIdx.x % 32 / 16 * 8])) : "memory");
+                 : "r"(shared_address(&matrix[threadIdx.x % 16][column + threadIdx.x % 32 / 16 * 8]))
+                 : "memory");
     return x;
 }
 
@@ -50,7 +54,8 @@ DEVICE uint4 transposed(const f16 (&matrix)[CHUNK][WIDE], u32 column) {
     uint4 x;
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %2, %1, %3}, [%4];"
                  : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
-                 : "r"(shared_address(&matrix[threadIdx.x % 16][column + threadIdx.x % 32 / 16 * 8])) : "memory");
+                 : "r"(shared_address(&matrix[threadIdx.x % 16][column + threadIdx.x % 32 / 16 * 8]))
+                 : "memory");
     return x;
 }
 
@@ -70,7 +75,8 @@ DEVICE void scale_inputs(Chunk& chunk, const Channels& channels, u32 first, u32 
 #pragma unroll 1
     for (u32 batch = 0; batch < CHUNK; batch += BATCH) {
         Loaded loaded[BATCH] = {};
-        EACH(i, BATCH) if (batch + i < count) loaded[i] = channels.load(first + batch + i);
+        EACH(i, BATCH)
+            if (batch + i < count) loaded[i] = channels.load(first + batch + i);
         EACH(i, BATCH) {
             u32 t = batch + i;
             Terms terms = channels.terms(loaded[i]);
@@ -97,7 +103,9 @@ DEVICE void relate_tokens(Chunk& chunk) {
     }
     EACH(half, 4) {
         u32 i = 2 * half, t = Tile::row(i), s = Tile::column(i);
-        auto before = [&](const Tile& tile, u32 end) { return make_float2(s < end ? tile.at[i] : 0.f, s + 1 < end ? tile.at[i + 1] : 0.f); };
+        auto before = [&](const Tile& tile, u32 end) {
+            return make_float2(s < end ? tile.at[i] : 0.f, s + 1 < end ? tile.at[i + 1] : 0.f);
+        };
         store2(&chunk.scratch[t][s], before(ab, t));
         store2(&chunk.ak[t][s], before(ak, t));
         store2(&chunk.rb[t][s], before(rb, t + 1));
@@ -128,7 +136,9 @@ DEVICE void finish(const Chunk& chunk, const Channels& channels, const u32 (&g)[
 DEVICE void scan(Chunk& chunk, Tile (&state)[HEAD / 16], u32 first_value) {
     Tile read = {}, removed = {}, y = {};
     float2 decay[HEAD / 16][2];
-    auto decay_halfway = [&](int j) { EACH(i, 8) state[j].at[i] *= i % 2 ? decay[j][i / 4].y : decay[j][i / 4].x; };
+    auto decay_halfway = [&](int j) {
+        EACH(i, 8) state[j].at[i] *= i % 2 ? decay[j][i / 4].y : decay[j][i / 4].x;
+    };
     uint4 values = transposed(chunk.v, first_value);
     read.add(values, operand(chunk.ak));
     y.add(values, operand(chunk.rk));
@@ -169,16 +179,18 @@ template <typename State> DEVICE void scan_piece(const Wkv7& p, Row piece, Chunk
     State* stored = p.state.at<State>(piece.slot) + (head * HEAD + 16 * warp) * HEAD;
     auto place = [&](int j, int i) { return stored + Tile::row(i) * HEAD + 16 * j + Tile::column(i); };
     Tile state[HEAD / 16];
-    EACH(j, HEAD / 16) EACH(half, 4) {
-        float2 pair = load2(place(j, 2 * half));
-        state[j].at[2 * half] = pair.x, state[j].at[2 * half + 1] = pair.y;
-    }
+    EACH(j, HEAD / 16)
+        EACH(half, 4) {
+            float2 pair = load2(place(j, 2 * half));
+            state[j].at[2 * half] = pair.x, state[j].at[2 * half + 1] = pair.y;
+        }
     for (u32 chunk = 0; chunk * CHUNK < piece.len; ++chunk) {
         hand_over(chunk);
         scan(chunks[chunk], state, 16 * warp);
         hand_over(chunk);
     }
-    EACH(j, HEAD / 16) EACH(half, 4) store2(place(j, 2 * half), state[j].at[2 * half], state[j].at[2 * half + 1]);
+    EACH(j, HEAD / 16)
+        EACH(half, 4) store2(place(j, 2 * half), state[j].at[2 * half], state[j].at[2 * half + 1]);
 
     if (piece.continues) {
         meet(SCAN_BARRIER, SCAN_THREADS);
