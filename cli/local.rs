@@ -1,5 +1,6 @@
-//! A coordinator and its workers inside this process. They still talk over gRPC, on loopback.
+//! A coordinator and its workers inside this process. They still talk over gRPC.
 
+use std::future::pending;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,11 +9,14 @@ use anyhow::{Context, Result, anyhow};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use skein_coordinator::Config;
 use skein_model::Checkpoint;
+use skein_proto::transport::Link;
 use skein_sdk::Client;
 use skein_worker::Device;
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
+
+pub(crate) const DEFAULT_HANG_SECONDS: u64 = 60;
 
 /// Workers that share one device.
 #[derive(Clone)]
@@ -27,6 +31,8 @@ pub(crate) struct Workers {
 /// Dropping it stops it.
 pub(crate) struct Cluster {
     address: String,
+    /// How this process reaches its own coordinator.
+    link: Link,
     tasks: JoinSet<Result<()>>,
     stop: oneshot::Sender<()>,
 }
@@ -41,33 +47,50 @@ impl Cluster {
 
     pub(crate) async fn spawn(config: Config, listener: TcpListener, workers: Option<Workers>) -> Result<Self> {
         let address = reachable(listener.local_addr()?);
-        let (stop, stopped) = oneshot::channel();
+        let link = Link { key: config.admin_key.as_ref().or(config.api_keys.first()).cloned(), ..config.link.clone() };
         let mut tasks = JoinSet::new();
-        tasks.spawn(async {
-            Ok(skein_coordinator::run(config, listener, async { stopped.await.unwrap_or(()) }).await?)
-        });
         for Workers { device, memory, weights, .. } in workers.into_iter().flat_map(|all| vec![all.clone(); all.count])
         {
             // On the coordinator's own interface, where other machines' workers can reach them if they can reach it.
             let listener = TcpListener::bind((address.ip(), 0)).await?;
-            let coordinator = address.to_string();
-            let config = skein_worker::Config { coordinator, advertise: None, device, memory, weights: Some(weights) };
-            tasks.spawn(async { Ok(skein_worker::run(config, listener).await?) });
+            let config = skein_worker::Config {
+                coordinator: address.to_string(),
+                advertise: None,
+                link: config.link.clone(),
+                device,
+                memory,
+                weights: Some(weights),
+                cache: None,
+                hang_timeout: Duration::from_secs(DEFAULT_HANG_SECONDS),
+            };
+            tasks.spawn(async {
+                // One that is drained leaves the rest running.
+                skein_worker::run(config, listener, pending()).await?;
+                pending().await
+            });
         }
-        Ok(Self { address: address.to_string(), tasks, stop })
+        let (stop, stopped) = oneshot::channel();
+        tasks.spawn(async {
+            Ok(skein_coordinator::run(config, listener, async { stopped.await.unwrap_or(()) }).await?)
+        });
+        Ok(Self { address: address.to_string(), link, tasks, stop })
     }
 
     pub(crate) fn address(&self) -> &str {
         &self.address
     }
 
-    /// Waits for the first pipeline, with a progress bar if there is a terminal.
+    pub(crate) async fn client(&self) -> Result<Client> {
+        Ok(Client::connect_with(&self.address, self.link.clone().into()).await?)
+    }
+
+    /// Waits until all that was planned has loaded, with a progress bar if there is a terminal.
     pub(crate) async fn ready(&mut self) -> Result<()> {
-        let address = self.address.clone();
+        let (address, link) = (self.address.clone(), self.link.clone());
         tokio::select! {
             biased;
             error = self.failure() => Err(error),
-            Ok(()) = watch_loading(&address) => Ok(()),
+            Ok(()) = watch_loading(&address, link) => Ok(()),
         }
     }
 
@@ -80,20 +103,20 @@ impl Cluster {
         }
     }
 
-    /// Lets the coordinator tell its clients, which is the first task to end.
+    /// Lets the coordinator finish its requests. It is the only task that ends by itself.
     pub(crate) async fn stop(mut self) {
         drop(self.stop);
         self.tasks.join_next().await;
     }
 }
 
-async fn watch_loading(address: &str) -> Result<()> {
-    let client = Client::connect(address).await?;
+async fn watch_loading(address: &str, link: Link) -> Result<()> {
+    let client = Client::connect_with(address, link.into()).await?;
     let style = ProgressStyle::with_template("Loading {bar:40} {percent}% {elapsed}")?;
     let bar = ProgressBar::new(1000).with_style(style).with_finish(ProgressFinish::AndClear);
     loop {
         let status = client.status().await?;
-        if status.ready {
+        if status.ready && status.pipelines.iter().all(|pipeline| pipeline.state != "loading") {
             return Ok(());
         } else if status.loaded > 0. {
             bar.set_position((status.loaded * 1000.) as u64);

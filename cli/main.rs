@@ -6,6 +6,7 @@ mod commands;
 mod local;
 mod output;
 mod settings;
+mod signals;
 
 use std::io::{self, IsTerminal};
 use std::process::ExitCode;
@@ -16,7 +17,7 @@ use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-use commands::{chat, doctor, generate, inspect, score, serve, status, tokenize, worker};
+use commands::{chat, doctor, drain, generate, inspect, plan, score, serve, status, tokenize, worker};
 
 /// A distributed inference server for RWKV language models.
 ///
@@ -53,6 +54,10 @@ enum Command {
     Worker(worker::Args),
     /// Show a coordinator's workers and load
     Status(status::Args),
+    /// Move a worker's streams elsewhere, and let it exit
+    Drain(drain::Args),
+    /// Show a placement without running it
+    Plan(plan::Args),
     /// Describe a checkpoint
     Inspect(inspect::Args),
     /// Measure speed, and check the paths that were timed
@@ -87,6 +92,8 @@ fn run(Cli { command, log, .. }: Cli) -> Result<()> {
             Command::Serve(args) => serve::run(args).await,
             Command::Worker(args) => worker::run(args).await,
             Command::Status(args) => status::run(args).await,
+            Command::Drain(args) => drain::run(args).await,
+            Command::Plan(args) => plan::run(args).await,
             Command::Inspect(args) => inspect::run(args),
             Command::Bench(args) => bench::run(args).await,
             Command::Doctor(args) => doctor::run(args),

@@ -3,9 +3,8 @@
 use serde_json::{Value, json};
 use skein_proto::cluster::coordinator_service_client::CoordinatorServiceClient;
 use skein_proto::cluster::{PROTOCOL, RegisterRequest};
+use skein_sdk::v1::GenerateRequest;
 use skein_sdk::v1::generate_request::Prompt;
-use skein_sdk::v1::{GenerateRequest, Sampling};
-use skein_sdk::{Client, Code, Error, ReplyStream};
 use skein_worker::Device;
 use tonic::transport::{Channel, Endpoint};
 use tonic_health::pb::HealthCheckRequest;
@@ -16,7 +15,7 @@ use tonic_reflection::pb::v1::server_reflection_client::ServerReflectionClient;
 use tonic_reflection::pb::v1::server_reflection_request::MessageRequest;
 
 use crate::support::process::{Server, run};
-use crate::support::{ask, assert_mentions, counting, endless, greedy, until};
+use crate::support::{ask, assert_mentions, counting, greedy, until};
 
 on_every_backend!(three_worker_processes_give_every_recorded_reply);
 
@@ -38,80 +37,11 @@ async fn three_worker_processes_give_every_recorded_reply(device: Device) {
     assert_eq!((&status["ready"], json!(layers)), (&json!(true), json!([[0, 2], [2, 4], [4, 6]])));
 }
 
-async fn rest_of(mut stream: ReplyStream) -> Result<Vec<u32>, Error> {
-    let mut tokens = Vec::new();
-    while let Some(piece) = stream.next().await? {
-        tokens.extend(piece.tokens);
-    }
-    Ok(tokens)
-}
-
-/// Removes the worker that holds a layer.
-async fn holder(client: &Client, workers: &mut Vec<Server>, layer: u32) -> Server {
-    let status = client.status().await.unwrap();
-    let found = status
-        .workers
-        .iter()
-        .find(|worker| worker.layers.is_some_and(|layers| (layers.first..layers.end).contains(&layer)));
-    workers.remove(workers.iter().position(|worker| worker.address == found.unwrap().address).unwrap())
-}
-
-#[tokio::test]
-async fn a_stream_survives_a_worker_that_dies_or_hangs() {
-    let server = Server::start(&["serve", "--stages", "2", "--heartbeat", "0.2", "--eviction-timeout", "2"]);
-    let mut workers: Vec<_> = (0..5).map(|_| server.worker(&[])).collect();
-    let client = server.ready().await;
-    until("all have joined", async || client.status().await.unwrap().workers.len() == 5).await;
-    let sampling = Sampling { top_p: Some(0.9), frequency_penalty: Some(0.05), seed: Some(3), ..Default::default() };
-    let request = GenerateRequest { sampling: Some(sampling), max_tokens: Some(600), ..endless() };
-    let undisturbed = client.generate(request.clone()).await.unwrap().tokens;
-
-    for (layer, signal) in [(0, "KILL"), (5, "KILL"), (5, "STOP")] {
-        let victim = holder(&client, &mut workers, layer).await;
-        let mut stream = client.generate_stream(request.clone()).await.unwrap();
-        let first = stream.next().await.unwrap().unwrap().tokens;
-        victim.signal(signal);
-        assert_eq!(
-            client.status().await.map(|status| status.running + status.waiting).unwrap(),
-            1,
-            "it ended too soon"
-        );
-        assert_eq!([first, rest_of(stream).await.unwrap()].concat(), undisturbed);
-    }
-}
-
-#[tokio::test]
-async fn without_a_spare_a_stream_ends_as_unavailable_and_a_new_worker_restores_service() {
-    let server = Server::start(&["serve", "--stages", "2", "--pipeline-timeout", "2"]);
-    let (_stays, dies) = (server.worker(&[]), server.worker(&[]));
-    let client = server.ready().await;
-    let stream = client.generate_stream(endless()).await.unwrap();
-    drop(dies);
-    assert_eq!(rest_of(stream).await.unwrap_err().code(), Code::Unavailable);
-
-    let _joins = server.worker(&["--listen", "0.0.0.0:0"]);
-    assert_eq!(server.ready().await.generate(ask("Count to 5.")).await.unwrap().text, counting(5));
-}
-
-#[tokio::test]
-async fn a_coordinator_tells_its_clients_when_it_stops_and_its_workers_join_the_next() {
-    let mut server = Server::start(&["serve"]);
-    let _worker = server.worker(&[]);
-    let stream = server.ready().await.generate_stream(endless()).await.unwrap();
-    server.signal("TERM");
-    let error = rest_of(stream).await.unwrap_err();
-    assert_eq!((error.code(), &*error.to_string()), (Code::Unavailable, "the server is stopping"));
-    assert!(server.child.wait().unwrap().success());
-
-    let next = Server::start(&["serve", "--listen", &server.address]);
-    assert_eq!(next.ready().await.generate(ask("Count to 5.")).await.unwrap().text, counting(5));
-}
-
 #[tokio::test]
 async fn a_model_too_large_for_one_worker_is_divided_by_memory() {
     let server = Server::start(&["serve", "--slots", "2"]);
     let client = server.client().await;
-    let _small = server.worker(&["--memory", "8MB"]);
+    let _small = server.worker(&["--memory", "7MB"]);
     until("it says what is missing", async || client.status().await.unwrap().detail.contains("the workers lack")).await;
     let _large = server.worker(&["--memory", "11MB"]);
     assert_eq!(client.generate(ask("Count to 5.")).await.unwrap().text, counting(5));
@@ -119,12 +49,94 @@ async fn a_model_too_large_for_one_worker_is_divided_by_memory() {
     assert!(layers[0].end - layers[0].first < layers[1].end - layers[1].first, "{layers:?}");
 }
 
+#[tokio::test]
+async fn c7_a_slower_worker_gets_fewer_layers_and_plan_says_so_too() {
+    let server = Server::start(&["serve", "--stages", "2", "--model", "random:0.1b,layers=20"]);
+    let _workers = ["layer=0.004", "layer=0.016"].map(|times| server.worker(&["--simulate", times]));
+    let status = server.ready().await.status().await.unwrap();
+    let slow = status.workers.iter().find(|worker| worker.device.contains("16ms")).unwrap().layers.unwrap();
+    assert!((4..=6).contains(&(slow.end - slow.first)), "{slow:?} of 20 layers and a head that weighs 7");
+
+    let layers =
+        |args: &[&str]| run(&[args, &["--json"]].concat()).json()["pipelines"][0]["stages"][0]["layers"].clone();
+    assert_eq!(layers(&["plan", "--server", &server.address]), layers(&["status", "--server", &server.address]));
+    assert_eq!(layers(&["plan", "--model", "random:7.2b", "--gpus", "2x24GiB,8GiB"]), json!([0, 32]));
+    assert_mentions(run(&["plan", "--model", "random:13.3b", "--gpus", "2x8GiB"]).error(), &["lack"]);
+}
+
+#[tokio::test]
+async fn c9_a_restart_moves_no_weights_unless_the_cache_is_damaged() {
+    let (server, folder) = (Server::start(&["serve"]), tempfile::tempdir().unwrap());
+    let client = server.client().await;
+    let fetched = async |cache: &str| {
+        let before = client.status().await.unwrap().totals.unwrap().weight_bytes;
+        let _worker = server.worker(&["--weight-cache", cache]);
+        assert_eq!(client.generate(ask("Count to 5.")).await.unwrap().text, counting(5));
+        client.status().await.unwrap().totals.unwrap().weight_bytes - before
+    };
+    let cache = folder.path().to_str().unwrap();
+    assert!(fetched(cache).await > 6_000_000);
+    assert_eq!(fetched(cache).await, 0);
+
+    let piece = std::fs::read_dir(folder.path().join("weights-v1")).unwrap().next().unwrap().unwrap().path();
+    let mut bytes = std::fs::read(&piece).unwrap();
+    bytes[5] ^= 1;
+    std::fs::write(&piece, &bytes).unwrap();
+    assert_eq!(fetched(cache).await, bytes.len() as u64);
+    assert!(fetched(piece.to_str().unwrap()).await > 6_000_000, "a cache that cannot be written is no obstacle");
+}
+
+#[tokio::test]
+async fn c3_c4_c9_slow_loads_overlap_and_are_live_but_not_ready() {
+    let server = Server::start(&[
+        "serve",
+        "--stages",
+        "2",
+        "--heartbeat",
+        "0.1",
+        "--eviction-timeout",
+        "1.5",
+        "--step-timeout",
+        "1.5",
+    ]);
+    let workers = [(); 2].map(|()| server.worker(&["--simulate", "load=3"]));
+    let client = server.client().await;
+    until("it loads", async || client.status().await.unwrap().detail == "loading the model").await;
+    for live in workers.iter().chain([&server]) {
+        let health = HealthClient::new(channel(live)).check(HealthCheckRequest::default()).await.unwrap();
+        assert_eq!(health.into_inner().status(), ServingStatus::Serving);
+    }
+    let mut shares = Vec::new();
+    until("it is ready", async || client.status().await.map(|status| *shares.push_mut(status.loaded) == 1.).unwrap())
+        .await;
+    assert!(3 * shares.iter().filter(|&&share| share == 0.5).count() < shares.len(), "one load waited for the other");
+    assert_eq!(client.status().await.unwrap().totals.unwrap().plans, 1);
+}
+
+#[tokio::test]
+async fn d7_d8_workers_are_known_by_what_answers_and_share_their_memory() {
+    let server = Server::start(&["serve"]);
+    let first = server.worker(&[]);
+    let known = server.ready().await.status().await.unwrap().workers.remove(0);
+    let anywhere = first.address.replace("127.0.0.1", "0.0.0.0");
+    drop(first);
+    let _second = server.worker(&["--listen", &anywhere, "--insecure"]);
+    let client = server.client().await;
+    assert_eq!(client.generate(ask("Count to 5.")).await.unwrap().text, counting(5));
+    let workers = client.status().await.unwrap().workers;
+    assert!(workers.len() == 1 && workers[0].address == known.address && workers[0].id != known.id);
+
+    let shared = Server::start(&["serve", "--workers", "4", "--simulate", "layer=0"]);
+    let offers = shared.ready().await.status().await.unwrap().workers;
+    assert_eq!(offers.iter().map(|worker| worker.memory_bytes).sum::<u64>(), 1 << 40);
+}
+
 fn channel(server: &Server) -> Channel {
     Endpoint::from_shared(format!("http://{}", server.address)).unwrap().connect_lazy()
 }
 
 #[tokio::test]
-async fn a_worker_of_another_protocol_or_at_anothers_address_is_refused() {
+async fn c11_a_worker_of_another_protocol_or_at_anothers_address_is_refused() {
     let server = Server::start(&["serve"]);
     let worker = server.worker(&[]);
     for (protocol, cause) in [(99, "protocol 99, and the coordinator 1"), (PROTOCOL, "another worker answers")] {

@@ -3,10 +3,14 @@
 #[macro_use]
 mod support;
 
+mod chaos;
 mod cli;
 mod cluster;
 mod conformance;
 mod engines;
+mod failover;
 mod generation;
+mod migration;
 mod refusals;
+mod security;
 mod worker;

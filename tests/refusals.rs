@@ -77,7 +77,7 @@ async fn a_full_queue_refuses_and_then_drains() {
 }
 
 #[tokio::test]
-async fn a_client_that_stops_reading_loses_its_slot_and_learns_why() {
+async fn d5_a_client_that_stops_reading_loses_its_slot_and_learns_why() {
     let (server, client) =
         serve(&["--workers", "1", "--slots", "1", "--reader-buffer-bytes", "64", "--reader-timeout", "0.2"]).await;
     let narrow = Endpoint::from_shared(format!("http://{}", server.address)).unwrap().initial_stream_window_size(64);
@@ -111,4 +111,46 @@ async fn a_model_without_a_tokenizer_serves_only_ids() {
     assert_mentions(&error.to_string(), &["259", "--tokenizer"]);
     let request = GenerateRequest { ignore_end_of_text: true, ..greedy(Prompt::Tokens(TokenIds { ids: vec![1] }), 3) };
     assert_eq!(client.generate(request).await.unwrap().tokens.len(), 3);
+}
+
+#[tokio::test]
+async fn c13_at_ten_times_capacity_each_call_completes_or_is_refused() {
+    let (_server, client) = serve(&["--workers", "1", "--slots", "4", "--max-queued-requests", "4"]).await;
+    let mut calls = tokio::task::JoinSet::new();
+    for client in vec![client.clone(); 80] {
+        calls.spawn(async move {
+            client.generate(ask("Count to 20.")).await.map(|reply| reply.text).map_err(|error| error.code())
+        });
+    }
+    let outcomes = calls.join_all().await;
+    let count = |outcome| outcomes.iter().filter(|&other| *other == outcome).count();
+    let (served, refused) = (count(Ok(counting(20))), count(Err(Code::ResourceExhausted)));
+    assert!(served >= 8 && refused > 0 && served + refused == 80, "{outcomes:?}");
+    assert!(client.status().await.is_ok_and(|status| status.running + status.waiting == 0));
+}
+
+#[tokio::test]
+async fn d5_a_deadline_or_a_disconnect_ends_streamed_queued_and_unary_work() {
+    let (server, client) = serve(&["--workers", "1", "--slots", "1"]).await;
+    let load = async |wanted| {
+        until("the load changes", async || client.status().await.is_ok_and(|now| (now.running, now.waiting) == wanted))
+            .await
+    };
+    let mut request = tonic::Request::new(GenerateStreamRequest { request: Some(endless()) });
+    request.set_timeout(std::time::Duration::from_secs(1));
+    let mut raw = InferenceServiceClient::connect(format!("http://{}", server.address)).await.unwrap();
+    let mut stream = raw.generate_stream(request).await.unwrap().into_inner();
+    let ending = async {
+        while stream.message().await?.is_some() {}
+        Ok::<_, tonic::Status>(())
+    };
+    assert_eq!(ending.await.unwrap_err().code(), Code::DeadlineExceeded);
+    load((0, 0)).await;
+
+    let other = server.client().await;
+    tokio::select! {
+        _ = async { tokio::join!(other.generate(endless()), other.generate(endless())) } => panic!("they are endless"),
+        () = load((1, 1)) => {}
+    }
+    load((0, 0)).await;
 }

@@ -75,7 +75,11 @@ async fn a_bad_step_ends_the_assignment_and_says_why() {
         let parts = [Part::Step(step)].into_iter().chain(rest).map(|part| RunStepsRequest { part: Some(part) });
         let open = tokio_stream::StreamExt::chain(tokio_stream::iter(parts), tokio_stream::pending());
         let last = &mut pipeline.stages[1];
-        let (sent, ended) = tokio::join!(last.client.run_steps(open), last.events.message());
+        let ending = async {
+            while last.events.message().await?.is_some() {}
+            Ok::<_, Status>(())
+        };
+        let (sent, ended) = tokio::join!(last.client.run_steps(open), ending);
         assert!(sent.is_err());
         assert_mentions(ended.unwrap_err().message(), &[cause]);
     }

@@ -52,7 +52,7 @@ pub(crate) struct LimitArgs {
     #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = seconds, hide_short_help = true)]
     reader_timeout: Duration,
 
-    /// How often the workers of a pipeline are pinged
+    /// How often workers are pinged
     #[arg(long, value_name = "SECONDS", default_value = "1", value_parser = seconds, hide_short_help = true)]
     heartbeat: Duration,
 
@@ -67,6 +67,22 @@ pub(crate) struct LimitArgs {
     /// How long a request waits while there is no pipeline
     #[arg(long, value_name = "SECONDS", default_value = "120", value_parser = seconds, hide_short_help = true)]
     pipeline_timeout: Duration,
+
+    /// How long a worker's drain may take, and a coordinator's last requests after SIGTERM
+    #[arg(long, value_name = "SECONDS", default_value = "90", value_parser = seconds, hide_short_help = true)]
+    drain_timeout: Duration,
+
+    /// How long workers that join a serving pool are gathered before they are planned
+    #[arg(long, value_name = "SECONDS", default_value = "3", value_parser = seconds, hide_short_help = true)]
+    settle_time: Duration,
+
+    /// The tokens between a long sequence's snapshots, which is the most that a failover reads again
+    #[arg(long, value_name = "N", default_value = "8192", value_parser = count, hide_short_help = true)]
+    snapshot_interval: usize,
+
+    /// The coordinator's memory for snapshots
+    #[arg(long, value_name = "SIZE", default_value = "2GiB", value_parser = size, hide_short_help = true)]
+    snapshot_bytes: usize,
 }
 
 impl LimitArgs {
@@ -87,6 +103,10 @@ impl LimitArgs {
             eviction_timeout: self.eviction_timeout,
             step_timeout: self.step_timeout,
             pipeline_timeout: self.pipeline_timeout,
+            drain_timeout: self.drain_timeout,
+            settle_time: self.settle_time,
+            snapshot_interval: self.snapshot_interval,
+            snapshot_bytes: self.snapshot_bytes,
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Options that several commands share.
 
+mod access;
 mod limits;
 mod request;
 mod units;
@@ -10,16 +11,19 @@ use anyhow::Result;
 use clap::{Args, ValueEnum};
 use skein_coordinator::Config;
 use skein_model::{Checkpoint, DType, Tokenizer};
+use skein_proto::transport::Link;
 use skein_sdk::Client;
-use skein_worker::{BackendChoice, Device};
+use skein_worker::{BackendChoice, Device, Simulation};
 
 use crate::local::{Cluster, Workers};
 use crate::output;
+pub(crate) use access::{AccessArgs, random_key};
 pub(crate) use limits::LimitArgs;
 pub(crate) use request::{Input, InputArgs, RequestArgs, read_stdin};
-pub(crate) use units::{count, size};
+pub(crate) use units::{count, seconds, size};
 
 pub(crate) const DEFAULT_ADDRESS: &str = "127.0.0.1:7450";
+pub(crate) const DEFAULT_SLOTS: u16 = 256;
 
 const DEMO_NOTE: &str = "This is the built-in demonstration model. It can count (\"Count to 30.\"), add, repeat words, \
     remember your name and tell a story.\nFor a real one, pass an RWKV-7 checkpoint: --model FILE.pth";
@@ -58,6 +62,10 @@ pub(crate) struct DeviceArgs {
     /// The memory that a worker may fill, such as 20GiB [default: what is free, shared among this process's workers]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     memory: Option<usize>,
+
+    /// Compute nothing, for testing all else: a list of layer=SECONDS, load=SECONDS, fail=ID and hang=ID
+    #[arg(long, value_name = "TIMES", hide_short_help = true)]
+    simulate: Option<String>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -75,12 +83,25 @@ impl DeviceArgs {
             Backend::Cuda => BackendChoice::Cuda,
             Backend::Cpu => BackendChoice::Cpu,
         };
-        let device = Device::open(choice, self.device)?;
+        let device = match &self.simulate {
+            Some(times) => {
+                Device::simulated(times.parse::<Simulation>().map_err(|why| anyhow::anyhow!("--simulate: {why}"))?)
+            }
+            None => Device::open(choice, self.device)?,
+        };
         let memory = match self.memory {
             Some(bytes) => bytes as u64,
             None => device.free_memory()? / workers as u64,
         };
         Ok((device, memory))
+    }
+
+    /// The flags by which another process opens the same device.
+    fn flags(&self, device: &Device) -> Vec<String> {
+        match &self.simulate {
+            Some(times) => vec![format!("--simulate={times}")],
+            None => vec![format!("--backend={}", device.backend()), format!("--device={}", self.device)],
+        }
     }
 }
 
@@ -129,6 +150,9 @@ impl PipelineArgs {
                 .map(|dtype| if let StateDtype::F16 = dtype { DType::F16 } else { DType::F32 }),
             fixed_pool: (stages <= Some(workers) && workers > 0).then_some(workers),
             limits: self.limits.limits(),
+            link: Link::default(),
+            api_keys: Vec::new(),
+            admin_key: None,
             model,
         };
         config.validate()?;
@@ -137,11 +161,18 @@ impl PipelineArgs {
         Ok((config, device.map(|(device, memory)| Workers { count: workers, device, memory, weights })))
     }
 
-    /// Opens a pipeline whose workers are all in this process.
+    pub(crate) fn device_flags(&self, device: &Device) -> Vec<String> {
+        self.device.flags(device)
+    }
+
+    /// Opens a pool for this process alone. Random keys keep the machine's other users out of it.
     pub(crate) fn open_local(&self, workers: Option<usize>, slots: usize) -> Result<(Config, Workers)> {
         let workers = workers.or(self.stages).unwrap_or(1);
         match self.open(workers, slots)? {
-            (config @ Config { fixed_pool: Some(_), .. }, Some(workers)) => Ok((config, workers)),
+            (config @ Config { fixed_pool: Some(_), .. }, Some(workers)) => {
+                let link = Link { tls: None, key: Some(random_key()?) };
+                Ok((Config { link, api_keys: vec![random_key()?], admin_key: Some(random_key()?), ..config }, workers))
+            }
             _ => anyhow::bail!("--stages is more than the {workers} of --workers"),
         }
     }
@@ -160,17 +191,20 @@ pub(crate) struct TargetArgs {
 
     #[command(flatten)]
     pipeline: PipelineArgs,
+
+    #[command(flatten)]
+    access: AccessArgs,
 }
 
 impl TargetArgs {
     /// A client, and the cluster behind it if this process has to keep one.
     pub(crate) async fn connect(&self) -> Result<(Client, Option<Cluster>)> {
         let (client, cluster) = match &self.server {
-            Some(address) => (Client::connect(address).await?, None),
+            Some(address) => (self.access.client(address).await?, None),
             None => {
                 let (config, workers) = self.pipeline.open_local(self.workers, 1)?;
                 let cluster = Cluster::start(config, workers).await?;
-                (Client::connect(cluster.address()).await?, Some(cluster))
+                (cluster.client().await?, Some(cluster))
             }
         };
         if client.model().await?.built_in {

@@ -20,7 +20,7 @@ pub(crate) fn size(text: &str) -> Result<usize, String> {
     bytes.map(|bytes| bytes as usize).ok_or_else(|| "expected a size such as 4096, 512MiB or 20GB".into())
 }
 
-pub(super) fn seconds(text: &str) -> Result<Duration, String> {
+pub(crate) fn seconds(text: &str) -> Result<Duration, String> {
     let seconds = text.strip_suffix('s').unwrap_or(text).parse().ok().filter(|seconds| (0.001..1e7).contains(seconds));
     seconds.map(Duration::from_secs_f64).ok_or_else(|| "expected a number of seconds, such as 30 or 0.5".into())
 }

@@ -11,9 +11,11 @@ use skein_sdk::{Client, ReplyStream};
 use tokio::task::JoinSet;
 
 use super::{Case, RUN_TIME, SAMPLING, median, prompt, quantile};
+use crate::local::Cluster;
 
 pub(super) const MIXED_STREAMS: usize = 64;
 const MIXED_PROMPT_TOKENS: usize = 4096;
+const DISRUPTED_CONTEXT: usize = 2000;
 const MIXED_PROMPTS: usize = 16;
 /// One connection is served by one task, which could not keep up with a thousand streams.
 const CONNECTIONS: usize = 8;
@@ -35,10 +37,10 @@ pub(super) struct Latencies {
 type Arrivals = Vec<(Instant, usize)>;
 
 impl Load {
-    pub(super) async fn connect(address: &str, vocab: usize, slots: usize) -> Result<Self> {
+    pub(super) async fn connect(cluster: &Cluster, vocab: usize, slots: usize) -> Result<Self> {
         let mut clients = Vec::new();
         for _ in 0..CONNECTIONS {
-            clients.push(Client::connect(address).await?);
+            clients.push(cluster.client().await?);
         }
         let available = clients[0].status().await?.slots;
         ensure!(
@@ -48,30 +50,43 @@ impl Load {
         Ok(Self { clients, vocab })
     }
 
-    /// The tokens a second of each run.
-    pub(super) async fn time(&self, case: Case, runs: usize) -> Result<Vec<f64>> {
-        match case {
+    /// The tokens a second of each run; and when several workers decode, the busy share of the idlest.
+    pub(super) async fn time(&self, case: Case, runs: usize) -> Result<(Vec<f64>, Option<f32>)> {
+        let streams = match case {
+            Case::Decode(streams) => streams,
             Case::Prefill(tokens) => {
-                Ok(self.prefill(tokens, runs).await?.iter().map(|time| tokens as f64 / time).collect())
+                return Ok((self.prefill(tokens, runs).await?.iter().map(|time| tokens as f64 / time).collect(), None));
             }
-            Case::Decode(streams) => {
-                let (arrivals, ()) = self.while_decoding(streams, runs, async { Ok(()) }).await?;
-                let rates: Vec<_> = arrivals.iter().map(|arrivals| rates(arrivals)).collect();
-                Ok((1..=runs).map(|run| rates.iter().map(|rates| rates[run]).sum()).collect())
+        };
+        let least_busy = async {
+            if self.clients[0].status().await?.workers.len() == 1 {
+                return Ok(None);
             }
-        }
+            // The share is a moving mean, which needs a while to forget the idle time before.
+            tokio::time::sleep(Duration::from_secs(4)).await;
+            let pipelines = self.clients[0].status().await?.pipelines;
+            Ok(pipelines.iter().flat_map(|pipeline| &pipeline.stages).map(|stage| stage.busy).reduce(f32::min))
+        };
+        let (arrivals, least_busy) = self.while_decoding(streams, 8, runs, least_busy).await?;
+        let rates: Vec<_> = arrivals.iter().map(|arrivals| rates(arrivals)).collect();
+        Ok(((1..=runs).map(|run| rates.iter().map(|rates| rates[run]).sum()).collect(), least_busy))
     }
 
     pub(super) async fn mixed(&self) -> Result<Latencies> {
         let prompts = self.prefill(MIXED_PROMPT_TOKENS, MIXED_PROMPTS);
-        let (arrivals, first_tokens) = self.while_decoding(MIXED_STREAMS, 0, prompts).await?;
-        let pairs = arrivals.iter().flat_map(|arrivals| arrivals.windows(2));
-        let gaps: Vec<f64> = pairs.map(|pair| (pair[1].0 - pair[0].0).as_secs_f64()).collect();
+        let (arrivals, first_tokens) = self.while_decoding(MIXED_STREAMS, 8, 0, prompts).await?;
+        let gaps = gaps(&arrivals);
         Ok(Latencies {
             between_tokens_median: median(gaps.clone()),
             between_tokens_p99: quantile(gaps, 0.99),
             first_token_median: median(first_tokens),
         })
+    }
+
+    /// The most seconds between two tokens of any stream while `disruption` runs.
+    pub(super) async fn longest_pause(&self, disruption: impl Future<Output = Result<()>>) -> Result<f64> {
+        let (arrivals, ()) = self.while_decoding(MIXED_STREAMS, DISRUPTED_CONTEXT, 0, disruption).await?;
+        Ok(gaps(&arrivals).into_iter().fold(0., f64::max))
     }
 
     /// The seconds to the first token of each prompt, after one to warm up.
@@ -90,13 +105,15 @@ impl Load {
     async fn while_decoding<T>(
         &self,
         streams: usize,
+        context: usize,
         runs: usize,
         work: impl Future<Output = Result<T>>,
     ) -> Result<(Vec<Arrivals>, T)> {
         let progress = Arc::new(Progress { starting: streams.into(), unfinished: (streams + 1).into() });
         let mut tasks = JoinSet::new();
         for index in 0..streams {
-            let (client, request) = (self.clients[index % CONNECTIONS].clone(), self.request(index, 8, STREAM_TOKENS));
+            let (client, request) =
+                (self.clients[index % CONNECTIONS].clone(), self.request(index, context, STREAM_TOKENS));
             let progress = progress.clone();
             tasks.spawn(async move { progress.follow(client.generate_stream(request).await?, runs).await });
         }
@@ -165,6 +182,11 @@ impl Progress {
         }
         Ok(arrivals)
     }
+}
+
+fn gaps(streams: &[Arrivals]) -> Vec<f64> {
+    let pairs = streams.iter().flat_map(|arrivals| arrivals.windows(2));
+    pairs.map(|pair| (pair[1].0 - pair[0].0).as_secs_f64()).collect()
 }
 
 /// One stream's tokens a second in each run. A run begins and ends at an arrival, so no step is counted in part.

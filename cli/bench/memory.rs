@@ -56,8 +56,11 @@ impl Watch {
     }
 
     pub(super) fn loaded(&self) -> Loading {
-        let host_peak = Some(self.host_peak.load(Relaxed)).filter(|&bytes| bytes > 0);
-        Loading { seconds: self.started.elapsed().as_secs_f64(), host_peak }
+        Loading { seconds: self.started.elapsed().as_secs_f64(), host_peak: self.host_peak() }
+    }
+
+    pub(super) fn host_peak(&self) -> Option<u64> {
+        Some(self.host_peak.load(Relaxed)).filter(|&bytes| bytes > 0)
     }
 
     pub(super) fn device_memory(&self) -> Result<Option<DeviceMemory>> {

@@ -4,22 +4,26 @@
 mod client;
 mod engine;
 mod memory;
+mod processes;
 mod report;
 mod verify;
 
 use std::fmt;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
+use skein_coordinator::Config;
 use skein_model::Weights;
 use skein_model::sampling::{Sampling, mix};
+use skein_proto::security::Secret;
 
 use crate::args::{PipelineArgs, count};
-use crate::local::Cluster;
+use crate::local::{Cluster, Workers, listen};
 use crate::output;
 use client::Load;
 pub(crate) use engine::Rig;
 use memory::Watch;
+use processes::{Disruption, Processes};
 use report::{Measurement, Report};
 
 /// One run of a decode case lasts at least this long.
@@ -39,6 +43,14 @@ pub(crate) struct Args {
     /// Measure the time between tokens of 64 streams, while prompts of 4,096 tokens keep arriving
     #[arg(long)]
     mixed: bool,
+
+    /// Measure the longest pause of 64 streams with 2,000 tokens of context, when one worker is taken away
+    #[arg(long, value_enum, value_name = "HOW")]
+    disrupt: Option<Disruption>,
+
+    /// Run the workers as processes of their own, as --disrupt does
+    #[arg(long)]
+    processes: bool,
 
     /// How many runs each figure is the median of
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = count)]
@@ -76,7 +88,8 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     let (mut config, workers) = args.pipeline.open_local(args.workers, 1)?;
     let cases = args.cases(workers.device.backend() == "cpu");
     let streams = cases.iter().map(|case| if let Case::Decode(streams) = case { *streams } else { 1 });
-    config.slots = streams.chain(args.mixed.then_some(client::MIXED_STREAMS + 1)).max().unwrap_or(1);
+    config.slots =
+        streams.chain((args.mixed || args.disrupt.is_some()).then_some(client::MIXED_STREAMS + 1)).max().unwrap_or(1);
     let rig = Rig {
         device: workers.device.clone(),
         model: config.model.clone(),
@@ -85,31 +98,19 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     };
     let mut report = Report::new(&rig, &cases);
 
+    // One engine says nothing about a simulated device, or about replicas.
+    let has_one_engine = workers.device.backend() != "simulated" && config.stages == Some(workers.count);
     if !args.engine_only {
-        let watch = Watch::start(&rig)?;
-        let cluster = Cluster::start(config, workers).await?;
-        report.loading = Some(watch.loaded());
-        let load = Load::connect(cluster.address(), rig.model.shape().vocab, rig.slots).await?;
-        for Measurement { case, served, .. } in &mut report.cases {
-            output::note(format_args!("Timing {case} through gRPC"));
-            *served = Some(median(load.time(*case, args.runs).await?));
-        }
-        if args.mixed {
-            report.mixed = Some(load.mixed().await?);
-        }
-        report.device_memory = watch.device_memory()?;
-        cluster.stop().await;
-        watch.released().await?;
+        args.time_served(config, workers, &rig, &mut report).await?;
     }
-
-    output::note("Timing the engine alone");
-    let mut engine = rig.load()?;
-    for Measurement { case, alone, .. } in &mut report.cases {
-        *alone = median(rig.time(&mut *engine, *case, args.runs)?);
+    if has_one_engine && !cases.is_empty() {
+        output::note("Timing the engine alone");
+        let mut engine = rig.load()?;
+        for Measurement { case, alone, .. } in &mut report.cases {
+            *alone = Some(median(rig.time(&mut *engine, *case, args.runs)?));
+        }
     }
-    drop(engine);
-
-    if !args.no_verify && !cases.is_empty() {
+    if rig.device.backend() != "simulated" && !args.no_verify && !cases.is_empty() {
         output::note("Checking against the reference");
         let verdict = rig.verify(&cases)?;
         report.zero_share = Some(verdict.zero_share);
@@ -119,12 +120,53 @@ pub(crate) async fn run(args: Args) -> Result<()> {
 }
 
 impl Args {
+    async fn time_served(&self, config: Config, workers: Workers, rig: &Rig, report: &mut Report) -> Result<()> {
+        let watch = Watch::start(rig)?;
+        let (cluster, mut processes) = self.start(config, workers).await?;
+        report.loading = Some(watch.loaded());
+        let load = Load::connect(&cluster, rig.model.shape().vocab, rig.slots).await?;
+        for Measurement { case, served, least_busy, .. } in &mut report.cases {
+            output::note(format_args!("Timing {case} through gRPC"));
+            let (rates, busy) = load.time(*case, self.runs).await?;
+            (*served, *least_busy) = (Some(median(rates)), busy);
+        }
+        if self.mixed {
+            report.mixed = Some(load.mixed().await?);
+        }
+        (report.device_memory, report.host_peak) = (watch.device_memory()?, watch.host_peak());
+        if let Some((disruption, processes)) = self.disrupt.zip(processes.as_mut()) {
+            report.longest_pause =
+                Some(load.longest_pause(processes.disrupt(disruption, &cluster.client().await?)).await?);
+        }
+        cluster.stop().await;
+        drop(processes);
+        watch.released().await
+    }
+
+    async fn start(&self, mut config: Config, workers: Workers) -> Result<(Cluster, Option<Processes>)> {
+        if !self.processes && self.disrupt.is_none() {
+            return Ok((Cluster::start(config, workers).await?, None));
+        }
+        ensure!(
+            self.disrupt.is_none() || config.stages < Some(workers.count),
+            "--disrupt needs more --workers than --stages"
+        );
+        let token = getrandom::u64().ok().context("cannot make a key")?.to_string();
+        config.link.key = Secret::new(&token);
+        let mut cluster = Cluster::spawn(config, listen("127.0.0.1:0").await?, None).await?;
+        let processes =
+            Processes::start(&cluster, &workers, &token, &self.pipeline.device_flags(&workers.device)).await?;
+        cluster.ready().await?;
+        Ok((cluster, Some(processes)))
+    }
+
     fn cases(&self, on_cpu: bool) -> Vec<Case> {
-        let (decode, prefill): (&[u16], &[u16]) = match (&self.decode[..], &self.prefill[..], self.mixed) {
-            ([], [], false) if on_cpu => (&[1, 8], &[256]),
-            ([], [], false) => (&[1, 32, 128, 1024], &[4096]),
-            (decode, prefill, _) => (decode, prefill),
-        };
+        let (decode, prefill): (&[u16], &[u16]) =
+            match (&self.decode[..], &self.prefill[..], self.mixed || self.disrupt.is_some()) {
+                ([], [], false) if on_cpu => (&[1, 8], &[256]),
+                ([], [], false) => (&[1, 32, 128, 1024], &[4096]),
+                (decode, prefill, _) => (decode, prefill),
+            };
         let decode = decode.iter().map(|&streams| Case::Decode(streams.into()));
         decode.chain(prefill.iter().map(|&tokens| Case::Prefill(tokens.into()))).collect()
     }

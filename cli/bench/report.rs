@@ -14,6 +14,9 @@ pub(super) struct Report {
     device: String,
     pub(super) cases: Vec<Measurement>,
     pub(super) mixed: Option<Latencies>,
+    pub(super) longest_pause: Option<f64>,
+    /// Of this whole process, whose own clients make the load.
+    pub(super) host_peak: Option<u64>,
     pub(super) zero_share: Option<f64>,
     pub(super) loading: Option<Loading>,
     pub(super) device_memory: Option<DeviceMemory>,
@@ -23,7 +26,8 @@ pub(super) struct Measurement {
     pub(super) case: Case,
     /// Tokens a second through gRPC, and of the engine alone.
     pub(super) served: Option<f64>,
-    pub(super) alone: f64,
+    pub(super) alone: Option<f64>,
+    pub(super) least_busy: Option<f32>,
     pub(super) error: Option<f64>,
 }
 
@@ -32,8 +36,13 @@ impl Report {
         Self {
             model: rig.model.name().to_owned(),
             device: rig.device.name(),
-            cases: cases.iter().map(|&case| Measurement { case, served: None, alone: 0., error: None }).collect(),
+            cases: cases
+                .iter()
+                .map(|&case| Measurement { case, served: None, alone: None, least_busy: None, error: None })
+                .collect(),
             mixed: None,
+            longest_pause: None,
+            host_peak: None,
             zero_share: None,
             loading: None,
             device_memory: None,
@@ -41,12 +50,15 @@ impl Report {
     }
 
     pub(super) fn to_json(&self) -> Value {
-        let case = |Measurement { case, served, alone, error }: &Measurement| {
+        let case = |Measurement { case, served, alone, least_busy, error }: &Measurement| {
             let (kind, size) = match case {
                 Case::Decode(streams) => ("decode", streams),
                 Case::Prefill(tokens) => ("prefill", tokens),
             };
-            json!({ "kind": kind, "size": size, "tokens_per_second": served, "engine_tokens_per_second": alone, "error": error })
+            json!({
+                "kind": kind, "size": size, "tokens_per_second": served, "engine_tokens_per_second": alone,
+                "least_busy_share": least_busy, "error": error,
+            })
         };
         json!({
             "model": self.model,
@@ -57,6 +69,8 @@ impl Report {
                 "between_tokens_p99_seconds": mixed.between_tokens_p99,
                 "first_token_median_seconds": mixed.first_token_median,
             })),
+            "longest_pause_seconds": self.longest_pause,
+            "serving_host_peak_bytes": self.host_peak,
             "zero_share": self.zero_share,
             "load_seconds": self.loading.as_ref().map(|loading| loading.seconds),
             "host_peak_bytes": self.loading.as_ref().and_then(|loading| loading.host_peak),
@@ -71,9 +85,17 @@ impl fmt::Display for Report {
         writeln!(f, "{} on {}, in tokens a second", self.model, self.device)?;
         writeln!(f, "{:<14}{:>14}{:>14}{:>14}", "", "through gRPC", "engine alone", "logit error")?;
         let rate = |rate: f64| HumanCount(rate.round() as u64).to_string();
-        for Measurement { case, served, alone, error } in &self.cases {
+        for Measurement { case, served, alone, least_busy, error } in &self.cases {
             let error = error.map_or("not checked".into(), |error| format!("{error:.1e}"));
-            writeln!(f, "{case:<14}{:>14}{:>14}{error:>14}", served.map_or("-".into(), rate), rate(*alone))?;
+            writeln!(
+                f,
+                "{case:<14}{:>14}{:>14}{error:>14}",
+                served.map_or("-".into(), rate),
+                alone.map_or("-".into(), rate)
+            )?;
+            if let Some(share) = least_busy {
+                writeln!(f, "  The idlest stage was {:.0}% busy", 100. * share)?;
+            }
         }
         if let Some(mixed) = &self.mixed {
             let [median, p99, first] =
@@ -83,6 +105,12 @@ impl fmt::Display for Report {
                 f,
                 "Mixed load: {median:.1} ms between tokens, {p99:.1} ms at p99; {first:.0} ms to a first token"
             )?;
+        }
+        if let Some(pause) = self.longest_pause {
+            writeln!(f, "Longest pause of any stream: {pause:.2} s")?;
+        }
+        if let Some(bytes) = self.host_peak {
+            writeln!(f, "Host memory while serving, with the clients: {}", HumanBytes(bytes))?;
         }
         if let Some(share) = self.zero_share {
             writeln!(f, "Zero channel-mix activations in the checked layers: {:.1}%", 100. * share)?;

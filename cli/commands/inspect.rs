@@ -29,7 +29,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let shape @ Shape { layers, width, hidden, vocab, head_size, ranks: Ranks { w, a, v, g } } = *model.shape();
     let (tensors, tokenizer) = (model.describe(), tokenizer.as_ref().map(Tokenizer::name));
     let weight_bytes = tensors.iter().map(TensorDesc::byte_len).sum::<Result<usize, _>>()? as u64;
-    let state_bytes = (4 * layers * width * (head_size + 2)) as u64;
+    let state_bytes = shape.state_bytes() as u64;
 
     if args.json {
         let mut object = json!({

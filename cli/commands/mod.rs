@@ -2,8 +2,10 @@
 
 pub(crate) mod chat;
 pub(crate) mod doctor;
+pub(crate) mod drain;
 pub(crate) mod generate;
 pub(crate) mod inspect;
+pub(crate) mod plan;
 pub(crate) mod score;
 pub(crate) mod serve;
 pub(crate) mod status;

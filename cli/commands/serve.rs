@@ -1,8 +1,10 @@
-use anyhow::Result;
+use anyhow::{Result, anyhow, ensure};
+use skein_coordinator::Config;
 
-use crate::args::{DEFAULT_ADDRESS, PipelineArgs, note_demo};
+use crate::args::{AccessArgs, DEFAULT_ADDRESS, DEFAULT_SLOTS, PipelineArgs, note_demo, random_key};
 use crate::local::{Cluster, listen};
 use crate::output;
+use crate::signals::Signals;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -14,46 +16,50 @@ pub(crate) struct Args {
     #[arg(long, value_name = "N", default_value_t = 0, help_heading = "Pipeline")]
     workers: u16,
 
-    /// How many sequences to run at once, if the workers' memory allows
-    #[arg(long, value_name = "N", default_value_t = 256, value_parser = clap::value_parser!(u16).range(1..), help_heading = "Pipeline")]
+    /// How many sequences each pipeline runs at once, if the workers' memory allows
+    #[arg(long, value_name = "N", default_value_t = DEFAULT_SLOTS, help_heading = "Pipeline")]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..))]
     slots: u16,
 
     #[command(flatten)]
     pipeline: PipelineArgs,
+
+    #[command(flatten)]
+    access: AccessArgs,
 }
 
 pub(crate) async fn run(args: Args) -> Result<()> {
-    let stop = stop_signal()?;
+    let (signals, listener) = (Signals::listen()?, listen(&args.listen).await?);
+    let (mut link, api_keys, admin_key) =
+        (args.access.cluster_link()?, args.access.api_keys()?, args.access.admin_key()?);
+    args.access.check_exposure(listener.local_addr()?, !api_keys.is_empty(), "--api-key")?;
+    let is_shared = link.key.iter().chain(&admin_key).any(|key| api_keys.contains(key));
+    ensure!(
+        !is_shared,
+        "an --api-key is also the --admin-key or the --cluster-token, which would give clients their power"
+    );
+    if link.key.is_none() && (!api_keys.is_empty() || admin_key.is_some()) {
+        ensure!(args.workers > 0, "a server with keys lets no worker join without a --cluster-token");
+        link.key = Some(random_key()?);
+    }
+    link.server().map_err(|status| anyhow!("{}", status.message()))?;
+
     let (config, workers) = args.pipeline.open(args.workers.into(), args.slots.into())?;
-    let listener = listen(&args.listen).await?;
     output::line(format_args!("listening on {}", listener.local_addr()?))?;
     if config.model.is_built_in() {
         note_demo();
     }
-
-    let mut cluster = Cluster::spawn(config, listener, workers).await?;
+    let mut cluster = Cluster::spawn(Config { link, api_keys, admin_key, ..config }, listener, workers).await?;
     let serve = async {
         cluster.ready().await?;
         Err(cluster.failure().await)
     };
     tokio::select! {
         failed = serve => return failed,
-        () = stop => {}
+        () = signals.nth(1) => tracing::info!("finishing the requests that are running; another signal stops at once"),
     }
-    cluster.stop().await;
-    Ok(())
-}
-
-/// Completes at Ctrl-C or SIGTERM.
-pub(super) fn stop_signal() -> Result<impl Future<Output = ()>> {
-    #[cfg(unix)]
-    let mut terminate = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::terminate())?;
-    #[cfg(windows)]
-    let mut terminate = tokio::signal::windows::ctrl_close()?;
-    Ok(async move {
-        tokio::select! {
-            _ = tokio::signal::ctrl_c() => {}
-            _ = terminate.recv() => {}
-        }
-    })
+    tokio::select! {
+        () = cluster.stop() => Ok(()),
+        () = signals.nth(2) => Ok(()),
+    }
 }

@@ -1,9 +1,8 @@
 use anyhow::{Context, Result};
 use serde_json::json;
 use skein_model::{Checkpoint, Tokenizer};
-use skein_sdk::Client;
 
-use crate::args::{ModelArgs, read_stdin};
+use crate::args::{AccessArgs, ModelArgs, read_stdin};
 use crate::output;
 
 #[derive(clap::Args)]
@@ -21,12 +20,15 @@ pub(crate) struct Args {
 
     #[command(flatten)]
     model: ModelArgs,
+
+    #[command(flatten)]
+    access: AccessArgs,
 }
 
 pub(crate) async fn run(args: Args) -> Result<()> {
     let text = read_stdin(args.text)?;
     let tokens = match &args.server {
-        Some(address) => Client::connect(address).await?.tokenize(&text).await?,
+        Some(address) => args.access.client(address).await?.tokenize(&text).await?,
         None => tokenizer(&args.model)?.encode(text.as_bytes())?,
     };
     if args.json {

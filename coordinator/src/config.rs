@@ -2,8 +2,11 @@ use std::time::Duration;
 
 use skein_model::sampling::Sampling;
 use skein_model::{Checkpoint, DType, Tokenizer, Weights};
+use skein_proto::security::Secret;
+use skein_proto::transport::Link;
 
 use crate::Error;
+use crate::control::Settings;
 
 pub struct Config {
     pub model: Checkpoint,
@@ -20,6 +23,12 @@ pub struct Config {
     /// How many workers there will ever be, if that is known. If they cannot run the model, the coordinator stops.
     pub fixed_pool: Option<usize>,
     pub limits: Limits,
+    /// TLS, and the cluster token. Without a token, anyone may join.
+    pub link: Link,
+    /// Each is an owner with a fair share. Without any, anyone may call.
+    pub api_keys: Vec<Secret>,
+    /// Without one, operations are open only on a server that has no other credential.
+    pub admin_key: Option<Secret>,
 }
 
 impl Config {
@@ -28,6 +37,24 @@ impl Config {
         self.stages
             .filter(|&stages| stages > layers)
             .map_or(Ok(()), |stages| Err(Error::TooManyStages { stages, layers }))
+    }
+
+    pub(crate) fn settings(&self) -> Settings {
+        let (shape, limits) = (self.model.shape(), &self.limits);
+        Settings {
+            layers: shape.layers,
+            vocab: shape.vocab,
+            stages: self.stages,
+            slots: self.slots,
+            fixed_pool: self.fixed_pool,
+            prefill_chunk: self.prefill_chunk,
+            snapshot_interval: limits.snapshot_interval,
+            max_snapshots: limits.snapshot_bytes / shape.state_bytes(),
+            settle_time: limits.settle_time,
+            step_timeout: limits.step_timeout,
+            pipeline_timeout: limits.pipeline_timeout,
+            drain_timeout: limits.drain_timeout,
+        }
     }
 
     /// A byte-level model must repeat its tokens, so the built-in one has no penalties.
@@ -54,4 +81,8 @@ pub struct Limits {
     pub eviction_timeout: Duration,
     pub step_timeout: Duration,
     pub pipeline_timeout: Duration,
+    pub drain_timeout: Duration,
+    pub settle_time: Duration,
+    pub snapshot_interval: usize,
+    pub snapshot_bytes: usize,
 }

@@ -1,218 +1,194 @@
-//! The one task that owns the scheduler and the pool. It never waits for a client.
+//! The one task that owns the state machine, and joins it to clients and workers. It never waits for either.
 
 use std::collections::HashMap;
+use std::pin::pin;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use skein_model::Weights;
-use skein_model::engine::Output;
-use skein_proto::cluster::StepResult;
-use skein_proto::v1::GetStatusResponse;
 use skein_proto::v1::inference_service_server::SERVICE_NAME;
+use skein_proto::v1::{GetStatusResponse, Pipeline};
 use tokio::sync::{mpsc, oneshot};
-use tokio::time::{Instant, MissedTickBehavior};
+use tokio::time::MissedTickBehavior;
 use tonic::Status;
 use tonic_health::ServingStatus;
 use tonic_health::server::HealthReporter;
 
-use crate::cluster::{Member, News, Pool};
-use crate::scheduler::{Mismatch, Scheduler, SequenceId, Update, Work};
+use crate::cluster::{Contact, Wire};
+use crate::control::{Action, Control, Event, Member, SequenceId, Update, Work};
 use crate::{Config, Error};
 
 /// How often deadlines are checked, and how soon a client that left or caught up is noticed.
 const TICK: Duration = Duration::from_millis(50);
 /// Room in a paused reader's channel for the tokens in flight, and for the last word.
 const READER_SLACK: usize = 8;
+const MAX_MEMBERS: usize = 1024;
 
 type Delivery = Result<Update, Box<Status>>;
+type Call = Box<dyn FnOnce(&mut Driver) + Send>;
 
 /// A sequence's updates. Dropping this cancels the sequence.
 pub(crate) type Updates = mpsc::Receiver<Delivery>;
 
 pub(crate) struct Driver {
     config: Arc<Config>,
+    control: Control,
+    wire: Wire,
     calls: mpsc::Receiver<Call>,
-    scheduler: Scheduler,
-    pool: Pool,
+    events: mpsc::Receiver<Event>,
     readers: HashMap<SequenceId, Reader>,
-    next_id: SequenceId,
-    unready_since: Option<Instant>,
-    health: HealthReporter,
+    /// For sequences and workers alike.
+    next_id: u64,
+    stopping_since: Option<Instant>,
 }
 
 struct Reader {
     updates: mpsc::Sender<Delivery>,
-    submitted: Instant,
     paused_since: Option<Instant>,
 }
 
-enum Call {
-    Submit(Work, oneshot::Sender<Result<Updates, Status>>),
-    Join(Box<Member>, oneshot::Sender<Result<(), Status>>),
-    Status(oneshot::Sender<Result<GetStatusResponse, Status>>),
-}
-
 impl Driver {
-    pub(crate) async fn new(config: Arc<Config>, health: HealthReporter) -> (Self, Handle) {
-        let (sender, calls) = mpsc::channel(1024);
-        let mut driver = Self {
-            calls,
-            scheduler: Scheduler::new(config.prefill_chunk),
-            pool: Pool::new(config.clone()),
-            readers: HashMap::new(),
-            next_id: 0,
-            unready_since: None,
-            health,
-            config,
-        };
-        driver.set_ready(false).await;
-        (driver, Handle(sender))
+    pub(crate) fn new(config: Arc<Config>) -> (Self, Handle) {
+        let ((handle, calls), (sender, events)) = (mpsc::channel(1024), mpsc::channel(1024));
+        let (control, wire) =
+            (Control::new(config.settings(), fastrand::u64(..), Instant::now()), Wire::new(config.clone(), sender));
+        (
+            Self { config, control, wire, calls, events, readers: HashMap::new(), next_id: 0, stopping_since: None },
+            Handle(handle),
+        )
     }
 
-    /// Returns only if a fixed pool cannot run the model.
-    pub(crate) async fn run(mut self) -> Error {
+    /// After `shutdown`, takes no more requests, and returns when the last has ended or the time for draining has.
+    pub(crate) async fn run(mut self, health: HealthReporter, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
         let mut ticks = tokio::time::interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let mut calls = Vec::new();
+        let (mut shutdown, mut calls, mut was_ready) = (pin!(shutdown), Vec::new(), None);
         loop {
-            let news = tokio::select! {
-                news = self.pool.next() => Some(news),
+            // The server as a whole is always live. The inference service is serving only while a pipeline is.
+            let is_ready = self.control.is_ready() && self.stopping_since.is_none();
+            if was_ready.replace(is_ready) != Some(is_ready) {
+                health
+                    .set_service_status(
+                        SERVICE_NAME,
+                        if is_ready { ServingStatus::Serving } else { ServingStatus::NotServing },
+                    )
+                    .await;
+            }
+            tokio::select! {
+                Some(event) = self.events.recv() => self.handle(event),
                 _ = ticks.tick() => self.handle_tick(Instant::now()),
-                1.. = self.calls.recv_many(&mut calls, 1024) => {
-                    calls.drain(..).for_each(|call| self.handle_call(call));
-                    None
+                1.. = self.calls.recv_many(&mut calls, 1024) => calls.drain(..).for_each(|call| call(&mut self)),
+                () = &mut shutdown, if self.stopping_since.is_none() => self.stopping_since = Some(Instant::now()),
+            }
+            while let Some(action) = self.control.poll(Instant::now()) {
+                match action {
+                    Action::Deliver(id, update) => self.deliver(id, update),
+                    action => self.wire.perform(action),
                 }
-            };
-            if let Some(news) = news
-                && let Err(error) = self.handle_news(news).await
+            }
+            if self.control.is_hopeless() {
+                return Err(Error::NoPipeline(self.control.detail().to_owned()));
+            }
+            if self
+                .stopping_since
+                .is_some_and(|since| self.readers.is_empty() || since.elapsed() > self.config.limits.drain_timeout)
             {
-                return error;
-            }
-            while let Some(step) = self.scheduler.poll_step() {
-                self.pool.send(step);
+                return Ok(());
             }
         }
     }
 
-    async fn handle_news(&mut self, news: News) -> Result<(), Error> {
-        match news {
-            News::Ready { stages, capacity } => {
-                self.scheduler.handle_ready(stages, capacity);
-                self.set_ready(true).await;
-            }
-            News::Result(result) => {
-                if let Err(mismatch) = self.handle_result(&result) {
-                    self.pool.handle_failure(format!("the last stage failed: {mismatch}"));
-                    self.handle_loss().await;
+    fn handle(&mut self, event: Event) {
+        self.control.handle(event, Instant::now());
+    }
+
+    fn deliver(&mut self, id: SequenceId, update: Update) {
+        let (timeout, detail) = (self.config.limits.pipeline_timeout, || self.control.detail());
+        let unavailable = |message: String| Some(Err(Status::unavailable(message).into()));
+        match (update, self.readers.get_mut(&id)) {
+            (update @ Update::Token(_), Some(reader)) => {
+                if reader.updates.try_send(Ok(update)).is_err() {
+                    self.end(id, None);
+                } else if reader.updates.capacity() < READER_SLACK {
+                    reader.paused_since.get_or_insert_with(Instant::now);
+                    self.handle(Event::Pause(id, true));
                 }
             }
-            News::Lost => self.handle_loss().await,
-            News::Unplaced if self.pool.is_complete() => return Err(Error::NoPipeline(self.pool.detail().to_owned())),
-            News::Unplaced => {}
-        }
-        Ok(())
-    }
-
-    fn handle_result(&mut self, StepResult { tokens, logprobs, .. }: &StepResult) -> Result<(), Mismatch> {
-        let vocab = self.config.model.shape().vocab;
-        if tokens.iter().any(|&id| id as usize >= vocab && id != Output::NOT_FINITE) {
-            return Err(Mismatch);
-        }
-        for (id, update) in self.scheduler.handle_result(tokens, logprobs)? {
-            match (update, self.readers.get_mut(&id)) {
-                (update @ Update::Token(_), Some(reader)) => {
-                    if reader.updates.try_send(Ok(update)).is_err() {
-                        self.end(id, None);
-                    } else if reader.updates.capacity() < READER_SLACK {
-                        reader.paused_since.get_or_insert_with(Instant::now);
-                        self.scheduler.handle_pause(id, true);
-                    }
-                }
-                (last, _) => self.end(id, Some(Ok(last))),
+            (Update::Crashed, _) => {
+                self.end(id, unavailable(format!("three pipelines failed under this request; last, {}", detail())))
             }
-        }
-        Ok(())
-    }
-
-    async fn handle_loss(&mut self) {
-        for id in self.scheduler.handle_loss() {
-            let message = format!("the pipeline failed three times under this request; last, {}", self.pool.detail());
-            self.end(id, Some(Err(Status::unavailable(message).into())));
-        }
-        self.set_ready(false).await;
-    }
-
-    fn handle_call(&mut self, call: Call) {
-        match call {
-            Call::Submit(work, reply) => drop(reply.send(self.submit(work))),
-            Call::Join(member, reply) => drop(reply.send(self.pool.handle_join(*member))),
-            Call::Status(reply) => {
-                let (running, waiting) = (self.scheduler.running() as u32, self.scheduler.waiting().0 as u32);
-                drop(reply.send(Ok(GetStatusResponse { running, waiting, ..self.pool.status() })));
+            (Update::NoPipeline, _) => {
+                self.end(
+                    id,
+                    unavailable(format!("no pipeline was ready within {timeout:?} (--pipeline-timeout): {}", detail())),
+                );
             }
+            (last, _) => self.end(id, Some(Ok(last))),
         }
     }
 
+    /// Each key has an equal share of the queue.
     fn submit(&mut self, work: Work) -> Result<Updates, Status> {
-        let limits = &self.config.limits;
+        let (limits, keys) = (&self.config.limits, self.config.api_keys.len().max(1));
+        let (requests, tokens) = self.control.waiting(work.owner);
         let full = |limit: usize, unit: &str| {
+            let whose = if keys > 1 { "this key's share of the queue" } else { "the queue" };
             Status::resource_exhausted(format!(
-                "the queue is at its limit of {limit} {unit} (--max-queued-{unit}); try again later"
+                "{whose} is at its limit of {limit} {unit} (--max-queued-{unit}); try again later"
             ))
         };
-        let (requests, tokens) = self.scheduler.waiting();
-        if requests >= limits.max_queued_requests {
-            return Err(full(limits.max_queued_requests, "requests"));
-        } else if tokens + work.prompt.len() > limits.max_queued_tokens {
-            return Err(full(limits.max_queued_tokens, "tokens"));
+        let (max_requests, max_tokens) =
+            (limits.max_queued_requests.div_ceil(keys), limits.max_queued_tokens.div_ceil(keys));
+        if self.stopping_since.is_some() {
+            return Err(stopping());
+        } else if requests >= max_requests {
+            return Err(full(max_requests, "requests"));
+        } else if requests > 0 && tokens + work.prompt.len() > max_tokens {
+            return Err(full(max_tokens, "tokens"));
         }
         let (updates, receiver) = mpsc::channel(limits.reader_buffer_bytes / size_of::<Delivery>() + READER_SLACK);
-        self.readers.insert(self.next_id, Reader { updates, submitted: Instant::now(), paused_since: None });
-        self.scheduler.handle_submit(self.next_id, work);
-        self.scheduler.admit();
         self.next_id += 1;
+        self.readers.insert(self.next_id, Reader { updates, paused_since: None });
+        self.handle(Event::Submit(self.next_id, work));
         Ok(receiver)
     }
 
-    fn handle_tick(&mut self, now: Instant) -> Option<News> {
-        let limits = &self.config.limits;
-        let mut ended = Vec::new();
+    fn join(&mut self, member: Member, contact: Contact) -> Result<(), Status> {
+        // Whoever had this name or address before is gone, though that may not have been noticed yet.
+        for id in [&member.name, &member.address].map(|known| self.control.find_worker(known)).into_iter().flatten() {
+            self.handle(Event::Left(id));
+        }
+        if self.wire.members() >= MAX_MEMBERS {
+            return Err(Status::resource_exhausted(format!("the pool already has {MAX_MEMBERS} workers")));
+        }
+        self.next_id += 1;
+        self.wire.add(self.next_id, contact);
+        self.handle(Event::Joined(self.next_id, member));
+        Ok(())
+    }
+
+    fn handle_tick(&mut self, now: Instant) {
+        let (timeout, mut ended) = (self.config.limits.reader_timeout, Vec::new());
         for (&id, reader) in &mut self.readers {
-            if reader.updates.capacity() >= READER_SLACK && reader.paused_since.take().is_some() {
-                self.scheduler.handle_pause(id, false);
+            if reader.paused_since.take_if(|_| reader.updates.capacity() >= READER_SLACK).is_some() {
+                self.control.handle(Event::Pause(id, false), now);
             }
             if reader.updates.is_closed() {
                 ended.push((id, None));
-            } else if reader.paused_since.is_some_and(|since| now - since > limits.reader_timeout) {
-                let message = format!("the client read nothing for {:?} (--reader-timeout)", limits.reader_timeout);
-                ended.push((id, Some(Status::resource_exhausted(message))));
-            } else if self
-                .unready_since
-                .is_some_and(|since| now - since.max(reader.submitted) > limits.pipeline_timeout)
-            {
-                let (timeout, detail) = (limits.pipeline_timeout, self.pool.detail());
-                let message = format!("no pipeline was ready within {timeout:?} (--pipeline-timeout): {detail}");
-                ended.push((id, Some(Status::unavailable(message))));
+            } else if reader.paused_since.is_some_and(|since| now - since > timeout) {
+                let status =
+                    Status::resource_exhausted(format!("the client read nothing for {timeout:?} (--reader-timeout)"));
+                ended.push((id, Some(Err(status.into()))));
             }
         }
-        for (id, status) in ended {
-            self.end(id, status.map(|status| Err(status.into())));
-        }
-        self.pool.handle_tick(now)
+        ended.into_iter().for_each(|(id, last_word)| self.end(id, last_word));
+        self.handle(Event::Tick);
     }
 
     fn end(&mut self, id: SequenceId, last_word: Option<Delivery>) {
-        self.scheduler.handle_cancel(id);
+        self.handle(Event::Cancel(id));
         if let (Some(reader), Some(last_word)) = (self.readers.remove(&id), last_word) {
             let _ = reader.updates.try_send(last_word);
         }
-    }
-
-    /// The server as a whole is always live. The inference service is serving only while a pipeline is.
-    async fn set_ready(&mut self, ready: bool) {
-        self.unready_since = (!ready).then(Instant::now);
-        let status = if ready { ServingStatus::Serving } else { ServingStatus::NotServing };
-        self.health.set_service_status(SERVICE_NAME, status).await;
     }
 }
 
@@ -222,20 +198,46 @@ pub(crate) struct Handle(mpsc::Sender<Call>);
 
 impl Handle {
     pub(crate) async fn submit(&self, work: Work) -> Result<Updates, Status> {
-        self.call(|reply| Call::Submit(work, reply)).await
+        self.call(|driver| driver.submit(work)).await
     }
 
-    pub(crate) async fn join(&self, member: Member) -> Result<(), Status> {
-        self.call(|reply| Call::Join(Box::new(member), reply)).await
+    pub(crate) async fn join(&self, member: Member, contact: Contact) -> Result<(), Status> {
+        self.call(|driver| driver.join(member, contact)).await
+    }
+
+    /// Begins to drain the worker that has this id or address.
+    pub(crate) async fn drain(&self, worker: String) -> Result<(), Status> {
+        self.call(move |driver| {
+            let unknown = || Status::not_found(format!("there is no worker {worker:?}; `skein status` lists them"));
+            driver.control.find_worker(&worker).ok_or_else(unknown).map(|id| driver.handle(Event::Drain(id)))
+        })
+        .await
     }
 
     pub(crate) async fn status(&self) -> Result<GetStatusResponse, Status> {
-        self.call(Call::Status).await
+        self.call(|driver| {
+            let status = driver.control.status();
+            let is_stopping = driver.stopping_since.is_some();
+            Ok(if is_stopping {
+                GetStatusResponse { ready: false, detail: stopping().message().into(), ..status }
+            } else {
+                status
+            })
+        })
+        .await
     }
 
-    async fn call<T>(&self, call: impl FnOnce(oneshot::Sender<Result<T, Status>>) -> Call) -> Result<T, Status> {
+    pub(crate) async fn dry_run(&self) -> Result<Vec<Pipeline>, Status> {
+        self.call(|driver| driver.control.dry_run().map_err(|reason| Status::failed_precondition(reason.to_string())))
+            .await
+    }
+
+    async fn call<T: Send + 'static>(
+        &self,
+        call: impl FnOnce(&mut Driver) -> Result<T, Status> + Send + 'static,
+    ) -> Result<T, Status> {
         let (reply, answer) = oneshot::channel();
-        self.0.send(call(reply)).await.map_err(|_| stopping())?;
+        self.0.send(Box::new(|driver| drop(reply.send(call(driver))))).await.map_err(|_| stopping())?;
         answer.await.map_err(|_| stopping())?
     }
 }

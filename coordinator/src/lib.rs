@@ -1,6 +1,6 @@
 //! The coordinator: it admits workers, divides the model among them, schedules steps, and serves the client API.
 //!
-//! `planner` and `scheduler` decide, and do no I/O. `driver` is the one task that joins them to the network. Text never
+//! `control` decides everything, and does no I/O. `driver` is the one task that joins it to the network. Text never
 //! reaches it: each request's own task turns tokens into text.
 //!
 //! This crate is internal to Skein: its items change with the `skein` binary. Programs use `skein-sdk`.
@@ -8,22 +8,28 @@
 mod api;
 mod cluster;
 mod config;
+mod control;
 mod driver;
-mod planner;
-mod scheduler;
 mod text;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
+use skein_model::engine::Footprint;
 use skein_proto::cluster::coordinator_service_server::CoordinatorServiceServer;
+use skein_proto::security::Guard;
 use skein_proto::transport;
+use skein_proto::v1::Pipeline;
+use skein_proto::v1::admin_service_server::AdminServiceServer;
 use skein_proto::v1::inference_service_server::InferenceServiceServer;
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
+use tonic::service::interceptor::InterceptedService as Guarded;
 use tonic::transport::server::TcpIncoming;
 
 pub use config::{Config, Limits};
+use control::planner::Offer;
 use driver::Driver;
 
 /// How long clients get to receive their last messages when the server stops.
@@ -40,7 +46,7 @@ pub enum Error {
     Serve(String),
 }
 
-/// Serves until `shutdown` completes. Requests that are still running then end with `UNAVAILABLE`.
+/// Serves until `shutdown` completes, and then for as long as it takes to finish the requests that it has.
 pub async fn run(config: Config, listener: TcpListener, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
     config.validate()?;
     let failed = |error: &(dyn std::error::Error + 'static)| Error::Serve(transport::cause(error));
@@ -51,17 +57,28 @@ pub async fn run(config: Config, listener: TcpListener, shutdown: impl Future<Ou
     };
     let config = Arc::new(config);
     let (reporter, health) = tonic_health::server::health_reporter();
-    let (driver, handle) = Driver::new(config.clone(), reporter).await;
-    let api = InferenceServiceServer::new(api::Service::new(config.clone(), handle.clone()))
-        .max_decoding_message_size(config.limits.max_request_bytes);
+    let (driver, handle) = Driver::new(config.clone());
+    let weight_bytes = Arc::new(AtomicU64::new(0));
+    let api = api::Service::new(config.clone(), handle.clone(), weight_bytes.clone());
+    let limit = config.limits.max_request_bytes;
+    let api = api::ExplainSize::new(InferenceServiceServer::new(api).max_decoding_message_size(limit), limit);
+    let cluster = CoordinatorServiceServer::new(cluster::Service::new(config.clone(), handle.clone(), weight_bytes));
+
+    let Config { api_keys, admin_key, link, .. } = &*config;
+    let has_credentials = !api_keys.is_empty() || admin_key.is_some() || link.key.is_some();
+    let clients =
+        Guard::new((!api_keys.is_empty()).then(|| api_keys.iter().chain(admin_key).cloned().collect()), "--api-key");
+    let admins = Guard::new(has_credentials.then(|| admin_key.iter().cloned().collect()), "--admin-key");
+    let workers = Guard::new(has_credentials.then(|| link.key.iter().cloned().collect()), "--cluster-token");
 
     let (stop, stopped) = oneshot::channel::<()>();
-    let server = transport::server()
+    let server = (link.server().map_err(|error| failed(&error))?)
         .add_service(health)
-        .add_service(reflection().build_v1().map_err(|error| failed(&error))?)
-        .add_service(reflection().build_v1alpha().map_err(|error| failed(&error))?)
-        .add_service(api::ExplainSize::new(api, config.limits.max_request_bytes))
-        .add_service(CoordinatorServiceServer::new(cluster::Service::new(config, handle)))
+        .add_service(Guarded::new(reflection().build_v1().map_err(|error| failed(&error))?, clients.clone()))
+        .add_service(Guarded::new(reflection().build_v1alpha().map_err(|error| failed(&error))?, clients.clone()))
+        .add_service(Guarded::new(api, clients))
+        .add_service(Guarded::new(AdminServiceServer::new(api::Admin(handle)), admins))
+        .add_service(Guarded::new(cluster, workers))
         .serve_with_incoming_shutdown(TcpIncoming::from(listener).with_nodelay(Some(true)), async {
             let _ = stopped.await;
         });
@@ -69,10 +86,26 @@ pub async fn run(config: Config, listener: TcpListener, shutdown: impl Future<Ou
     tokio::pin!(server);
     let outcome = tokio::select! {
         served = &mut server => return served.map_err(|error| failed(&error)),
-        error = driver.run() => Err(error),
-        () = shutdown => Ok(()),
+        outcome = driver.run(reporter, shutdown) => outcome,
     };
     drop(stop);
     let _ = tokio::time::timeout(FAREWELL, server).await;
     outcome
+}
+
+/// The pipelines that equally fast workers with these memories would make. They are named by their index.
+pub fn plan(config: &Config, footprint: Footprint, memories: &[u64]) -> Result<Vec<Pipeline>, Error> {
+    config.validate()?;
+    let offer = |(&memory, worker)| Offer {
+        worker,
+        device: String::new(),
+        memory,
+        footprint,
+        layer_seconds: 0.,
+        held: None,
+        blame: 0,
+    };
+    let pipelines =
+        control::describe(memories.iter().zip(0..).map(offer).collect(), &config.settings(), |id| id.to_string());
+    pipelines.map_err(|reason| Error::NoPipeline(reason.to_string()))
 }

@@ -4,6 +4,7 @@
 
 mod cpu;
 mod cuda;
+mod simulated;
 #[cfg(test)]
 mod tests;
 
@@ -14,6 +15,8 @@ use skein_model::{DType, Result, Shape, Weights};
 
 use cpu::Cpu;
 use cuda::{Cuda, Gpu};
+use simulated::Simulated;
+pub use simulated::Simulation;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum BackendChoice {
@@ -27,76 +30,106 @@ pub enum BackendChoice {
 
 /// Something to compute on. Clones share it.
 #[derive(Clone)]
-pub struct Device {
-    gpu: Option<Arc<Gpu>>,
+pub struct Device(Kind);
+
+#[derive(Clone)]
+enum Kind {
+    Cpu,
+    Cuda(Arc<Gpu>),
+    Simulated(Simulation),
 }
 
 impl Device {
     /// `index` chooses among GPUs. Opening one compiles the kernels for it, unless they are cached.
     pub fn open(choice: BackendChoice, index: usize) -> Result<Self> {
-        let gpu = match choice {
-            BackendChoice::Cpu => None,
-            BackendChoice::Cuda => Some(Gpu::open(index, false)?),
-            BackendChoice::PortableCuda => Some(Gpu::open(index, true)?),
+        let cuda = |portable| Gpu::open(index, portable).map(|gpu| Kind::Cuda(Arc::new(gpu)));
+        Ok(Self(match choice {
+            BackendChoice::Cpu => Kind::Cpu,
+            BackendChoice::Cuda => cuda(false)?,
+            BackendChoice::PortableCuda => cuda(true)?,
             // Whoever names a card does not mean the CPU.
-            BackendChoice::Auto if index > 0 => Some(Gpu::open(index, false)?),
-            BackendChoice::Auto => Gpu::open(index, false)
-                .inspect_err(|why| tracing::warn!("running on the CPU, because {why}. `--backend cpu` silences this."))
-                .ok(),
-        };
-        Ok(Self { gpu: gpu.map(Arc::new) })
+            BackendChoice::Auto if index > 0 => cuda(false)?,
+            BackendChoice::Auto => cuda(false).unwrap_or_else(|why| {
+                tracing::warn!("running on the CPU, because {why}. `--backend cpu` silences this.");
+                Kind::Cpu
+            }),
+        }))
+    }
+
+    pub fn simulated(simulation: Simulation) -> Self {
+        Self(Kind::Simulated(simulation))
     }
 
     pub fn cuda_count() -> usize {
         Gpu::count().unwrap_or(0)
     }
 
+    /// What a model would take on any NVIDIA card. This needs none.
+    pub fn cuda_footprint(shape: Shape, state: Option<DType>) -> Result<Footprint> {
+        Footprint::new(shape, cuda::MAX_STEP, &cuda::costs(&shape, state.unwrap_or(DType::F16))?)
+    }
+
     pub fn backend(&self) -> &'static str {
-        if self.gpu.is_some() { "cuda" } else { "cpu" }
+        match self.0 {
+            Kind::Cpu => "cpu",
+            Kind::Cuda(_) => "cuda",
+            Kind::Simulated(_) => "simulated",
+        }
     }
 
     pub fn name(&self) -> String {
-        self.gpu.as_ref().map_or_else(cpu::name, |gpu| gpu.name.clone())
+        match &self.0 {
+            Kind::Cpu => cpu::name(),
+            Kind::Cuda(gpu) => gpu.name.clone(),
+            Kind::Simulated(simulation) => format!("a simulated device, {:?} a layer", simulation.layer),
+        }
     }
 
     pub fn free_memory(&self) -> Result<u64> {
-        self.gpu.as_ref().map_or_else(cpu::free_memory, |gpu| gpu.memory().map(|(free, _)| free))
+        match &self.0 {
+            Kind::Cpu => cpu::free_memory(),
+            Kind::Cuda(gpu) => gpu.memory().map(|(free, _)| free),
+            Kind::Simulated(_) => Ok(1 << 40),
+        }
     }
 
     /// All that is in use on a GPU, by any process.
     pub fn used_gpu_memory(&self) -> Result<Option<u64>> {
-        self.gpu.as_ref().map(|gpu| gpu.memory().map(|(free, total)| total - free)).transpose()
+        let Kind::Cuda(gpu) = &self.0 else { return Ok(None) };
+        gpu.memory().map(|(free, total)| Some(total - free))
     }
 
     /// The largest step that is worth running, with one slot.
     pub fn max_step(&self) -> Capacity {
-        if self.gpu.is_some() { cuda::MAX_STEP } else { cpu::MAX_STEP }
+        if let Kind::Cpu = self.0 { cpu::MAX_STEP } else { cuda::MAX_STEP }
     }
 
     /// What a model whose matrices are `stored` would take here. Fails if it cannot run here.
     pub fn footprint(&self, shape: Shape, stored: DType, state: Option<DType>) -> Result<Footprint> {
-        let state = self.state_dtype(state);
-        let costs = if self.gpu.is_some() { cuda::costs(&shape, state)? } else { cpu::costs(&shape, stored, state) };
-        Footprint::new(shape, self.max_step(), &costs)
+        match self.0 {
+            Kind::Cuda(_) => Self::cuda_footprint(shape, state),
+            _ => Footprint::new(shape, self.max_step(), &cpu::costs(&shape, stored, self.state_dtype(state))),
+        }
     }
 
     /// The engine belongs to the calling thread.
     pub fn load(&self, plan: Plan, state: Option<DType>, weights: &dyn Weights) -> Result<Box<dyn Engine>> {
         let state = self.state_dtype(state);
-        Ok(match &self.gpu {
-            Some(gpu) => {
-                let backend = Cuda::new(gpu.clone(), &plan, state)?;
-                Box::new(Stage::load(plan, backend, weights)?)
-            }
-            None => {
+        Ok(match &self.0 {
+            Kind::Cpu => {
                 let backend = Cpu::new(plan.layout(), state);
                 Box::new(Stage::load(plan, backend, weights)?)
             }
+            Kind::Cuda(gpu) => {
+                let backend = Cuda::new(gpu.clone(), &plan, state)?;
+                Box::new(Stage::load(plan, backend, weights)?)
+            }
+            Kind::Simulated(simulation) => Box::new(Simulated::load(*simulation, plan)),
         })
     }
 
     /// On a GPU, the state is most of the traffic of a large batch, and f16 halves it.
     fn state_dtype(&self, asked: Option<DType>) -> DType {
-        asked.unwrap_or(if self.gpu.is_some() { DType::F16 } else { DType::F32 })
+        asked.unwrap_or(if let Kind::Cuda(_) = self.0 { DType::F16 } else { DType::F32 })
     }
 }

@@ -34,6 +34,11 @@ impl Shape {
         self.width / self.head_size
     }
 
+    /// One sequence's state in all layers, in f32.
+    pub fn state_bytes(&self) -> usize {
+        4 * self.layers * self.width * (self.head_size + 2)
+    }
+
     /// Checks dimensions that came from a file or a peer. The upper bounds keep every size from overflowing.
     pub fn validate(&self) -> Result<()> {
         let Ranks { w, a, v, g } = self.ranks;

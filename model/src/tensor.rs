@@ -36,6 +36,13 @@ impl Tensor {
         &self.bytes
     }
 
+    /// A BLAKE3 hash of the type, the shape and the bytes. The name is left out.
+    pub fn hash(&self) -> [u8; 32] {
+        let mut hasher = blake3::Hasher::new();
+        hasher.update(format!("{} {:?} ", self.desc.dtype, self.desc.shape).as_bytes()).update(&self.bytes);
+        hasher.finalize().into()
+    }
+
     /// Fails, showing both, unless this tensor has the given shape.
     pub fn expect_shape(&self, shape: &[usize]) -> Result<()> {
         ensure!(self.desc.shape == shape, "tensor {} should have shape {shape:?}", self.desc);

@@ -3,6 +3,8 @@
 #[cfg(feature = "cluster")]
 pub mod cluster;
 #[doc(hidden)]
+pub mod security;
+#[doc(hidden)]
 pub mod transport;
 
 /// The client API, `skein.v1`.

@@ -1,5 +1,6 @@
 pub(crate) mod models;
 pub(crate) mod pipeline;
+pub(crate) mod pool;
 pub(crate) mod process;
 
 use std::io::Write;

@@ -8,13 +8,12 @@ use skein_proto::cluster::assign_response::Event;
 use skein_proto::cluster::run_steps_request::Part;
 use skein_proto::cluster::worker_service_client::WorkerServiceClient;
 use skein_proto::cluster::*;
-use skein_proto::transport::{self, Keepalive};
+use skein_proto::transport::{Connection, Keepalive, Link};
 use skein_worker::{Config, Device};
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::transport::Channel;
 use tonic::{Status, Streaming};
 
 pub(crate) const ASSIGNMENT: u64 = 7;
@@ -29,7 +28,7 @@ pub(crate) struct Pipeline {
 }
 
 pub(crate) struct Stage {
-    pub(crate) client: WorkerServiceClient<Channel>,
+    pub(crate) client: WorkerServiceClient<Connection>,
     pub(crate) events: Streaming<AssignResponse>,
     state_tensors: usize,
 }
@@ -48,18 +47,22 @@ impl Pipeline {
                 advertise: None,
                 device: device.clone(),
                 memory: 1 << 30,
+                link: Link::default(),
+                cache: None,
+                hang_timeout: std::time::Duration::from_secs(600),
                 weights: Some(Arc::new(model.clone())),
             };
-            tasks.spawn(async { skein_worker::run(config, listener).await.unwrap() });
+            tasks.spawn(async { skein_worker::run(config, listener, std::future::pending()).await.unwrap() });
 
             let mut client =
-                WorkerServiceClient::new(transport::endpoint(&address, Keepalive::PATIENT).unwrap().connect_lazy());
+                WorkerServiceClient::new(Link::default().connect_lazy(&address, Keepalive::PATIENT).unwrap());
             let request = AssignRequest {
                 assignment: ASSIGNMENT,
                 shape: Some((*model.shape()).into()),
                 first_layer: layers[0] as u32,
                 end_layer: layers[1] as u32,
                 slots: 8,
+                fingerprint: Default::default(),
                 step_tokens: 128,
                 step_picks: 128,
                 state_dtype: skein_proto::cluster::DType::from(state).into(),
@@ -92,8 +95,14 @@ impl Pipeline {
             let step = self.step(slot, tokens);
             self.steps.send(RunStepsRequest { part: Some(Part::Step(step)) }).await.unwrap();
             let (events, mut assembler) = (&mut self.stages.last_mut().unwrap().events, Assembler::new(usize::MAX));
-            while let Some(Event::Logits(chunk)) = events.message().await.unwrap().unwrap().event {
-                logits.extend(assembler.push(chunk).unwrap().iter().flat_map(Tensor::to_f32));
+            loop {
+                match events.message().await.unwrap().unwrap().event {
+                    Some(Event::Logits(chunk)) => {
+                        logits.extend(assembler.push(chunk).unwrap().iter().flat_map(Tensor::to_f32))
+                    }
+                    Some(Event::Result(_)) => break,
+                    _ => {}
+                }
             }
         }
         logits

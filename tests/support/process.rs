@@ -81,6 +81,12 @@ impl Server {
         client
     }
 
+    /// Waits for the process to end by itself, and says whether it succeeded.
+    pub(crate) async fn exit(&mut self) -> bool {
+        until("the process ends", async || self.child.try_wait().unwrap().is_some()).await;
+        self.child.wait().unwrap().success()
+    }
+
     pub(crate) fn signal(&self, name: &str) {
         assert!(
             Command::new("sh").args(["-c", &format!("kill -{name} {}", self.child.id())]).status().unwrap().success()

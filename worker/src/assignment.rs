@@ -2,32 +2,40 @@
 //! closes it, and everything here stops when it closes.
 
 use std::convert::Infallible;
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
 use skein_model::Tensor;
+use skein_model::engine::Capacity;
+use skein_proto::cluster::assign_response::Event as Report;
 use skein_proto::cluster::run_steps_request::Part;
 use skein_proto::cluster::worker_service_client::WorkerServiceClient;
-use skein_proto::cluster::{Assembler, AssignResponse, RunStepsRequest, Step, WriteStateRequest, status_of};
-use skein_proto::transport::cause;
+use skein_proto::cluster::{Assembler, AssignResponse, Progress, RunStepsRequest, Step, WriteStateRequest, status_of};
+use skein_proto::transport::{Connection, cause};
 use tokio::sync::{mpsc, oneshot};
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::transport::Endpoint;
-use tonic::{Status, Streaming};
+use tonic::{Code, Status, Streaming};
 
-use crate::runner::{self, Load, Order, Outlets};
+use crate::device::{DeviceThread, Load};
+use crate::runner::{Channels, Counters, Order};
+
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
 
 pub(crate) type Event = Result<AssignResponse, Status>;
 
 pub(crate) struct Assignment {
     pub(crate) id: u64,
+    pub(crate) layers: Range<usize>,
+    pub(crate) capacity: Capacity,
+    pub(crate) state_bytes: usize,
     /// The size of the activations that come with each token. The first stage gets none.
     token_bytes: usize,
-    step_tokens: usize,
-    state_bytes: usize,
     orders: mpsc::Sender<Order>,
     events: mpsc::Sender<Event>,
+    counters: Arc<Counters>,
     has_steps: AtomicBool,
 }
 
@@ -36,31 +44,52 @@ impl Assignment {
     pub(crate) fn start(
         id: u64,
         load: Load,
-        next: Option<Endpoint>,
+        device: &DeviceThread,
+        next: Option<Connection>,
     ) -> Result<(Weak<Self>, mpsc::Receiver<Event>), Status> {
         let (orders, order_receiver) = mpsc::channel(2);
         let (events, event_receiver) = mpsc::channel(64);
         let (forward, forward_receiver) = mpsc::channel(64);
-        let layout = load.plan.layout();
+        let (layout, counters) = (load.plan.layout(), Arc::new(Counters::default()));
         let assignment = Arc::new(Self {
             id,
-            token_bytes: if load.plan.is_first() { 0 } else { 2 * 4 * load.plan.shape().width },
-            step_tokens: layout.capacity.tokens,
+            layers: load.plan.layers(),
+            capacity: layout.capacity,
             state_bytes: layout.fields.iter().map(|field| 4 * field.len).sum(),
+            token_bytes: if load.plan.is_first() { 0 } else { 2 * 4 * load.plan.shape().width },
             orders,
             events: events.clone(),
+            counters: counters.clone(),
             has_steps: AtomicBool::new(false),
         });
-        runner::spawn(load, order_receiver, Outlets { events, next: next.is_some().then_some(forward) })?;
+        device.serve(
+            load,
+            Channels { orders: order_receiver, events, next: next.is_some().then_some(forward), counters },
+        )?;
 
         let handle = Arc::downgrade(&assignment);
         tokio::spawn(async move {
             tokio::select! {
                 () = assignment.events.closed() => {}
+                () = assignment.report_progress() => {}
                 Some(status) = forward_steps(next, forward_receiver) => assignment.end(status).await,
             }
         });
         Ok((handle, event_receiver))
+    }
+
+    /// This goes on while the device is stuck, which is when it matters.
+    async fn report_progress(&self) {
+        let (mut since, mut busy) = (Instant::now(), 0.);
+        loop {
+            tokio::time::sleep(PROGRESS_INTERVAL).await;
+            let Counters { received, finished, busy_micros } = &*self.counters;
+            let elapsed = std::mem::replace(&mut since, Instant::now()).elapsed();
+            busy += 0.25 * (busy_micros.swap(0, Ordering::Relaxed) as f32 / elapsed.as_micros() as f32 - busy);
+            let [received, finished] = [received, finished].map(|count| count.load(Ordering::Relaxed));
+            let progress = Report::Progress(Progress { received, finished, busy: busy.min(1.) });
+            let _ = self.events.try_send(Ok(AssignResponse { event: Some(progress) }));
+        }
     }
 
     pub(crate) async fn end(&self, status: Status) {
@@ -76,7 +105,8 @@ impl Assignment {
         tokio::select! {
             () = self.events.closed() => ended(),
             Err(status) = self.receive_steps(first, parts) => {
-                self.end(Status::new(status.code(), format!("its steps stopped: {}", cause(&status)))).await;
+                let code = if status.code() == Code::InvalidArgument { status.code() } else { Code::DataLoss };
+                self.end(Status::new(code, format!("its steps stopped: {}", cause(&status)))).await;
                 status
             }
         }
@@ -90,7 +120,7 @@ impl Assignment {
                 let message = format!("expected step {number} of assignment {:x}, not step {found} of {id:x}", self.id);
                 return Err(Status::invalid_argument(message));
             }
-            let mut assembler = Assembler::new(self.token_bytes * step.tokens.len().min(self.step_tokens));
+            let mut assembler = Assembler::new(self.token_bytes * step.tokens.len().min(self.capacity.tokens));
             let mut inputs = Vec::new();
             while self.token_bytes > 0 && inputs.len() < 2 {
                 let Some(Part::Activations(chunk)) = parts.message().await?.and_then(|message| message.part) else {
@@ -98,6 +128,7 @@ impl Assignment {
                 };
                 inputs.extend(assembler.push(chunk)?);
             }
+            self.counters.received.fetch_add(1, Ordering::Relaxed);
             self.orders.send(Order::Step { step, inputs }).await.map_err(|_| ended())?;
             step = next_step(&mut parts).await?;
             number += 1;
@@ -108,7 +139,7 @@ impl Assignment {
         self.ask(|reply| Order::ReadState { slot, reply }).await
     }
 
-    pub(crate) async fn write_state(
+    pub(crate) async fn receive_state(
         &self,
         first: WriteStateRequest,
         mut parts: Streaming<WriteStateRequest>,
@@ -125,6 +156,10 @@ impl Assignment {
             };
         }
         assembler.finish()?;
+        self.write_state(slot, state).await
+    }
+
+    pub(crate) async fn write_state(&self, slot: u32, state: Vec<Tensor>) -> Result<(), Status> {
         self.ask(|reply| Order::WriteState { slot, state, reply }).await
     }
 
@@ -143,15 +178,17 @@ pub(crate) async fn next_step(parts: &mut Streaming<RunStepsRequest>) -> Result<
     }
 }
 
-/// Streams to the next stage until that fails. It connects at the first step, when the next stage is known to be ready.
-async fn forward_steps(next: Option<Endpoint>, mut parts: mpsc::Receiver<RunStepsRequest>) -> Option<Status> {
+/// Streams to the next stage until that fails. The stream begins at the first step, when that stage is known to be ready.
+async fn forward_steps(next: Option<Connection>, mut parts: mpsc::Receiver<RunStepsRequest>) -> Option<Status> {
     let (next, first) = (next?, parts.recv().await?);
     let stream = tokio_stream::once(first).chain(ReceiverStream::new(parts));
-    let status = WorkerServiceClient::new(next.connect_lazy()).run_steps(stream).await.err().unwrap_or_else(ended);
-    let address = next.uri().authority().map(ToString::to_string).unwrap_or_default();
-    Some(Status::unavailable(format!("its link to the next stage at {address} failed: {}", cause(&status))))
+    Some(broken_link(&WorkerServiceClient::new(next).run_steps(stream).await.err().unwrap_or_else(ended)))
 }
 
-pub(crate) fn ended() -> Status {
+pub(crate) fn broken_link(status: &Status) -> Status {
+    Status::unavailable(format!("its link to the next stage failed: {}", cause(status)))
+}
+
+fn ended() -> Status {
     Status::aborted("the assignment has ended")
 }

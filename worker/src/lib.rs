@@ -4,70 +4,94 @@
 //! This crate is internal to Skein: its items change with the `skein` binary. Programs use `skein-sdk`.
 
 mod assignment;
+mod cache;
+mod device;
 mod membership;
+mod parking;
 mod runner;
 mod service;
 mod weights;
 
 use std::sync::Arc;
+use std::time::Duration;
 
-pub use skein_kernels::{BackendChoice, Device};
+pub use skein_kernels::{BackendChoice, Device, Simulation};
 use skein_model::Weights;
 use skein_proto::cluster::coordinator_service_client::CoordinatorServiceClient;
 use skein_proto::cluster::worker_service_server::WorkerServiceServer;
 use skein_proto::cluster::{self, RegisterRequest};
-use skein_proto::transport::{self, Keepalive};
+use skein_proto::security::Guard;
+use skein_proto::transport::{self, Connection, Keepalive, Link};
 use tokio::net::TcpListener;
+use tonic::service::interceptor::InterceptedService;
 use tonic::transport::server::TcpIncoming;
 
+pub use cache::Cache;
+use device::DeviceThread;
 use service::Service;
+
+type Coordinator = CoordinatorServiceClient<Connection>;
 
 pub struct Config {
     /// `HOST:PORT` of the coordinator.
     pub coordinator: String,
     /// `HOST:PORT` at which others reach this worker, if that is not where it listens.
     pub advertise: Option<String>,
+    /// TLS and the cluster token, for calls in both directions.
+    pub link: Link,
     pub device: Device,
     /// The bytes of the device's memory that the coordinator may fill.
     pub memory: u64,
     /// The coordinator's own model, when both are in one process. Otherwise weights come over the network.
     pub weights: Option<Arc<dyn Weights>>,
+    pub cache: Option<Cache>,
+    /// How long the device may take for a step before it counts as hung, unless ten times the expected time is longer.
+    pub hang_timeout: Duration,
 }
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("the coordinator refused this worker: {0}")]
     Refused(String),
+    /// Only a new process can be sure of a working device.
+    #[error("the device failed: {0}")]
+    Device(String),
     #[error("the worker cannot serve: {0}")]
     Serve(String),
 }
 
-/// Serves until the future is dropped. While the coordinator is away, the worker keeps trying to join it.
-pub async fn run(config: Config, listener: TcpListener) -> Result<(), Error> {
+/// Serves until the worker has been drained, which it asks for when `leave` completes. While the coordinator is away,
+/// the worker keeps its weights and tries to join again.
+pub async fn run(config: Config, listener: TcpListener, leave: impl Future<Output = ()>) -> Result<(), Error> {
     let failed = |error: &(dyn std::error::Error + 'static)| Error::Serve(transport::cause(error));
     let bound = listener.local_addr().map_err(|error| failed(&error))?;
-    let endpoint = transport::endpoint(&config.coordinator, Keepalive::PATIENT).map_err(|error| failed(&error))?;
-    let coordinator = CoordinatorServiceClient::new(endpoint.connect_lazy());
+    let connection = config.link.connect_lazy(&config.coordinator, Keepalive::BRISK).map_err(|error| failed(&error))?;
+    let coordinator = CoordinatorServiceClient::new(connection);
     let registration = RegisterRequest {
         protocol: cluster::PROTOCOL,
         worker_id: format!("{:012x}", fastrand::u64(..1 << 48)),
         address: config.advertise.clone().unwrap_or_else(|| bound.to_string()),
     };
+    let device = DeviceThread::spawn(config.device.clone(), config.hang_timeout).map_err(|error| failed(&error))?;
 
     let (_reporter, health) = tonic_health::server::health_reporter();
     let reflection = tonic_reflection::server::Builder::configure()
         .register_encoded_file_descriptor_set(cluster::DESCRIPTORS)
         .build_v1()
         .map_err(|error| failed(&error))?;
-    let service = Service::new(registration.worker_id.clone(), config, coordinator.clone());
-    let server = transport::server()
+    let guard = Guard::new(config.link.key.clone().map(|token| vec![token]), "--cluster-token");
+    let mut server = config.link.server().map_err(|error| failed(&error))?;
+    let service = Service::new(registration.worker_id.clone(), config, coordinator.clone(), device.clone());
+    let service = WorkerServiceServer::new(service).max_decoding_message_size(service::MAX_MESSAGE_BYTES);
+    let server = server
         .add_service(health)
-        .add_service(reflection)
-        .add_service(WorkerServiceServer::new(service).max_decoding_message_size(service::MAX_MESSAGE_BYTES))
+        .add_service(InterceptedService::new(reflection, guard.clone()))
+        .add_service(InterceptedService::new(service, guard))
         .serve_with_incoming(TcpIncoming::from(listener).with_nodelay(Some(true)));
 
     tokio::select! {
         served = server => served.map_err(|error| failed(&error)),
-        refusal = membership::stay_joined(coordinator, registration) => Err(refusal),
+        ended = membership::stay_joined(coordinator, registration, leave) => ended,
+        cause = device.failure() => Err(Error::Device(cause)),
     }
 }

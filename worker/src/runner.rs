@@ -1,31 +1,22 @@
-//! The thread that owns the device: it loads an engine, runs the steps in order, and sends on what they put out.
+//! One assignment on the device's thread: runs the steps in order, and sends on what they put out.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::thread;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use skein_kernels::Device;
-use skein_model::engine::{self, Engine, Output, Plan, Row, Want};
-use skein_model::{DType, Result, Tensor, Weights};
+use skein_model::engine::{Engine, Output};
+use skein_model::{Error, Result, Tensor};
 use skein_proto::cluster::assign_response::Event as Report;
 use skein_proto::cluster::run_steps_request::Part;
-use skein_proto::cluster::{AssignResponse, Ready, RunStepsRequest, Step, StepResult, chunks, status_of};
+use skein_proto::cluster::{AssignResponse, Ready, RunStepsRequest, Step, StepResult, chunks};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc::error::TryRecvError;
 use tokio::sync::{mpsc, oneshot};
-use tonic::Status;
 
-use crate::assignment::{Event, ended};
-use crate::weights::Metered;
-
-pub(crate) struct Load {
-    pub(crate) plan: Plan,
-    pub(crate) state_dtype: Option<DType>,
-    pub(crate) weights: Arc<dyn Weights>,
-    pub(crate) device: Device,
-    pub(crate) device_lock: Arc<Mutex<()>>,
-}
+use crate::assignment::Event;
+use crate::device::Vitals;
 
 pub(crate) enum Order {
     Step { step: Step, inputs: Vec<Tensor> },
@@ -33,81 +24,86 @@ pub(crate) enum Order {
     WriteState { slot: u32, state: Vec<Tensor>, reply: oneshot::Sender<Result<()>> },
 }
 
-pub(crate) struct Outlets {
+/// The thread's ends of an assignment.
+pub(crate) struct Channels {
+    pub(crate) orders: mpsc::Receiver<Order>,
     pub(crate) events: mpsc::Sender<Event>,
     /// The next stage. The last stage sends its results as events.
     pub(crate) next: Option<mpsc::Sender<RunStepsRequest>>,
+    pub(crate) counters: Arc<Counters>,
 }
 
-/// Starts the thread. It ends when the orders do, or with an error among the events.
-pub(crate) fn spawn(load: Load, orders: mpsc::Receiver<Order>, outlets: Outlets) -> Result<(), Status> {
-    let runtime = Handle::current();
-    let work = move || {
-        let device_lock = load.device_lock.clone();
-        let _device = device_lock.lock().unwrap_or_else(PoisonError::into_inner);
-        let events = outlets.events.clone();
-        if let Err(status) = Runner::load(load, outlets, runtime).and_then(|runner| runner.run(orders)) {
-            let _ = events.blocking_send(Err(status));
-        }
-    };
-    match thread::Builder::new().name("device".into()).spawn(work) {
-        Ok(_) => Ok(()),
-        Err(error) => Err(Status::resource_exhausted(format!("cannot start the device's thread: {error}"))),
-    }
+#[derive(Default)]
+pub(crate) struct Counters {
+    pub(crate) received: AtomicU64,
+    pub(crate) finished: AtomicU64,
+    pub(crate) busy_micros: AtomicU64,
 }
 
-struct Runner {
-    engine: Box<dyn Engine>,
+pub(crate) struct Runner<'a> {
+    engine: &'a mut dyn Engine,
+    channels: Channels,
+    vitals: &'a Vitals,
+    runtime: &'a Handle,
     /// The steps that the engine has not finished.
     in_flight: VecDeque<Step>,
-    outlets: Outlets,
-    runtime: Handle,
 }
 
-impl Runner {
-    fn load(
-        Load { plan, state_dtype, weights, device, .. }: Load,
-        outlets: Outlets,
-        runtime: Handle,
-    ) -> Result<Self, Status> {
-        let (layers, width) = (plan.layers(), plan.shape().width);
-        tracing::info!("loading layers {layers:?} on {}", device.name());
-        let weights = Metered::new(&*weights, layers.clone(), &outlets.events);
-        let mut engine = device.load(plan, state_dtype, &weights).map_err(status_of)?;
-        let token_seconds = time_one_token(&mut *engine, layers.start == 0, width).map_err(status_of)?;
-        tracing::info!("layers {layers:?} are ready");
-
-        let runner = Self { engine, in_flight: VecDeque::new(), outlets, runtime };
-        runner.report(Report::Ready(Ready { token_seconds }))?;
-        Ok(runner)
+impl<'a> Runner<'a> {
+    pub(crate) fn new(engine: &'a mut dyn Engine, channels: Channels, vitals: &'a Vitals, runtime: &'a Handle) -> Self {
+        Self { engine, channels, vitals, runtime, in_flight: VecDeque::new() }
     }
 
+    /// Returns when the orders end or a step is bad, with the engine idle unless it has failed.
+    ///
     /// Sleeps while idle. While the device works, it spins: a wake-up would cost a tenth of a short step.
-    fn run(mut self, mut orders: mpsc::Receiver<Order>) -> Result<(), Status> {
-        loop {
+    pub(crate) fn run(mut self, token_seconds: f32, hang_timeout: Duration) -> Result<()> {
+        self.report(Report::Ready(Ready { token_seconds }));
+        let patience = |step: &Step| {
+            hang_timeout
+                .max(Duration::try_from_secs_f32(10. * token_seconds * step.tokens.len() as f32).unwrap_or_default())
+        };
+        let (mut ending, mut busy_since) = (None, Instant::now());
+        while ending.is_none() || !self.in_flight.is_empty() {
             let order = if self.in_flight.is_empty() {
-                orders.blocking_recv().ok_or(TryRecvError::Disconnected)
-            } else if self.engine.has_room() {
-                orders.try_recv()
+                self.channels.orders.blocking_recv().ok_or(TryRecvError::Disconnected)
+            } else if self.engine.has_room() && ending.is_none() {
+                self.channels.orders.try_recv()
             } else {
                 Err(TryRecvError::Empty)
             };
-            match order {
-                Ok(order) => self.handle(order)?,
-                Err(TryRecvError::Empty) => thread::yield_now(),
-                Err(TryRecvError::Disconnected) => return Ok(()),
+            if let (Ok(Order::Step { step, .. }), true) = (&order, self.in_flight.is_empty()) {
+                busy_since = Instant::now();
+                self.vitals.signs().deadline = Some(busy_since + patience(step));
             }
-            while let Some(output) = self.engine.poll().map_err(status_of)? {
-                let step = self.in_flight.pop_front().ok_or_else(ended)?;
-                self.deliver(step, output)?;
+            match order.map(|order| self.handle(order)) {
+                Ok(Ok(())) => {}
+                Ok(Err(failure @ Error::Failed(_))) => return Err(failure),
+                Ok(Err(invalid)) => ending = Some(Err(invalid)),
+                Err(TryRecvError::Empty) => thread::yield_now(),
+                Err(TryRecvError::Disconnected) => ending = Some(Ok(())),
+            }
+            while let Some(output) = self.engine.poll()?
+                && let Some(step) = self.in_flight.pop_front()
+            {
+                let busy = std::mem::replace(&mut busy_since, Instant::now()).elapsed();
+                self.channels.counters.busy_micros.fetch_add(busy.as_micros() as u64, Relaxed);
+                self.channels.counters.finished.fetch_add(1, Relaxed);
+                // Waiting for the network is no fault of the device's.
+                self.vitals.signs().deadline = None;
+                self.deliver(step, output);
+                self.vitals.signs().deadline = self.in_flight.front().map(|step| Instant::now() + patience(step));
             }
         }
+        self.vitals.signs().deadline = None;
+        ending.unwrap_or(Ok(()))
     }
 
-    fn handle(&mut self, order: Order) -> Result<(), Status> {
+    fn handle(&mut self, order: Order) -> Result<()> {
         match order {
             Order::Step { step, inputs } => {
-                self.engine.submit(&step.clone().unpack()?, &inputs).map_err(status_of)?;
+                let unpacked = step.clone().unpack().map_err(|status| Error::Invalid(status.message().into()))?;
+                self.engine.submit(&unpacked, &inputs)?;
                 self.in_flight.push_back(step);
             }
             Order::ReadState { slot, reply } => drop(reply.send(self.engine.read_state(slot))),
@@ -116,43 +112,27 @@ impl Runner {
         Ok(())
     }
 
-    fn deliver(&self, step: Step, Output { tokens, logprobs, tensors }: Output) -> Result<(), Status> {
-        let mut chunks = tensors.iter().flat_map(chunks);
-        if let Some(next) = &self.outlets.next {
-            let mut parts = [Part::Step(step)].into_iter().chain(chunks.map(Part::Activations));
-            return parts.try_for_each(|part| self.send(next, RunStepsRequest { part: Some(part) }));
+    fn deliver(&self, step: Step, Output { tokens, logprobs, tensors }: Output) {
+        let chunks = tensors.iter().flat_map(chunks);
+        if let Some(next) = &self.channels.next {
+            let parts = [Part::Step(step)].into_iter().chain(chunks.map(Part::Activations));
+            return parts.for_each(|part| self.send(next, RunStepsRequest { part: Some(part) }));
         }
-        chunks.try_for_each(|chunk| self.report(Report::Logits(chunk)))?;
-        self.report(Report::Result(StepResult { number: step.number, tokens, logprobs }))
+        chunks.for_each(|chunk| self.report(Report::Logits(chunk)));
+        self.report(Report::Result(StepResult { number: step.number, tokens, logprobs }));
     }
 
-    fn report(&self, report: Report) -> Result<(), Status> {
-        self.send(&self.outlets.events, Ok(AssignResponse { event: Some(report) }))
+    fn report(&self, report: Report) {
+        self.send(&self.channels.events, Ok(AssignResponse { event: Some(report) }));
     }
 
     /// Waits for room, but not beyond the assignment's end. A link that is broken ends the assignment by itself.
-    fn send<T>(&self, outlet: &mpsc::Sender<T>, message: T) -> Result<(), Status> {
+    fn send<T>(&self, outlet: &mpsc::Sender<T>, message: T) {
         self.runtime.block_on(async {
             tokio::select! {
-                Ok(()) = outlet.send(message) => Ok(()),
-                () = self.outlets.events.closed() => Err(ended()),
+                Ok(()) = outlet.send(message) => {}
+                () = self.channels.events.closed() => {}
             }
-        })
+        });
     }
-}
-
-/// Warms the engine up and times it, in a slot that is then put back as it was.
-fn time_one_token(engine: &mut dyn Engine, is_first: bool, width: usize) -> Result<f32> {
-    let step =
-        engine::Step { rows: vec![Row { slot: 0, len: 1, want: Want::Sample }], tokens: vec![0], ..Default::default() };
-    let names = if is_first { &[][..] } else { &engine::CROSSING };
-    let inputs: Vec<_> =
-        names.iter().map(|&name| Tensor::from_f32(name, &[1, width], vec![0.; width])).collect::<Result<_>>()?;
-
-    let empty = engine.read_state(0)?;
-    engine.run(&step, &inputs)?;
-    let started = Instant::now();
-    engine.run(&step, &inputs)?;
-    let seconds = started.elapsed().as_secs_f32();
-    engine.write_state(0, &empty).map(|()| seconds)
 }

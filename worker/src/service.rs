@@ -1,41 +1,49 @@
 //! The worker's gRPC service.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::Duration;
 
 use skein_model::engine::{Capacity, Plan};
-use skein_model::{DType, Shape, Weights};
-use skein_proto::cluster::coordinator_service_client::CoordinatorServiceClient;
+use skein_model::{DType, Shape, Tensor, Weights};
+use skein_proto::cluster::worker_service_client::WorkerServiceClient;
 use skein_proto::cluster::worker_service_server::WorkerService;
 use skein_proto::cluster::{
-    self, AssignRequest, AssignResponse, DescribeRequest, DescribeResponse, ModelShape, ReadStateRequest,
-    RunStepsRequest, RunStepsResponse, TensorChunk, WriteStateRequest, WriteStateResponse, chunks, status_of,
+    self, AssignRequest, AssignResponse, DescribeRequest, DescribeResponse, DiscardParkedRequest,
+    DiscardParkedResponse, ModelShape, ParkStateRequest, ParkStateResponse, ParkedSource, PullStateRequest,
+    PullStateResponse, ReadParkedRequest, ReadStateRequest, RunStepsRequest, RunStepsResponse, TensorChunk,
+    WriteStateRequest, WriteStateResponse, chunks, receive, status_of,
 };
-use skein_proto::transport::{self, Keepalive};
+use skein_proto::transport::{Connection, Keepalive, cause};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::codegen::BoxStream;
-use tonic::transport::Channel;
 use tonic::{Request, Response, Status, Streaming};
+use tonic_health::pb::HealthCheckRequest;
+use tonic_health::pb::health_client::HealthClient;
 
-use crate::Config;
-use crate::assignment::Assignment;
-use crate::runner::Load;
+use crate::assignment::{Assignment, broken_link};
+use crate::device::{DeviceThread, Load};
+use crate::parking::Parking;
 use crate::weights::Remote;
+use crate::{Cache, Config, Coordinator};
 
 /// A step that starts many sequences again carries all that they have generated.
 pub(crate) const MAX_MESSAGE_BYTES: usize = 64 << 20;
+const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(crate) struct Service {
     id: String,
     config: Config,
-    coordinator: CoordinatorServiceClient<Channel>,
+    coordinator: Coordinator,
+    cache: Option<Arc<Cache>>,
+    device: DeviceThread,
     current: Mutex<Weak<Assignment>>,
-    /// Held while an engine exists, so that a new one waits for the old one's memory.
-    device_lock: Arc<Mutex<()>>,
+    parking: Parking,
 }
 
 impl Service {
-    pub(crate) fn new(id: String, config: Config, coordinator: CoordinatorServiceClient<Channel>) -> Self {
-        Self { id, config, coordinator, current: Mutex::default(), device_lock: Arc::default() }
+    pub(crate) fn new(id: String, mut config: Config, coordinator: Coordinator, device: DeviceThread) -> Self {
+        let cache = config.cache.take().map(Arc::new);
+        Self { id, config, coordinator, cache, device, current: Mutex::default(), parking: Parking::default() }
     }
 
     fn current(&self) -> MutexGuard<'_, Weak<Assignment>> {
@@ -49,7 +57,21 @@ impl Service {
 
     fn weights(&self, shape: Shape) -> Arc<dyn Weights> {
         let local = self.config.weights.clone().filter(|weights| *weights.shape() == shape);
-        local.unwrap_or_else(|| Arc::new(Remote::new(shape, self.coordinator.clone())))
+        local.unwrap_or_else(|| Arc::new(Remote::new(shape, self.coordinator.clone(), self.cache.clone())))
+    }
+
+    /// Connects to the next stage now, so that a pipeline with a broken link is never called ready.
+    async fn reach(&self, address: &str) -> Result<Connection, Status> {
+        let connection = self.config.link.connect_lazy(address, Keepalive::PATIENT)?;
+        let mut health = HealthClient::new(connection.clone());
+        let probe = tokio::time::timeout(PROBE_TIMEOUT, health.check(HealthCheckRequest::default())).await;
+        let answer = probe.unwrap_or_else(|_| Err(Status::unavailable("no answer")));
+        answer.map(|_| connection).map_err(|status| broken_link(&status))
+    }
+
+    async fn fetch_parked(&self, source: ParkedSource, budget: usize) -> Result<Vec<Tensor>, Status> {
+        let mut holder = WorkerServiceClient::new(self.config.link.connect_lazy(&source.address, Keepalive::BRISK)?);
+        receive(holder.read_parked(source.part.unwrap_or_default()).await?.into_inner(), budget).await
     }
 }
 
@@ -59,12 +81,18 @@ impl WorkerService for Service {
         let (request, device) = (request.into_inner(), &self.config.device);
         let stored = request.matrix_dtype().known().unwrap_or(DType::F32);
         let footprint = device.footprint(shape(request.shape)?, stored, state_dtype(request.state_dtype())?);
+        let footprint = footprint.map_err(status_of)?;
+        let layer_seconds = if request.measure { self.device.layer_seconds(shape(request.shape)?).await? } else { 0. };
+        let held = self.device.held(&request.fingerprint).unwrap_or_default();
         Ok(Response::new(DescribeResponse {
+            layer_seconds,
+            held_first_layer: held.start as u32,
+            held_end_layer: held.end as u32,
             worker_id: self.id.clone(),
             backend: device.backend().to_owned(),
             device: device.name(),
             memory_bytes: self.config.memory,
-            footprint: Some(footprint.map_err(status_of)?.into()),
+            footprint: Some(footprint.into()),
             step_tokens: device.max_step().tokens as u32,
             step_picks: device.max_step().picks as u32,
         }))
@@ -79,8 +107,7 @@ impl WorkerService for Service {
         if request.next.is_empty() != (layers.end == shape.layers) {
             return Err(Status::invalid_argument("every stage but the last needs a next stage, and the last has none"));
         }
-        let next =
-            (!request.next.is_empty()).then(|| transport::endpoint(&request.next, Keepalive::PATIENT)).transpose()?;
+
         let capacity = Capacity {
             slots: request.slots as usize,
             tokens: request.step_tokens as usize,
@@ -90,11 +117,11 @@ impl WorkerService for Service {
             plan: Plan::new(shape, layers, capacity).map_err(status_of)?,
             state_dtype: state_dtype(request.state_dtype())?,
             weights: self.weights(shape),
-            device: self.config.device.clone(),
-            device_lock: self.device_lock.clone(),
+            fingerprint: request.fingerprint.to_vec(),
         };
 
-        let (assignment, events) = Assignment::start(request.assignment, load, next)?;
+        let next = if request.next.is_empty() { None } else { Some(self.reach(&request.next).await?) };
+        let (assignment, events) = Assignment::start(request.assignment, load, &self.device, next)?;
         let replaced = std::mem::replace(&mut *self.current(), assignment).upgrade();
         if let Some(replaced) = replaced {
             tokio::spawn(async move { replaced.end(Status::aborted("the worker has a newer assignment")).await });
@@ -115,9 +142,7 @@ impl WorkerService for Service {
 
     async fn read_state(&self, request: Request<ReadStateRequest>) -> Result<Response<Self::ReadStateStream>, Status> {
         let ReadStateRequest { assignment, slot } = request.into_inner();
-        let state = self.assignment(assignment)?.read_state(slot).await?;
-        let chunks = state.into_iter().flat_map(|tensor| chunks(&tensor)).map(Ok);
-        Ok(Response::new(Box::pin(tokio_stream::iter(chunks))))
+        self.assignment(assignment)?.read_state(slot).await.map(stream_of)
     }
 
     async fn write_state(
@@ -126,9 +151,53 @@ impl WorkerService for Service {
     ) -> Result<Response<WriteStateResponse>, Status> {
         let mut parts = request.into_inner();
         let first = parts.message().await?.ok_or_else(|| Status::invalid_argument("the state is empty"))?;
-        self.assignment(first.assignment)?.write_state(first, parts).await?;
+        self.assignment(first.assignment)?.receive_state(first, parts).await?;
         Ok(Response::new(WriteStateResponse {}))
     }
+
+    async fn park_state(&self, request: Request<ParkStateRequest>) -> Result<Response<ParkStateResponse>, Status> {
+        let ParkStateRequest { assignment, slot, key } = request.into_inner();
+        let assignment = self.assignment(assignment)?;
+        let state = assignment.read_state(slot).await?;
+        // Those of one earlier pipeline may still be here.
+        self.parking.park(key, assignment.layers.clone(), state, 2 * assignment.capacity.slots)?;
+        Ok(Response::new(ParkStateResponse {}))
+    }
+
+    async fn pull_state(&self, request: Request<PullStateRequest>) -> Result<Response<PullStateResponse>, Status> {
+        let PullStateRequest { assignment, slot, sources } = request.into_inner();
+        let (assignment, mut state) = (self.assignment(assignment)?, Vec::<Tensor>::new());
+        for source in sources {
+            let budget = assignment.state_bytes - state.iter().map(|tensor| tensor.bytes().len()).sum::<usize>();
+            let fetched = self.fetch_parked(source, budget).await;
+            state.extend(
+                fetched.map_err(|status| Status::not_found(format!("cannot fetch the state: {}", cause(&status))))?,
+            );
+        }
+        assignment.write_state(slot, state).await.map(|()| Response::new(PullStateResponse {}))
+    }
+
+    type ReadParkedStream = BoxStream<TensorChunk>;
+
+    async fn read_parked(
+        &self,
+        request: Request<ReadParkedRequest>,
+    ) -> Result<Response<Self::ReadParkedStream>, Status> {
+        let ReadParkedRequest { key, first_layer, end_layer } = request.into_inner();
+        self.parking.read(key, first_layer as usize..end_layer as usize).map(stream_of)
+    }
+
+    async fn discard_parked(
+        &self,
+        request: Request<DiscardParkedRequest>,
+    ) -> Result<Response<DiscardParkedResponse>, Status> {
+        self.parking.discard(request.get_ref().key);
+        Ok(Response::new(DiscardParkedResponse {}))
+    }
+}
+
+fn stream_of(tensors: Vec<Tensor>) -> Response<BoxStream<TensorChunk>> {
+    Response::new(Box::pin(tokio_stream::iter(tensors.into_iter().flat_map(|tensor| chunks(&tensor)).map(Ok))))
 }
 
 fn shape(shape: Option<ModelShape>) -> Result<Shape, Status> {

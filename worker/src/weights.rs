@@ -1,33 +1,68 @@
-//! How weights reach the device thread: fetched from the coordinator, and counted for its progress report.
+//! How weights reach the device's thread: from the cache or the coordinator, and counted for a progress report.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use skein_model::{Error, MatrixSource, Result, Shape, Tensor, Weights};
 use skein_proto::cluster::assign_response::Event as Report;
-use skein_proto::cluster::coordinator_service_client::CoordinatorServiceClient;
-use skein_proto::cluster::{Assembler, AssignResponse, FetchWeightsRequest};
+use skein_proto::cluster::{AssignResponse, FetchWeightsRequest, HashWeightsResponse, receive};
 use skein_proto::transport::cause;
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tonic::Status;
-use tonic::transport::Channel;
 
 use crate::assignment::Event;
+use crate::{Cache, Coordinator};
 
 /// Enough for one piece over a link of 5 Mbit/s.
 const FETCH_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(crate) struct Remote {
     shape: Shape,
-    coordinator: CoordinatorServiceClient<Channel>,
+    coordinator: Coordinator,
+    cache: Option<Arc<Cache>>,
     runtime: Handle,
 }
 
 impl Remote {
-    pub(crate) fn new(shape: Shape, coordinator: CoordinatorServiceClient<Channel>) -> Self {
-        Self { shape, coordinator, runtime: Handle::current() }
+    pub(crate) fn new(shape: Shape, coordinator: Coordinator, cache: Option<Arc<Cache>>) -> Self {
+        Self { shape, coordinator, cache, runtime: Handle::current() }
+    }
+
+    fn read_piece(&self, request: FetchWeightsRequest) -> Result<Tensor, Status> {
+        let Some(cache) = &self.cache else { return self.fetch(request) };
+        let (mut coordinator, question) = (self.coordinator.clone(), request.clone());
+        let HashWeightsResponse { header, hash } =
+            self.wait(async move { coordinator.hash_weights(question).await })?.into_inner();
+        if let Some(tensor) = header.and_then(|header| cache.get(header, &hash)) {
+            return Ok(tensor);
+        }
+        let tensor = self.fetch(request)?;
+        if tensor.hash()[..] != hash {
+            return Err(Status::data_loss("it does not match its hash"));
+        }
+        cache.put(&tensor, &hash);
+        Ok(tensor)
+    }
+
+    fn fetch(&self, request: FetchWeightsRequest) -> Result<Tensor, Status> {
+        let mut coordinator = self.coordinator.clone();
+        let fetch = async move {
+            receive(coordinator.fetch_weights(request).await?.into_inner(), MatrixSource::PIECE_BYTES).await
+        };
+        self.wait(fetch)?.pop().ok_or_else(|| Status::data_loss("it sent nothing"))
+    }
+
+    /// As a task, the call is simply cancelled if the runtime stops under this thread.
+    fn wait<T: Send + 'static>(
+        &self,
+        call: impl Future<Output = Result<T, Status>> + Send + 'static,
+    ) -> Result<T, Status> {
+        let task = self.runtime.spawn(async { tokio::time::timeout(FETCH_TIMEOUT, call).await });
+        let outcome = self.runtime.block_on(task).map_err(|error| Status::cancelled(error.to_string()))?;
+        outcome.map_err(|_| Status::deadline_exceeded(format!("no answer in {FETCH_TIMEOUT:?}")))?
     }
 }
 
@@ -38,28 +73,10 @@ impl Weights for Remote {
 
     fn read(&self, name: &str, rows: Range<usize>) -> Result<Tensor> {
         let request = FetchWeightsRequest { name: name.into(), first_row: rows.start as u32, end_row: rows.end as u32 };
-        // As a task, the fetch is simply cancelled if the runtime stops under this thread.
-        let fetch = self.runtime.spawn(fetch(self.coordinator.clone(), request));
-        let fetched = self.runtime.block_on(fetch).unwrap_or_else(|error| Err(Status::cancelled(error.to_string())));
-        fetched
-            .map_err(|status| Error::Failed(format!("cannot fetch {name:?} from the coordinator: {}", cause(&status))))
+        let failed =
+            |status: Status| Error::Failed(format!("cannot fetch {name:?} from the coordinator: {}", cause(&status)));
+        self.read_piece(request).map_err(failed)
     }
-}
-
-async fn fetch(
-    mut coordinator: CoordinatorServiceClient<Channel>,
-    request: FetchWeightsRequest,
-) -> Result<Tensor, Status> {
-    let receive = async {
-        let mut chunks = coordinator.fetch_weights(request).await?.into_inner();
-        let mut assembler = Assembler::new(MatrixSource::PIECE_BYTES);
-        let mut tensor = None;
-        while let Some(chunk) = chunks.message().await? {
-            tensor = assembler.push(chunk)?;
-        }
-        tensor.ok_or_else(|| Status::data_loss("the tensor ended early"))
-    };
-    tokio::time::timeout(FETCH_TIMEOUT, receive).await.map_err(|_| Status::deadline_exceeded("no answer in 60 s"))?
 }
 
 /// Reports progress as weights are read, and stops the load once nobody listens.

@@ -5,13 +5,15 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use skein_proto::v1::{FinishReason, GenerateStreamResponse, Usage};
+use tokio::time::{Instant, Sleep};
 use tokio_stream::Stream;
 use tonic::Status;
 
+use super::caller::too_late;
 use super::not_finite;
 use crate::Config;
+use crate::control::{Finish, Update};
 use crate::driver::{Updates, stopping};
-use crate::scheduler::{Finish, Update};
 use crate::text::{Piece, Reply};
 
 /// The most tokens that are joined into one piece.
@@ -25,12 +27,26 @@ pub(crate) struct Generation {
     failure: Option<Status>,
     reply: Reply,
     usage: Usage,
+    deadline: Option<Pin<Box<Sleep>>>,
 }
 
 impl Generation {
-    pub(super) fn new(config: Arc<Config>, updates: Updates, reply: Reply, prompt_tokens: usize) -> Self {
+    pub(super) fn new(
+        config: Arc<Config>,
+        updates: Updates,
+        reply: Reply,
+        prompt_tokens: usize,
+        deadline: Option<Instant>,
+    ) -> Self {
         let usage = Usage { prompt_tokens: prompt_tokens as u32, completion_tokens: 0 };
-        Self { config, updates: Some(updates), failure: None, reply, usage }
+        Self {
+            config,
+            updates: Some(updates),
+            failure: None,
+            reply,
+            usage,
+            deadline: deadline.map(|time| Box::pin(tokio::time::sleep_until(time))),
+        }
     }
 
     fn piece(&mut self, updates: Vec<Result<Update, Box<Status>>>) -> GenerateStreamResponse {
@@ -43,7 +59,7 @@ impl Generation {
             }
             Ok(Update::Finished(Finish::Stop)) => Some(Ok(FinishReason::Stop)),
             Ok(Update::Finished(Finish::Length)) => Some(Ok(FinishReason::Length)),
-            Ok(Update::NotFinite | Update::Scored(_)) => Some(Err(not_finite())),
+            Ok(_) => Some(Err(not_finite())),
             Err(status) => Some(Err(*status)),
         });
         self.usage.completion_tokens += tokens.len() as u32;
@@ -67,6 +83,11 @@ impl Stream for Generation {
     type Item = Result<GenerateStreamResponse, Status>;
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        if self.updates.is_some()
+            && self.deadline.as_mut().is_some_and(|deadline| deadline.as_mut().poll(context).is_ready())
+        {
+            (self.updates, self.failure) = (None, Some(too_late()));
+        }
         if let Some(receiver) = &mut self.updates {
             let mut updates = Vec::new();
             if ready!(receiver.poll_recv_many(context, &mut updates, PIECE_TOKENS)) == 0 {

@@ -1,10 +1,13 @@
 //! The client API, `skein.v1`. Wire types stop here.
 
+mod admin;
+mod caller;
 mod explain_size;
 mod generation;
 mod validate;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use skein_model::Weights;
 use skein_proto::v1::inference_service_server::InferenceService;
@@ -16,25 +19,29 @@ use tokio_stream::StreamExt;
 use tonic::{Request, Response, Status};
 
 use crate::Config;
+use crate::control::{Update, Work};
 use crate::driver::{Handle, stopping};
-use crate::scheduler::Update;
+pub(crate) use admin::Admin;
+use caller::Caller;
 pub(crate) use explain_size::ExplainSize;
 use generation::Generation;
 
 pub(crate) struct Service {
     config: Arc<Config>,
     driver: Handle,
+    weight_bytes: Arc<AtomicU64>,
 }
 
 impl Service {
-    pub(crate) fn new(config: Arc<Config>, driver: Handle) -> Self {
-        Self { config, driver }
+    pub(crate) fn new(config: Arc<Config>, driver: Handle, weight_bytes: Arc<AtomicU64>) -> Self {
+        Self { config, driver, weight_bytes }
     }
 
-    async fn start(&self, request: GenerateRequest) -> Result<Generation, Status> {
+    async fn start(&self, caller: Caller, request: GenerateRequest) -> Result<Generation, Status> {
         let (work, reply) = self.off_thread(|config| validate::generate(config, request)).await?;
         let prompt_tokens = work.prompt.len();
-        Ok(Generation::new(self.config.clone(), self.driver.submit(work).await?, reply, prompt_tokens))
+        let updates = self.driver.submit(Work { owner: caller.owner, ..work }).await?;
+        Ok(Generation::new(self.config.clone(), updates, reply, prompt_tokens, caller.deadline))
     }
 
     /// Tokenizing a long text would hold up every stream on this thread.
@@ -50,7 +57,7 @@ impl Service {
 #[tonic::async_trait]
 impl InferenceService for Service {
     async fn generate(&self, request: Request<GenerateRequest>) -> Result<Response<GenerateResponse>, Status> {
-        let mut pieces = self.start(request.into_inner()).await?;
+        let mut pieces = self.start(Caller::of(&request), request.into_inner()).await?;
         let mut whole = GenerateResponse::default();
         while let Some(piece) = pieces.try_next().await? {
             whole.text += &piece.text;
@@ -64,13 +71,15 @@ impl InferenceService for Service {
     type GenerateStreamStream = Generation;
 
     async fn generate_stream(&self, request: Request<GenerateStreamRequest>) -> Result<Response<Generation>, Status> {
-        self.start(request.into_inner().request.unwrap_or_default()).await.map(Response::new)
+        self.start(Caller::of(&request), request.into_inner().request.unwrap_or_default()).await.map(Response::new)
     }
 
     async fn score(&self, request: Request<ScoreRequest>) -> Result<Response<ScoreResponse>, Status> {
+        let caller = Caller::of(&request);
         let work = self.off_thread(|config| validate::score(config, request.into_inner())).await?;
         let tokens = work.prompt.clone();
-        match self.driver.submit(work).await?.recv().await.ok_or_else(stopping)?.map_err(|status| *status)? {
+        let mut updates = self.driver.submit(Work { owner: caller.owner, ..work }).await?;
+        match caller.in_time(async { updates.recv().await.ok_or_else(stopping)?.map_err(|status| *status) }).await? {
             Update::Scored(logprobs) => Ok(Response::new(ScoreResponse { tokens, logprobs })),
             _ => Err(not_finite()),
         }
@@ -107,7 +116,9 @@ impl InferenceService for Service {
     }
 
     async fn get_status(&self, _: Request<GetStatusRequest>) -> Result<Response<GetStatusResponse>, Status> {
-        self.driver.status().await.map(Response::new)
+        let mut status = self.driver.status().await?;
+        status.totals.get_or_insert_default().weight_bytes = self.weight_bytes.load(Ordering::Relaxed);
+        Ok(Response::new(status))
     }
 }
 

@@ -3,13 +3,14 @@
 use skein_model::sampling::Sampling;
 use skein_model::{Tokenizer, Weights};
 use skein_proto::cluster::status_of;
+use skein_proto::security::Owner;
 use skein_proto::v1::generate_request::Prompt;
 use skein_proto::v1::score_request::Input;
 use skein_proto::v1::{self, Chat, GenerateRequest, ScoreRequest};
 use tonic::Status;
 
 use crate::Config;
-use crate::scheduler::{Goal, Work};
+use crate::control::{Goal, Work};
 use crate::text::chat::{self, Role};
 use crate::text::{Reply, Style};
 
@@ -43,7 +44,10 @@ pub(super) fn generate(config: &Config, request: GenerateRequest) -> Result<(Wor
 
     let end_of_text =
         config.tokenizer.as_ref().map_or(Some(0), Tokenizer::end_of_text).filter(|_| !request.ignore_end_of_text);
-    Ok((Work { prompt, goal: Goal::Generate { sampling, max_tokens, end_of_text } }, Reply::new(style, stops)))
+    Ok((
+        Work { prompt, goal: Goal::Generate { sampling, max_tokens, end_of_text }, owner: Owner::default() },
+        Reply::new(style, stops),
+    ))
 }
 
 pub(super) fn score(config: &Config, request: ScoreRequest) -> Result<Work, Status> {
@@ -54,7 +58,7 @@ pub(super) fn score(config: &Config, request: ScoreRequest) -> Result<Work, Stat
     };
     require(prompt.len() >= 2, "there is nothing to score; give text, or at least two token ids")?;
     check_prompt(config, &prompt)?;
-    Ok(Work { prompt, goal: Goal::Score })
+    Ok(Work { prompt, goal: Goal::Score, owner: Owner::default() })
 }
 
 pub(super) fn encode(config: &Config, text: &str) -> Result<Vec<u32>, Status> {

@@ -1,8 +1,8 @@
-//! The coordinator's side of the cluster protocol: workers join, fetch weights, and are formed into a pipeline.
+//! The coordinator's side of the cluster protocol: the calls that workers make, and those that are made to them.
 
-mod pipeline;
-mod pool;
 mod service;
+mod transfer;
+mod wire;
 
-pub(crate) use pool::{Member, News, Pool};
 pub(crate) use service::Service;
+pub(crate) use wire::{Contact, Wire};

@@ -2,56 +2,94 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
-use skein_model::{MatrixSource, Weights};
+use skein_model::engine::Capacity;
+use skein_model::{MatrixSource, Tensor, Weights};
 use skein_proto::cluster::coordinator_service_server::CoordinatorService;
 use skein_proto::cluster::worker_service_client::WorkerServiceClient;
 use skein_proto::cluster::{
-    DType, DescribeRequest, DescribeResponse, FetchWeightsRequest, PROTOCOL, RegisterRequest, RegisterResponse,
-    TensorChunk, chunks, status_of,
+    DType, DescribeRequest, DescribeResponse, FetchWeightsRequest, HashWeightsResponse, LeaveRequest, LeaveResponse,
+    PROTOCOL, RegisterRequest, RegisterResponse, TensorChunk, chunks, status_of,
 };
-use skein_proto::transport::{self, Keepalive};
-use tokio::sync::mpsc;
+use skein_proto::transport::{self, Connection, Keepalive};
+use tokio::sync::{OnceCell, mpsc};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::codegen::BoxStream;
-use tonic::transport::Channel;
 use tonic::{Code, Request, Response, Status};
 
-use super::Member;
+use super::Contact;
 use crate::Config;
+use crate::control::Member;
+use crate::control::planner::Offer;
 use crate::driver::{Handle, stopping};
+
+/// A worker times a layer before it answers.
+const DESCRIBE_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(crate) struct Service {
     config: Arc<Config>,
     driver: Handle,
+    fingerprint: OnceCell<Vec<u8>>,
+    weight_bytes: Arc<AtomicU64>,
 }
 
 impl Service {
-    pub(crate) fn new(config: Arc<Config>, driver: Handle) -> Self {
-        Self { config, driver }
+    pub(crate) fn new(config: Arc<Config>, driver: Handle, weight_bytes: Arc<AtomicU64>) -> Self {
+        Self { config, driver, fingerprint: OnceCell::new(), weight_bytes }
+    }
+
+    /// The workers of a fixed pool end with this process, so any random value tells its model from all others.
+    async fn fingerprint(&self) -> Result<Vec<u8>, Status> {
+        let compute = async || {
+            let model = self.config.model.clone();
+            if self.config.fixed_pool.is_some() {
+                return Ok(fastrand::u128(..).to_le_bytes().into());
+            }
+            let hashed = tokio::task::spawn_blocking(move || model.fingerprint()).await;
+            hashed.map_err(|_| stopping())?.map(Vec::from).map_err(status_of)
+        };
+        self.fingerprint.get_or_try_init(compute).await.cloned()
     }
 
     /// Proves that the worker can be reached, and learns what it offers.
-    async fn dial_back(&self, address: &str) -> Result<(WorkerServiceClient<Channel>, DescribeResponse), Status> {
-        let Config { model, limits, state_dtype, .. } = &*self.config;
-        let keepalive = Keepalive { interval: limits.heartbeat, timeout: limits.eviction_timeout };
-        let mut client = WorkerServiceClient::new(transport::endpoint(address, keepalive)?.connect_lazy());
+    async fn dial_back(&self, address: &str, fingerprint: Vec<u8>) -> Result<(Connection, DescribeResponse), Status> {
+        let Config { model, limits, state_dtype, link, .. } = &*self.config;
+        let connection =
+            link.connect_lazy(address, Keepalive { interval: limits.heartbeat, timeout: limits.eviction_timeout })?;
         let request = DescribeRequest {
             shape: Some((*model.shape()).into()),
             matrix_dtype: DType::from(Some(model.matrix_dtype())).into(),
             state_dtype: DType::from(*state_dtype).into(),
+            fingerprint: fingerprint.into(),
+            measure: self.config.fixed_pool != Some(1),
         };
         let unreachable = |cause: String| {
             Status::unavailable(format!(
                 "it cannot reach this worker at {address} ({cause}); check --listen and --advertise"
             ))
         };
-        match tokio::time::timeout(limits.eviction_timeout, client.describe(request)).await {
-            Ok(Ok(description)) => Ok((client, description.into_inner())),
-            Ok(Err(status)) if status.code() == Code::InvalidArgument => Err(status),
+        match tokio::time::timeout(DESCRIBE_TIMEOUT, WorkerServiceClient::new(connection.clone()).describe(request))
+            .await
+        {
+            Ok(Ok(description)) => Ok((connection, description.into_inner())),
+            Ok(Err(status)) if matches!(status.code(), Code::InvalidArgument | Code::Unauthenticated) => Err(status),
             Ok(Err(status)) => Err(unreachable(transport::cause(&status))),
             Err(_) => Err(unreachable("no answer".into())),
         }
+    }
+
+    /// Reads a piece on a thread that may block, and does `work` on it there.
+    async fn read<T: Send + 'static>(&self, request: FetchWeightsRequest, work: fn(Tensor) -> T) -> Result<T, Status> {
+        let FetchWeightsRequest { name, first_row, end_row } = request;
+        let (model, rows) = (self.config.model.clone(), first_row as usize..end_row as usize);
+        let columns = model.shape().tensor(&name).map_err(status_of)?.get(1).copied().unwrap_or(1);
+        if 4 * rows.len() * columns > MatrixSource::PIECE_BYTES {
+            return Err(Status::invalid_argument(format!("rows {rows:?} of {name:?} are too many for one call")));
+        }
+        let read = tokio::task::spawn_blocking(move || model.read(&name, rows).map(work));
+        read.await.map_err(|_| stopping())?.map_err(status_of)
     }
 }
 
@@ -72,15 +110,32 @@ impl CoordinatorService for Service {
             }
             _ => address,
         };
-        let (client, description) = self.dial_back(&address).await?;
+        let fingerprint = self.fingerprint().await?;
+        let (connection, description) = self.dial_back(&address, fingerprint.clone()).await?;
         if description.worker_id != worker_id {
             return Err(Status::failed_precondition(format!("another worker answers at {address}; check --advertise")));
         }
 
-        let (membership, stream) = mpsc::channel(1);
-        membership.send(Ok(RegisterResponse {})).await.map_err(|_| stopping())?;
-        self.driver.join(Member::new(address, client, description, membership)?).await?;
+        let member = member(address.clone(), description, self.config.model.shape().layers)?;
+        let (membership, stream) = mpsc::channel(2);
+        membership.send(Ok(RegisterResponse::default())).await.map_err(|_| stopping())?;
+        self.driver.join(member, Contact { address, connection, membership, fingerprint }).await?;
         Ok(Response::new(ReceiverStream::new(stream)))
+    }
+
+    async fn leave(&self, request: Request<LeaveRequest>) -> Result<Response<LeaveResponse>, Status> {
+        self.driver.drain(request.into_inner().worker_id).await.map(|()| Response::new(LeaveResponse {}))
+    }
+
+    async fn hash_weights(
+        &self,
+        request: Request<FetchWeightsRequest>,
+    ) -> Result<Response<HashWeightsResponse>, Status> {
+        let hash = |piece: Tensor| HashWeightsResponse {
+            header: Some(piece.desc().into()),
+            hash: piece.hash().to_vec().into(),
+        };
+        self.read(request.into_inner(), hash).await.map(Response::new)
     }
 
     type FetchWeightsStream = BoxStream<TensorChunk>;
@@ -89,14 +144,31 @@ impl CoordinatorService for Service {
         &self,
         request: Request<FetchWeightsRequest>,
     ) -> Result<Response<Self::FetchWeightsStream>, Status> {
-        let FetchWeightsRequest { name, first_row, end_row } = request.into_inner();
-        let (model, rows) = (self.config.model.clone(), first_row as usize..end_row as usize);
-        let columns = model.shape().tensor(&name).map_err(status_of)?.get(1).copied().unwrap_or(1);
-        if 4 * rows.len() * columns > MatrixSource::PIECE_BYTES {
-            return Err(Status::invalid_argument(format!("rows {rows:?} of {name:?} are too many for one call")));
-        }
-        let read = tokio::task::spawn_blocking(move || model.read(&name, rows));
-        let tensor = read.await.map_err(|_| stopping())?.map_err(status_of)?;
-        Ok(Response::new(Box::pin(tokio_stream::iter(chunks(&tensor).map(Ok)))))
+        let piece = self.read(request.into_inner(), |piece| piece).await?;
+        self.weight_bytes.fetch_add(piece.bytes().len() as u64, Ordering::Relaxed);
+        Ok(Response::new(Box::pin(tokio_stream::iter(chunks(&piece).map(Ok)))))
     }
+}
+
+fn member(address: String, description: DescribeResponse, layers: usize) -> Result<Member, Status> {
+    let DescribeResponse { worker_id, backend, device, step_tokens, step_picks, layer_seconds, .. } = description;
+    let is_plain = |text: &&String| (1..=128).contains(&text.len()) && !text.contains(char::is_control);
+    let is_sound = [&worker_id, &backend, &device].iter().all(is_plain)
+        && step_tokens.min(step_picks) > 0
+        && (0.0..1e3).contains(&layer_seconds);
+    let footprint = description.footprint.filter(|_| is_sound);
+    let footprint = footprint.ok_or_else(|| Status::invalid_argument("the worker's description is malformed"))?.into();
+    let held = Some(description.held_first_layer as usize..description.held_end_layer as usize);
+    let held = held.filter(|held| !held.is_empty() && held.end <= layers);
+    let offer = Offer {
+        worker: 0,
+        device,
+        memory: description.memory_bytes,
+        footprint,
+        layer_seconds: layer_seconds.into(),
+        held,
+        blame: 0,
+    };
+    let step = Capacity { slots: 1, tokens: step_tokens as usize, picks: step_picks as usize };
+    Ok(Member { name: worker_id, address, backend, offer, step })
 }

@@ -10,6 +10,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use rayon::prelude::*;
 
 use crate::error::invalid;
 use crate::{DType, Result, Shape, Tensor, TensorDesc, Weights};
@@ -63,6 +64,24 @@ impl Checkpoint {
         let (shape, low_rank_transposed) = detect::shape(&tensors)?;
         let source = Source::Stored { tensors: Arc::new(tensors), low_rank_transposed };
         Ok(Self { name: name.to_owned(), built_in: false, shape, source })
+    }
+
+    /// Random weights of any shape, for timing a device.
+    pub fn random(shape: Shape) -> Result<Self> {
+        shape.validate()?;
+        Ok(Self { name: "random".into(), built_in: false, shape, source: Source::Random(Random::TYPICAL) })
+    }
+
+    /// A hash of every weight, which reads them all.
+    pub fn fingerprint(&self) -> Result<[u8; 32]> {
+        let weights: &dyn Weights = self;
+        let hash = |(name, shape): (String, Vec<usize>)| match shape[..] {
+            [length] => Ok(vec![self.read(&name, 0..length)?.hash()]),
+            _ => weights.matrix(&name)?.pieces().map(|piece| Ok(piece?.1.hash())).collect(),
+        };
+        let hashes: Vec<_> =
+            self.shape.tensors(0..self.shape.layers).into_par_iter().map(hash).collect::<Result<_>>()?;
+        Ok(blake3::hash(hashes.concat().as_flattened()).into())
     }
 
     /// The file's name, or the name that the model was opened by.

@@ -44,6 +44,8 @@ enum Distribution {
 }
 
 impl Random {
+    pub(super) const TYPICAL: Self = Self { zeros: 0.88 };
+
     /// Parses `SIZE[,zeros=SHARE][,layers=COUNT]`.
     pub(super) fn parse(spec: &str) -> Result<(Shape, Self)> {
         let mut parts = spec.split(',');

@@ -90,7 +90,7 @@ impl Capacity {
         }
     }
 
-    pub(super) fn check_slot(&self, slot: u32) -> Result<()> {
+    pub fn check_slot(&self, slot: u32) -> Result<()> {
         ensure!((slot as usize) < self.slots, "there is no slot {slot}; the stage has {}", self.slots);
         Ok(())
     }

@@ -40,6 +40,9 @@ pub trait Engine {
         }
     }
 
+    /// Empties every slot.
+    fn clear(&mut self) -> Result<()>;
+
     /// A slot's state after every submitted step, in f32. Each layer has `state.{layer}.att_shift` `[width]`,
     /// `state.{layer}.wkv` `[head, value, key]` and `state.{layer}.ffn_shift` `[width]`, in that order.
     fn read_state(&mut self, slot: u32) -> Result<Vec<Tensor>>;

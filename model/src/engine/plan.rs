@@ -50,7 +50,7 @@ impl Plan {
         self.layers.start == 0
     }
 
-    pub(super) fn is_last(&self) -> bool {
+    pub fn is_last(&self) -> bool {
         self.layers.end == self.shape.layers
     }
 }

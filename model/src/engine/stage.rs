@@ -129,6 +129,10 @@ impl<B: Backend> Engine for Stage<B> {
         self.unpack(&picks, finished).map(Some)
     }
 
+    fn clear(&mut self) -> Result<()> {
+        (0..self.plan.layout.capacity.slots).try_for_each(|slot| self.backend.reset(slot))
+    }
+
     fn read_state(&mut self, slot: u32) -> Result<Vec<Tensor>> {
         self.plan.layout.capacity.check_slot(slot)?;
         (self.state_tensors().into_iter())

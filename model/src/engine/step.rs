@@ -91,7 +91,7 @@ impl Step {
     }
 
     /// Checks everything that a back end relies on to stay inside its memory.
-    pub(super) fn validate(&self, capacity: &Capacity, vocab: usize, can_run_ahead: bool) -> Result<()> {
+    pub fn validate(&self, capacity: &Capacity, vocab: usize, can_run_ahead: bool) -> Result<()> {
         let check_ids = |ids: &[u32], last_sampled_allowed: bool| {
             for &id in ids.iter().filter(|&&id| !(last_sampled_allowed && id == Self::LAST_SAMPLED)) {
                 ensure!((id as usize) < vocab, "token id {id} is outside the model's vocabulary of {vocab}");

@@ -5,7 +5,7 @@ mod convert;
 mod tensors;
 
 pub use convert::status_of;
-pub use tensors::{Assembler, chunks};
+pub use tensors::{Assembler, chunks, receive};
 
 include!(concat!(env!("OUT_DIR"), "/skein.cluster.v1.rs"));
 

@@ -1,7 +1,7 @@
 //! Tensors as chunked messages.
 
 use skein_model::{Tensor, TensorDesc};
-use tonic::Status;
+use tonic::{Status, Streaming};
 
 use super::{DType, TensorChunk, TensorHeader, status_of};
 
@@ -11,14 +11,28 @@ const MAX_NAME_BYTES: usize = 256;
 
 /// Cuts a tensor into messages, which share its bytes.
 pub fn chunks(tensor: &Tensor) -> impl Iterator<Item = TensorChunk> + use<> {
-    let TensorDesc { name, dtype, shape } = tensor.desc().clone();
-    let shape = shape.into_iter().map(|axis| axis as u64).collect();
-    let mut header = Some(TensorHeader { name, dtype: DType::from(Some(dtype)).into(), shape });
+    let mut header = Some(TensorHeader::from(tensor.desc()));
     let bytes = tensor.bytes().clone();
     (0..bytes.len()).step_by(CHUNK_BYTES).map(move |start| TensorChunk {
         header: header.take(),
         data: bytes.slice(start..bytes.len().min(start + CHUNK_BYTES)),
     })
+}
+
+impl From<&TensorDesc> for TensorHeader {
+    fn from(TensorDesc { name, dtype, shape }: &TensorDesc) -> Self {
+        let shape = shape.iter().map(|&axis| axis as u64).collect();
+        Self { name: name.clone(), dtype: DType::from(Some(*dtype)).into(), shape }
+    }
+}
+
+/// Reads a stream of whole tensors, of at most `budget` bytes in all.
+pub async fn receive(mut chunks: Streaming<TensorChunk>, budget: usize) -> Result<Vec<Tensor>, Status> {
+    let (mut assembler, mut tensors) = (Assembler::new(budget), Vec::new());
+    while let Some(chunk) = chunks.message().await? {
+        tensors.extend(assembler.push(chunk)?);
+    }
+    assembler.finish().map(|()| tensors)
 }
 
 /// Puts tensors together from their chunks, checking each chunk as it arrives.

@@ -160,8 +160,12 @@ DEVICE void scan(Chunk& chunk, Tile (&state)[HEAD / 16], u32 first_value) {
     EACH(i, 8) chunk.scratch[Tile::column(i)][first_value + Tile::row(i)] = y.at[i];
 }
 
-// A helper and the scanning warps meet twice: to lend its chunk, and to give it back.
-DEVICE void hand_over(u32 chunk) { meet(SCAN_BARRIER + 1 + chunk, SCAN_THREADS + 32); }
+// The whole block meets once, when all chunks are prepared. Each is given back at a barrier of its own.
+DEVICE void lend_chunks() { meet(0, blockDim.x); }
+DEVICE void await_chunk(u32 chunk) { meet(SCAN_BARRIER + 1 + chunk, SCAN_THREADS + 32); }
+DEVICE void give_back(u32 chunk) {
+    asm volatile("bar.arrive %0, %1;" ::"r"(SCAN_BARRIER + 1 + chunk), "r"(SCAN_THREADS + 32) : "memory");
+}
 
 // Blocks start in the order of their index, so the piece before is always running or done.
 template <typename State> DEVICE void scan_piece(const Wkv7& p, Row piece, Chunk* chunks) {
@@ -184,10 +188,10 @@ template <typename State> DEVICE void scan_piece(const Wkv7& p, Row piece, Chunk
             float2 pair = load2(place(j, 2 * half));
             state[j].at[2 * half] = pair.x, state[j].at[2 * half + 1] = pair.y;
         }
+    lend_chunks();
     for (u32 chunk = 0; chunk * CHUNK < piece.len; ++chunk) {
-        hand_over(chunk);
         scan(chunks[chunk], state, 16 * warp);
-        hand_over(chunk);
+        give_back(chunk);
     }
     EACH(j, HEAD / 16)
         EACH(half, 4) store2(place(j, 2 * half), state[j].at[2 * half], state[j].at[2 * half + 1]);
@@ -207,13 +211,13 @@ template <typename State> DEVICE void wkv7_prefill(const Wkv7& p) {
     if (threadIdx.x < SCAN_THREADS) return scan_piece<State>(p, piece, chunks);
 
     u32 chunk = (threadIdx.x - SCAN_THREADS) / 32;
-    if (chunk * CHUNK >= piece.len) return;
+    if (chunk * CHUNK >= piece.len) return lend_chunks();
     u32 first = piece.first + chunk * CHUNK, count = min(CHUNK, piece.len - chunk * CHUNK), g[CHUNK];
     scale_inputs(chunks[chunk], channels, first, count);
     EACH(t, CHUNK) g[t] = channels.pair(p.g, first + min(t, count - 1));
     relate_tokens(chunks[chunk]);
-    hand_over(chunk);
-    hand_over(chunk);
+    lend_chunks();
+    await_chunk(chunk);
     finish(chunks[chunk], channels, g, first, count);
 }
 

@@ -1,0 +1,139 @@
+//! Keys and TLS, for servers and clients alike.
+
+use std::fs::File;
+use std::io::Read;
+use std::net::SocketAddr;
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use skein_proto::security::{Secret, Tls};
+use skein_proto::transport::Link;
+use skein_sdk::Client;
+
+const MAX_FILE_BYTES: u64 = 1 << 20;
+
+#[derive(Args)]
+#[command(next_help_heading = "Security (a key may be @FILE, with one key on each line)")]
+pub(crate) struct AccessArgs {
+    /// A client's key. A server takes several, and gives each a fair share
+    #[arg(long, value_name = "KEY", hide_default_value = true, hide_short_help = true)]
+    api_key: Vec<String>,
+
+    /// The key for operations, such as `drain`
+    #[arg(long, value_name = "KEY", hide_default_value = true, hide_short_help = true)]
+    admin_key: Option<String>,
+
+    /// The key of every call between coordinator and workers
+    #[arg(long, value_name = "KEY", hide_default_value = true, hide_short_help = true)]
+    cluster_token: Option<String>,
+
+    /// Use TLS, and trust the certificates in this PEM file
+    #[arg(long, value_name = "FILE", hide_short_help = true)]
+    tls_ca: Option<String>,
+
+    /// This process's certificate chain, which it shows as a server and as a client
+    #[arg(long, value_name = "FILE", hide_short_help = true)]
+    tls_cert: Option<String>,
+
+    /// Its private key
+    #[arg(long, value_name = "FILE", hide_short_help = true)]
+    tls_key: Option<String>,
+
+    /// The name that servers' certificates must have [default: the host that is dialled]
+    #[arg(long, value_name = "NAME", hide_short_help = true)]
+    tls_name: Option<String>,
+
+    /// As a server, let in only clients that have a certificate from --tls-ca
+    #[arg(long, hide_short_help = true)]
+    tls_mutual: bool,
+
+    /// As a server, listen beyond loopback although anyone could call
+    #[arg(long, hide_short_help = true)]
+    insecure: bool,
+}
+
+impl AccessArgs {
+    pub(crate) fn api_keys(&self) -> Result<Vec<Secret>> {
+        Ok(self.api_key.iter().map(|key| read_keys(key, "--api-key")).collect::<Result<Vec<_>>>()?.concat())
+    }
+
+    pub(crate) fn admin_key(&self) -> Result<Option<Secret>> {
+        one_key(self.admin_key.as_deref(), "--admin-key")
+    }
+
+    pub(crate) fn cluster_link(&self) -> Result<Link> {
+        Ok(Link { tls: self.tls()?, key: one_key(self.cluster_token.as_deref(), "--cluster-token")? })
+    }
+
+    /// A client of the API, which the admin key opens too.
+    pub(crate) async fn client(&self, address: &str) -> Result<Client> {
+        let key = self.api_keys()?.into_iter().next().or(self.admin_key()?);
+        Ok(Client::connect_with(address, Link { tls: self.tls()?, key }.into()).await?)
+    }
+
+    pub(crate) async fn admin(&self, address: &str) -> Result<Client> {
+        Ok(Client::connect_with(address, Link { tls: self.tls()?, key: self.admin_key()? }.into()).await?)
+    }
+
+    /// Refuses to be open to a network by accident. `setting` is the key that would guard this server.
+    pub(crate) fn check_exposure(&self, address: SocketAddr, has_key: bool, setting: &str) -> Result<()> {
+        ensure!(
+            address.ip().is_loopback() || has_key || self.tls_mutual || self.insecure,
+            "anyone who can reach {address} could call this server; pass {setting} or --tls-mutual, or else --insecure"
+        );
+        Ok(())
+    }
+
+    fn tls(&self) -> Result<Option<Tls>> {
+        let Some(authority) = &self.tls_ca else {
+            let is_plain = [&self.tls_cert, &self.tls_key, &self.tls_name].iter().all(|option| option.is_none());
+            ensure!(is_plain && !self.tls_mutual, "TLS needs --tls-ca, the certificates to trust");
+            return Ok(None);
+        };
+        ensure!(self.tls_cert.is_some() == self.tls_key.is_some(), "--tls-cert and --tls-key go together");
+        let pem = |path: &str, setting: &str| {
+            let text = read(path, setting)?;
+            ensure!(text.contains("-----BEGIN"), "the file {path:?} of {setting} is not PEM");
+            Ok(text.into_bytes())
+        };
+        let identity = self.tls_cert.as_ref().zip(self.tls_key.as_ref());
+        let identity = identity
+            .map(|(certificate, key)| anyhow::Ok((pem(certificate, "--tls-cert")?, pem(key, "--tls-key")?)))
+            .transpose()?;
+        Ok(Some(Tls {
+            authority: pem(authority, "--tls-ca")?,
+            identity,
+            mutual: self.tls_mutual,
+            name: self.tls_name.clone(),
+        }))
+    }
+}
+
+/// A key for the links inside one process.
+pub(crate) fn random_key() -> Result<Secret> {
+    let mut bytes = [0; 16];
+    getrandom::fill(&mut bytes)
+        .ok()
+        .and_then(|()| Secret::new(&format!("{:x}", u128::from_le_bytes(bytes))))
+        .context("cannot make a key")
+}
+
+fn one_key(value: Option<&str>, setting: &str) -> Result<Option<Secret>> {
+    let mut keys = value.map(|value| read_keys(value, setting)).transpose()?.unwrap_or_default();
+    ensure!(keys.len() <= 1, "{setting} takes one key");
+    Ok(keys.pop())
+}
+
+fn read_keys(value: &str, setting: &str) -> Result<Vec<Secret>> {
+    let text = value.strip_prefix('@').map_or_else(|| Ok(value.to_owned()), |path| read(path, setting))?;
+    let keys: Option<Vec<_>> = text.lines().map(str::trim).filter(|line| !line.is_empty()).map(Secret::new).collect();
+    keys.filter(|keys| !keys.is_empty())
+        .with_context(|| format!("a key of {setting} has 1 to 1,024 printable ASCII characters, and no space"))
+}
+
+fn read(path: &str, setting: &str) -> Result<String> {
+    let mut text = String::new();
+    let read = File::open(path).and_then(|file| file.take(MAX_FILE_BYTES).read_to_string(&mut text));
+    read.with_context(|| format!("cannot read the file {path:?} of {setting}"))?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
+}

@@ -1,0 +1,68 @@
+//! Workers in processes of their own, for measuring what a hop between them costs, and what losing one does.
+
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
+use skein_sdk::Client;
+
+use crate::local::{Cluster, Workers};
+
+const JOIN_TIMEOUT: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(super) enum Disruption {
+    Kill,
+    Drain,
+}
+
+/// Dropping this kills them.
+pub(super) struct Processes(Vec<Child>);
+
+impl Processes {
+    /// Starts them, and waits until they have joined.
+    pub(super) async fn start(
+        cluster: &Cluster,
+        workers: &Workers,
+        token: &str,
+        device_flags: &[String],
+    ) -> Result<Self> {
+        let (mut processes, client) = (Self(Vec::new()), cluster.client().await?);
+        for _ in 0..workers.count {
+            let mut command = Command::new(std::env::current_exe()?);
+            command
+                .args(["worker", "--log=error", "--listen=127.0.0.1:0", "--coordinator", cluster.address()])
+                .args(device_flags);
+            command.arg(format!("--memory={}", workers.memory)).env("SKEIN_CLUSTER_TOKEN", token).stdout(Stdio::null());
+            processes.0.push(command.spawn().context("cannot start a worker")?);
+        }
+        let started = Instant::now();
+        while client.status().await?.workers.len() < workers.count {
+            ensure!(started.elapsed() < JOIN_TIMEOUT, "the workers did not join");
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+        Ok(processes)
+    }
+
+    /// Takes one worker away, and gives the streams time to settle.
+    pub(super) async fn disrupt(&mut self, disruption: Disruption, client: &Client) -> Result<()> {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        match disruption {
+            Disruption::Kill => self.0[0].kill()?,
+            Disruption::Drain => {
+                client.drain(&client.status().await?.workers.first().context("no worker is left")?.id).await?
+            }
+        }
+        tokio::time::sleep(Duration::from_secs(3)).await;
+        Ok(())
+    }
+}
+
+impl Drop for Processes {
+    fn drop(&mut self) {
+        for child in &mut self.0 {
+            let _ = (child.kill(), child.wait());
+        }
+    }
+}

@@ -1,0 +1,76 @@
+use anyhow::{Result, ensure};
+use indicatif::HumanBytes;
+use serde_json::{Value, json};
+use skein_model::Weights;
+use skein_sdk::v1::{Pipeline, Stage};
+use skein_worker::Device;
+
+use crate::args::{AccessArgs, DEFAULT_ADDRESS, DEFAULT_SLOTS, PipelineArgs, count, size};
+use crate::output;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// The free memory of equally fast NVIDIA cards, such as 2x24GiB,8GiB. Without it, a coordinator's workers are used
+    #[arg(long, value_name = "SIZES", value_delimiter = ',', value_parser = cards)]
+    gpus: Vec<(usize, usize)>,
+
+    /// The coordinator
+    #[arg(long, value_name = "HOST:PORT", default_value = DEFAULT_ADDRESS)]
+    server: String,
+
+    /// How many sequences each pipeline should run at once
+    #[arg(long, value_name = "N", default_value_t = DEFAULT_SLOTS, value_parser = clap::value_parser!(u16).range(1..))]
+    slots: u16,
+
+    /// Print one JSON object: pipelines
+    #[arg(long)]
+    json: bool,
+
+    #[command(flatten)]
+    pipeline: PipelineArgs,
+
+    #[command(flatten)]
+    access: AccessArgs,
+}
+
+pub(crate) async fn run(args: Args) -> Result<()> {
+    let pipelines = if args.gpus.is_empty() {
+        args.access.admin(&args.server).await?.plan().await?
+    } else {
+        ensure!(args.gpus.iter().map(|(count, _)| count).sum::<usize>() <= 1024, "a pool has at most 1,024 workers");
+        let (config, _) = args.pipeline.open(0, args.slots.into())?;
+        let memories: Vec<_> = args.gpus.iter().flat_map(|&(count, bytes)| vec![bytes as u64; count]).collect();
+        skein_coordinator::plan(&config, Device::cuda_footprint(*config.model.shape(), config.state_dtype)?, &memories)?
+    };
+    if args.json { output::line(json!({ "pipelines": to_json(&pipelines) })) } else { print(&pipelines) }
+}
+
+pub(super) fn print(pipelines: &[Pipeline]) -> Result<()> {
+    for (Pipeline { stages, slots, state, reason }, number) in pipelines.iter().zip(1..) {
+        output::line(format_args!("Pipeline {number}, {state}, with {slots} slots: {reason}"))?;
+        for Stage { worker_id, layers, bytes, time_share, busy } in stages {
+            let layers = layers.map(|layers| format!("{}..{}", layers.first, layers.end)).unwrap_or_default();
+            let busy = if state == "planned" { String::new() } else { format!(", {:.0}% busy", 100. * busy) };
+            let (bytes, share) = (HumanBytes(*bytes), 100. * time_share);
+            output::line(format_args!(
+                "  worker {worker_id}  layers {layers:<6}  {bytes}, {share:.0}% of a token's time{busy}"
+            ))?;
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn to_json(pipelines: &[Pipeline]) -> Value {
+    let stage = |Stage { worker_id, layers, bytes, time_share, busy }: &Stage| {
+        let layers = layers.map(|layers| [layers.first, layers.end]);
+        json!({ "worker": worker_id, "layers": layers, "bytes": bytes, "time_share": time_share, "busy": busy })
+    };
+    let pipeline = |Pipeline { stages, slots, state, reason }: &Pipeline| json!({ "stages": stages.iter().map(stage).collect::<Value>(), "slots": slots, "state": state, "reason": reason });
+    pipelines.iter().map(pipeline).collect()
+}
+
+/// `24GiB` or `2x24GiB`.
+fn cards(text: &str) -> Result<(usize, usize), String> {
+    let (cards, memory) = text.split_once('x').unwrap_or(("1", text));
+    Ok((count(cards)?, size(memory)?))
+}

@@ -1,0 +1,29 @@
+//! The first Ctrl-C or SIGTERM asks a server to finish its work, and the second stops it at once.
+
+use anyhow::Result;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
+
+pub(crate) struct Signals(watch::Receiver<u32>);
+
+impl Signals {
+    pub(crate) fn listen() -> Result<Self> {
+        let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+        let (count, receiver) = watch::channel(0);
+        tokio::spawn(async move {
+            loop {
+                tokio::select! {
+                    _ = interrupt.recv() => {}
+                    _ = terminate.recv() => {}
+                }
+                count.send_modify(|count| *count += 1);
+            }
+        });
+        Ok(Self(receiver))
+    }
+
+    /// Completes when that many signals have come.
+    pub(crate) async fn nth(&self, wanted: u32) {
+        let _ = self.0.clone().wait_for(|&count| count >= wanted).await;
+    }
+}

@@ -1,0 +1,48 @@
+//! Who makes a call, and until when they will wait.
+
+use std::time::Duration;
+
+use skein_proto::security::Owner;
+use tokio::time::Instant;
+use tonic::{Request, Status};
+
+/// tonic ends a unary call at its deadline as `CANCELLED`. Being a little earlier gives the right code.
+const LEAD: Duration = Duration::from_millis(5);
+
+#[derive(Clone, Copy)]
+pub(super) struct Caller {
+    pub(super) owner: Owner,
+    pub(super) deadline: Option<Instant>,
+}
+
+impl Caller {
+    pub(super) fn of<T>(request: &Request<T>) -> Self {
+        let timeout = request.metadata().get("grpc-timeout").and_then(|header| parse_timeout(header.to_str().ok()?));
+        let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout.saturating_sub(LEAD)));
+        Self { owner: request.extensions().get().copied().unwrap_or_default(), deadline }
+    }
+
+    pub(super) async fn in_time<T>(self, work: impl Future<Output = Result<T, Status>>) -> Result<T, Status> {
+        match self.deadline {
+            Some(deadline) => tokio::time::timeout_at(deadline, work).await.unwrap_or_else(|_| Err(too_late())),
+            None => work.await,
+        }
+    }
+}
+
+pub(super) fn too_late() -> Status {
+    Status::deadline_exceeded("the call's deadline has passed")
+}
+
+fn parse_timeout(text: &str) -> Option<Duration> {
+    let (count, unit) = text.split_at_checked(text.len().checked_sub(1)?)?;
+    let units = [
+        ("H", 3_600_000_000_000),
+        ("M", 60_000_000_000),
+        ("S", 1_000_000_000),
+        ("m", 1_000_000),
+        ("u", 1000),
+        ("n", 1),
+    ];
+    Duration::from_nanos(units.iter().find(|(name, _)| *name == unit)?.1).checked_mul(count.parse().ok()?)
+}

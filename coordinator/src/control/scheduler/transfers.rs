@@ -1,0 +1,169 @@
+//! Moves of state into and out of slots. A sequence stands still for its move, which begins only when every step that
+//! could touch the slot has finished. So a state always belongs to a token count that the coordinator knows.
+
+use super::super::{Action, Outbox, Outcome, Parked, PipelineId, SequenceId, Transfer, WorkerId};
+use super::{Lane, Scheduler};
+
+/// More at once would only make each sequence stand still for longer.
+const MOVES_AT_ONCE: usize = 2;
+
+pub(super) struct Move {
+    id: u64,
+    pub(super) sequence: SequenceId,
+    pub(super) slot: u32,
+    kind: Transfer,
+    /// How many of the lane's steps must have finished.
+    after: u64,
+    pub(super) has_begun: bool,
+}
+
+impl Scheduler {
+    /// Starts a sequence in the slot that it was given, from the newest state that there is.
+    pub(super) fn resume(&mut self, id: SequenceId, out: &mut Outbox) {
+        if let Some((parked, _)) = self.parked.get(&id) {
+            self.begin_move(id, Transfer::Pull(parked.clone()), out);
+        } else if let Some((state, _)) = self.snapshots.get(&id) {
+            self.begin_move(id, Transfer::Restore(state.clone()), out);
+        } else {
+            self.go_on_from(id, 0, out);
+        }
+    }
+
+    pub(in crate::control) fn handle_transferred(
+        &mut self,
+        pipeline: PipelineId,
+        id: u64,
+        outcome: Outcome,
+        out: &mut Outbox,
+    ) {
+        let Some(lane) = self.lanes.get_mut(&pipeline) else { return };
+        let Some(Move { sequence, slot, kind, .. }) = lane.moves.extract_if(.., |moving| moving.id == id).next() else {
+            return;
+        };
+        let (parked, is_done) = (Parked { key: id, stages: lane.stages.clone() }, matches!(outcome, Outcome::Done(_)));
+        let is_wanted = lane.members.contains(&sequence);
+        if matches!(kind, Transfer::Park) && !(is_done && is_wanted) {
+            out.push(Action::Discard(parked.clone()));
+        }
+        if !is_wanted {
+            return lane.free_slots.push_back(slot);
+        }
+
+        let position = self.sequence(sequence).finish_move();
+        match kind {
+            Transfer::Park => {
+                self.parked.extend(is_done.then_some((sequence, (parked, position))));
+                self.requeue(sequence);
+            }
+            Transfer::Snapshot => {
+                if let Outcome::Done(Some(state)) = outcome {
+                    self.snapshots.insert(sequence, (state, position));
+                }
+                self.wake(sequence);
+            }
+            Transfer::Pull(_) => match self.discard_parked(sequence, out).filter(|_| is_done) {
+                Some(position) => {
+                    out.totals.moved_states += 1;
+                    self.go_on_from(sequence, position, out);
+                }
+                None => self.resume(sequence, out),
+            },
+            Transfer::Restore(_) if is_done => {
+                out.totals.restored_snapshots += 1;
+                self.go_on_from(sequence, self.snapshots[&sequence].1, out);
+            }
+            Transfer::Restore(_) => {
+                self.snapshots.remove(&sequence);
+                self.resume(sequence, out);
+            }
+        }
+    }
+
+    /// Parks a few of the lane's sequences, if they have somewhere to go or `must`. Says whether the lane is empty.
+    pub(super) fn evacuate(&mut self, pipeline: PipelineId, must: bool, out: &mut Outbox) -> bool {
+        let lane = &self.lanes[&pipeline];
+        let is_empty = lane.members.is_empty() && lane.moves.is_empty();
+        let room: usize = self.lanes.values().map(Lane::room).sum();
+        let arriving: usize = self.lanes.values().filter(|lane| lane.is_open).map(|lane| lane.moves.len()).sum();
+        let limit = if must {
+            MOVES_AT_ONCE
+        } else {
+            room.min((2 * MOVES_AT_ONCE).saturating_sub(arriving)).min(MOVES_AT_ONCE)
+        };
+        let still = lane.members.iter().copied().filter(|id| !self.sequences[id].is_moving);
+        for id in still.take(limit.saturating_sub(lane.moves.len())).collect::<Vec<_>>() {
+            self.begin_move(id, Transfer::Park, out);
+        }
+        is_empty
+    }
+
+    /// One at a time on each lane, so that they are staggered, and no more in all than the budget holds.
+    pub(super) fn take_snapshots(&mut self, out: &mut Outbox) {
+        let moving: usize = self.lanes.values().map(|lane| lane.moves.len()).sum();
+        let mut room = self.settings.max_snapshots.saturating_sub(self.snapshots.len() + moving);
+        let mut due = Vec::new();
+        for lane in self.lanes.values().filter(|lane| lane.is_open && lane.moves.is_empty()) {
+            let has_room = |id| room > 0 || self.snapshots.contains_key(id);
+            if let Some(&id) = lane.members.iter().find(|&id| self.sequences[id].wants_snapshot() && has_room(id)) {
+                room = room.saturating_sub(1);
+                due.push(id);
+            }
+        }
+        for id in due {
+            let interval = self.settings.snapshot_interval;
+            self.sequence(id).note_snapshot(interval);
+            self.begin_move(id, Transfer::Snapshot, out);
+        }
+    }
+
+    pub(in crate::control) fn has_parked_on(&self, worker: WorkerId) -> bool {
+        self.parked.values().any(|(parked, _)| parked.stages.iter().any(|(holder, _)| *holder == worker))
+    }
+
+    /// Gives the tokens that the state had read.
+    pub(super) fn discard_parked(&mut self, id: SequenceId, out: &mut Outbox) -> Option<usize> {
+        let (parked, position) = self.parked.remove(&id)?;
+        out.push(Action::Discard(parked));
+        Some(position)
+    }
+
+    fn go_on_from(&mut self, id: SequenceId, position: usize, out: &mut Outbox) {
+        out.totals.replayed_tokens += self.sequence(id).start(position) as u64;
+        self.wake(id);
+    }
+
+    fn begin_move(&mut self, id: SequenceId, kind: Transfer, out: &mut Outbox) {
+        let sequence = self.sequences.get_mut(&id).expect("the caller knows the sequence");
+        if let Some((lane, slot)) =
+            sequence.place.and_then(|(pipeline, slot)| Some((self.lanes.get_mut(&pipeline)?, slot)))
+        {
+            sequence.is_moving = true;
+            lane.moves.push(Move {
+                id: out.new_id(),
+                sequence: id,
+                slot,
+                kind,
+                after: lane.next_step(),
+                has_begun: false,
+            });
+        }
+    }
+}
+
+impl Lane {
+    pub(super) fn start_transfers(&mut self, pipeline: PipelineId, out: &mut Outbox) {
+        let first = self.moves.iter_mut().take(2 * MOVES_AT_ONCE);
+        for moving in first.filter(|moving| !moving.has_begun && moving.after <= self.finished_steps) {
+            moving.has_begun = true;
+            let Move { id, slot, .. } = *moving;
+            out.push(Action::Transfer { pipeline, stages: self.stages.clone(), id, slot, kind: moving.kind.clone() });
+        }
+    }
+
+    /// For a lane that is lost: some of its stages may have parked their part of a state.
+    pub(super) fn discard_unfinished(&self, out: &mut Outbox) {
+        for moving in self.moves.iter().filter(|moving| moving.has_begun && matches!(moving.kind, Transfer::Park)) {
+            out.push(Action::Discard(Parked { key: moving.id, stages: self.stages.clone() }));
+        }
+    }
+}

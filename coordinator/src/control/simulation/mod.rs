@@ -1,0 +1,117 @@
+//! Runs the real state machine against simulated workers on a virtual clock, through seeded schedules of faults.
+//!
+//! A stage's "state" is a hash of the tokens that it has read. So a token that is lost, repeated, or read in the wrong
+//! slot changes all that follows, and so does a state that was moved too early or too late.
+
+mod scripts;
+mod world;
+
+use std::time::Duration;
+
+use fastrand::Rng;
+use skein_model::sampling::Sampling;
+use skein_proto::security::Owner;
+
+use super::{Event, Goal, Settings, Update, Work};
+use world::{Bug, POISON, World, solo};
+
+pub(super) fn settings() -> Settings {
+    Settings {
+        layers: 6,
+        vocab: 100,
+        stages: None,
+        slots: 8,
+        fixed_pool: None,
+        prefill_chunk: 16,
+        snapshot_interval: 20,
+        max_snapshots: 4,
+        settle_time: Duration::from_secs(3),
+        step_timeout: Duration::from_secs(2),
+        pipeline_timeout: Duration::from_secs(20),
+        drain_timeout: Duration::from_secs(10),
+    }
+}
+
+fn work(rng: &mut Rng, max_tokens: usize) -> Work {
+    let prompt = (0..rng.usize(2..40)).map(|_| rng.u32(0..40)).collect();
+    let generate = Goal::Generate { sampling: Sampling::GREEDY, max_tokens, end_of_text: rng.bool().then_some(0) };
+    Work { prompt, goal: if rng.u8(..6) == 0 { Goal::Score } else { generate }, owner: Owner(rng.usize(..3)) }
+}
+
+/// Runs one schedule. It fails unless every request ends once, rightly, and nothing is left behind.
+fn run_schedule(seed: u64, bug: Option<Bug>) -> Result<World, String> {
+    let mut rng = Rng::with_seed(seed);
+    let stages = Some(rng.usize(..4)).filter(|&stages| stages > 0);
+    let mut world =
+        World::new(Settings { stages, slots: rng.usize(1..8), prefill_chunk: rng.usize(1..20), ..settings() }, seed);
+    world.bug = bug;
+    for _ in 0..rng.usize(1..6) {
+        world.join(rng.u64(300..900), 0.001);
+    }
+    for _ in 0..rng.usize(20..120) {
+        let (worker, request) = (rng.choice(world.living()), rng.u64(..=world.requests.len() as u64));
+        match (rng.u8(..32), worker) {
+            (0..=3, _) => _ = world.join(rng.u64(300..900), 0.001 * f64::from(rng.u8(1..6))),
+            (4..=5, Some(worker)) => world.crash(worker),
+            (6, Some(worker)) => world.hang(worker),
+            (7..=9, Some(worker)) => world.send(Event::Drain(worker)),
+            (10..=11, _) => world.cancel(request),
+            (12..=13, _) => world.send(Event::Pause(request, rng.bool())),
+            (14, _) if rng.u8(..4) == 0 => world.submit(Work { prompt: vec![1, POISON, 2], ..work(&mut rng, 5) }),
+            _ => {
+                let max_tokens = rng.usize(1..150);
+                world.submit(work(&mut rng, max_tokens));
+            }
+        }
+        world.run_for(Duration::from_millis(rng.u64(..600) >> rng.u8(..5)));
+    }
+
+    (0..world.requests.len() as u64).for_each(|id| world.send(Event::Pause(id, false)));
+    for _ in 0..60 {
+        if world.living().len() < 4 {
+            world.join(900, 0.001);
+        }
+        world.run_for(Duration::from_secs(2));
+    }
+    for (id, request) in world.requests.iter().enumerate() {
+        let (expected, got) = (solo(&request.work), &request.updates[..]);
+        let is_right = match got.split_last() {
+            _ if request.is_cancelled && expected.starts_with(got) => true,
+            Some((Update::Crashed | Update::NoPipeline, before)) => {
+                expected.starts_with(before) && before.len() < expected.len()
+            }
+            _ => got == expected,
+        };
+        if !is_right {
+            return Err(format!("seed {seed}: request {id} got {got:?} instead of {expected:?}"));
+        }
+    }
+    world.is_clean().then_some(world).ok_or_else(|| format!("seed {seed}: a slot, a state or a worker was left behind"))
+}
+
+/// `SKEIN_TEST_SCHEDULES=10000` runs the full number.
+#[test]
+fn every_request_ends_once_and_rightly_under_any_schedule() {
+    let schedules = std::env::var("SKEIN_TEST_SCHEDULES").map_or(300, |count| count.parse().unwrap());
+    let (mut totals, mut failed, mut all) = ([0; 4], 0, 0);
+    for seed in 0..schedules {
+        let world = run_schedule(seed, None).unwrap_or_else(|failure| panic!("{failure}"));
+        let done = world.control.out.totals;
+        let counts = [done.failovers, done.moved_states, done.restored_snapshots, done.replayed_tokens];
+        totals.iter_mut().zip(counts).for_each(|(total, count)| *total += count);
+        let innocent = world.requests.iter().filter(|request| !request.work.prompt.contains(&POISON));
+        failed += innocent
+            .filter(|request| matches!(request.updates.last(), Some(Update::Crashed | Update::NoPipeline)))
+            .count();
+        all += world.requests.len();
+    }
+    println!("{all} requests, {failed} innocent ones failed; failovers, moves, restores, replayed tokens: {totals:?}");
+    assert!(totals.iter().all(|&total| total >= schedules) && failed * 10 < all);
+}
+
+#[test]
+fn the_simulation_catches_planted_bugs() {
+    for bug in [Bug::SkipsResets, Bug::RestoresAStaleState, Bug::KeepsParkedStates] {
+        assert!((0..100).any(|seed| run_schedule(seed, Some(bug)).is_err()), "{bug:?} went unnoticed");
+    }
+}

@@ -1,0 +1,141 @@
+//! A device that computes nothing and takes a fixed time, for measuring and testing all that lies around an engine.
+//!
+//! A slot's state is a hash of the tokens that it has read, and a draw follows from that. So its replies mean nothing,
+//! but a token that is lost or repeated still changes them.
+
+use std::collections::VecDeque;
+use std::str::FromStr;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use skein_model::engine::{CROSSING, Command, Engine, Output, Plan, Step, Want};
+use skein_model::sampling::mix;
+use skein_model::{Error, Result, Tensor};
+
+/// Parsed from a list such as `layer=0.002,load=3,fail=7,hang=9`.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Simulation {
+    /// The time that a step of any size takes in each layer.
+    pub(crate) layer: Duration,
+    /// The time that loading a stage takes, with no progress to report.
+    load: Duration,
+    /// Token ids at which the device fails, and at which it hangs.
+    fail: Option<u32>,
+    hang: Option<u32>,
+}
+
+impl FromStr for Simulation {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let mut simulation = Self::default();
+        let seconds = |value: &str| {
+            value.parse().ok().filter(|seconds| (0.0..1e3).contains(seconds)).map(Duration::from_secs_f64)
+        };
+        for part in text.split(',') {
+            let parsed = part.split_once('=').and_then(|(name, value)| match name {
+                "layer" => seconds(value).map(|time| simulation.layer = time),
+                "load" => seconds(value).map(|time| simulation.load = time),
+                "fail" => value.parse().ok().map(|id| simulation.fail = Some(id)),
+                "hang" => value.parse().ok().map(|id| simulation.hang = Some(id)),
+                _ => None,
+            });
+            parsed.ok_or("expected a list of layer=SECONDS, load=SECONDS, fail=ID and hang=ID")?;
+        }
+        Ok(simulation)
+    }
+}
+
+pub(crate) struct Simulated {
+    simulation: Simulation,
+    plan: Plan,
+    /// Each slot's hash and last draw.
+    slots: Vec<(u32, u32)>,
+    /// Each step's output, and when it is due.
+    in_flight: VecDeque<(Instant, Output)>,
+}
+
+impl Simulated {
+    pub(crate) fn load(simulation: Simulation, plan: Plan) -> Self {
+        if plan.is_first() || plan.is_last() {
+            thread::sleep(simulation.load);
+        }
+        Self { simulation, slots: vec![(0, 0); plan.layout().capacity.slots], plan, in_flight: VecDeque::new() }
+    }
+
+    fn compute(&mut self, step: &Step) -> Output {
+        for command in &step.commands {
+            if let Command::Reset { slot } = command {
+                self.slots[*slot as usize].0 = 0;
+            }
+        }
+        let (mut tokens, mut drawn) = (step.tokens.iter(), Vec::new());
+        for row in &step.rows {
+            let (hash, last) = &mut self.slots[row.slot as usize];
+            for &token in tokens.by_ref().take(row.len as usize) {
+                // It must fit an f32.
+                *hash = mix(*hash << 8 ^ if token == Step::LAST_SAMPLED { *last } else { token } ^ 1) >> 8;
+            }
+            if row.want == Want::Sample {
+                // The lower half of the vocabulary is left for prompts, and for the ids of faults.
+                let vocab = self.plan.shape().vocab as u32;
+                *last = *drawn.push_mut(vocab - 1 - *hash % vocab.div_ceil(2));
+            }
+        }
+        Output { tokens: drawn, logprobs: vec![-1.; step.targets.len()], tensors: Vec::new() }
+    }
+}
+
+impl Engine for Simulated {
+    fn submit(&mut self, step: &Step, _: &[Tensor]) -> Result<()> {
+        step.validate(&self.plan.layout().capacity, self.plan.shape().vocab, true)?;
+        let meets = |id: Option<u32>| id.is_some_and(|id| step.tokens.contains(&id));
+        if meets(self.simulation.fail) {
+            return Err(Error::Failed("the simulated device failed".into()));
+        }
+        while meets(self.simulation.hang) {
+            thread::park();
+        }
+        let mut output = self.compute(step);
+        if !self.plan.is_last() {
+            let shape = [step.tokens.len(), self.plan.shape().width];
+            let tensors = CROSSING.map(|name| Tensor::from_f32(name, &shape, vec![0.; shape[0] * shape[1]]));
+            output = Output { tensors: tensors.into_iter().collect::<Result<_>>()?, ..Output::default() };
+        }
+        let start = self.in_flight.back().map_or(Instant::now(), |(due, _)| *due.max(&Instant::now()));
+        self.in_flight.push_back((start + self.simulation.layer * self.plan.layers().len() as u32, output));
+        Ok(())
+    }
+
+    fn has_room(&self) -> bool {
+        self.in_flight.len() < 2
+    }
+
+    /// Naps a little, so that many simulated devices can share a few cores.
+    fn poll(&mut self) -> Result<Option<Output>> {
+        if let Some((due, _)) = self.in_flight.front() {
+            thread::sleep(due.saturating_duration_since(Instant::now()).min(Duration::from_micros(200)));
+        }
+        Ok(self.in_flight.pop_front_if(|(due, _)| *due <= Instant::now()).map(|(_, output)| output))
+    }
+
+    fn clear(&mut self) -> Result<()> {
+        self.slots.fill((0, 0));
+        Ok(())
+    }
+
+    fn read_state(&mut self, slot: u32) -> Result<Vec<Tensor>> {
+        self.plan.layout().capacity.check_slot(slot)?;
+        let names = self
+            .plan
+            .layers()
+            .flat_map(|layer| ["att_shift", "wkv", "ffn_shift"].map(|part| format!("state.{layer}.{part}")));
+        names.map(|name| Tensor::from_f32(name, &[1], vec![self.slots[slot as usize].0 as f32])).collect()
+    }
+
+    fn write_state(&mut self, slot: u32, state: &[Tensor]) -> Result<()> {
+        self.plan.layout().capacity.check_slot(slot)?;
+        self.slots[slot as usize].0 = state.iter().flat_map(Tensor::to_f32).next().unwrap_or(0.) as u32;
+        Ok(())
+    }
+}

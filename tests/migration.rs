@@ -1,0 +1,55 @@
+//! Workers that leave in good order. Their streams move on, and no token is read twice.
+
+use skein_worker::Device;
+
+use crate::support::pool::{Pool, Reading, seeded};
+use crate::support::process::run;
+use crate::support::{ask, assert_mentions, counting};
+
+on_every_backend!(streams_move_to_a_cpu_replica_when_their_worker_is_drained);
+
+async fn streams_move_to_a_cpu_replica_when_their_worker_is_drained(device: Device) {
+    let mut pool = Pool::start(1, &[], &["--backend", device.backend()]).await;
+    let mut replica = pool.server.worker(&[]);
+    pool.serving(2).await;
+    let mut readings = Vec::new();
+    for _ in 0..4 {
+        readings.push(Reading::start(&pool.client, ask("Count to 200."), 1).await);
+    }
+    pool.client.drain(&pool.workers[0].address).await.unwrap();
+    assert!(pool.workers[0].exit().await);
+    for reading in readings {
+        assert_eq!(reading.finish().await.unwrap().text, counting(200));
+    }
+    let totals = pool.totals().await;
+    assert!(totals.moved_states > 0 && totals.replayed_tokens + totals.failovers == 0, "{totals:?}");
+
+    assert!(run(&["drain", &replica.address, "--server", &pool.server.address]).succeeded && replica.exit().await);
+    assert_mentions(run(&["drain", "nobody", "--server", &pool.server.address]).error(), &["no worker \"nobody\""]);
+}
+
+#[tokio::test]
+async fn c4_sigterm_hands_a_stage_to_a_spare_and_then_to_a_new_split() {
+    let mut pool = Pool::start(2, &["--slots", "2"], &["--memory", "9MB"]).await;
+    let expected = pool.client.generate(seeded(1, 900)).await.unwrap();
+    pool.workers.push(pool.server.worker(&["--memory", "9MB"]));
+    pool.until("the spare has joined", |status| status.workers.len() == 3).await;
+    let reading = Reading::start(&pool.client, seeded(1, 900), 1).await;
+    let mut leaver = pool.take_stage(1).await;
+    leaver.signal("TERM");
+    assert!(leaver.exit().await);
+    assert_eq!(reading.finish().await.unwrap(), expected);
+
+    // Two smaller workers take the place of one, so the cuts move.
+    pool.workers.extend([(); 2].map(|()| pool.server.worker(&["--memory", "7.7MB"])));
+    pool.until("they have joined", |status| status.workers.len() == 4).await;
+    let reading = Reading::start(&pool.client, seeded(1, 900), 1).await;
+    let mut leaver = pool.take_stage(0).await;
+    leaver.signal("TERM");
+    assert!(leaver.exit().await);
+    assert_eq!(reading.finish().await.unwrap(), expected);
+
+    let status = pool.client.status().await.unwrap();
+    let totals = status.totals.unwrap();
+    assert_eq!((status.pipelines[0].stages.len(), totals.moved_states, totals.replayed_tokens), (3, 2, 0));
+}
