@@ -51,7 +51,7 @@ impl Cluster {
         let mut tasks = JoinSet::new();
         for Workers { device, memory, weights, .. } in workers.into_iter().flat_map(|all| vec![all.clone(); all.count])
         {
-            // On the coordinator's own interface, where other machines' workers can reach them if they can reach it.
+            // On the coordinator's own interface, or on loopback if that listens on all.
             let listener = TcpListener::bind((address.ip(), 0)).await?;
             let config = skein_worker::Config {
                 coordinator: address.to_string(),

@@ -9,7 +9,6 @@ mod settings;
 mod signals;
 
 use std::io::{self, IsTerminal};
-use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
@@ -66,16 +65,23 @@ enum Command {
     Doctor(doctor::Args),
 }
 
-fn main() -> ExitCode {
-    match settings::parse().and_then(run) {
-        Ok(()) => ExitCode::SUCCESS,
+fn main() {
+    exit(match settings::parse().and_then(run) {
+        Ok(()) => 0,
         // Whoever read the output has had enough, as `head` does.
-        Err(error) if error.is::<output::Closed>() => ExitCode::SUCCESS,
+        Err(error) if error.is::<output::Closed>() => 0,
         Err(error) => {
             output::note(format_args!("error: {error:#}"));
-            ExitCode::FAILURE
+            1
         }
-    }
+    })
+}
+
+/// Ends the process without running exit handlers. CUDA's would crash under a device thread that is still at work.
+#[allow(unsafe_code)]
+fn exit(code: i32) -> ! {
+    // SAFETY: this only ends the process, and all output has been flushed as it was written.
+    unsafe { libc::_exit(code) }
 }
 
 fn run(Cli { command, log, .. }: Cli) -> Result<()> {

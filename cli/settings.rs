@@ -6,11 +6,11 @@ use std::env;
 use std::fs::File;
 use std::io::Read;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::builder::BoolishValueParser;
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, CommandFactory, FromArgMatches};
-use config::{Config, FileFormat, Value, ValueKind};
+use config::{Config, ConfigError, FileFormat, Value, ValueKind};
 
 use crate::Cli;
 use crate::args::PipelineArgs;
@@ -42,6 +42,11 @@ pub(crate) fn parse() -> Result<Cli> {
             "--{flag} has no effect with --server: pass it to `skein serve`"
         );
         defaults.remove("server");
+    }
+
+    // A client sends one key, so likewise.
+    if name != "serve" && is_typed(&typed, &Arg::new("admin_key")) {
+        defaults.remove("api-key");
     }
 
     let with_default = |option: Arg| match option.get_long().and_then(|name| defaults.get(name)) {
@@ -95,12 +100,18 @@ fn typed_server_side_flag(matches: &ArgMatches) -> Option<String> {
     server_side.get_arguments().find(|option| is_typed(matches, option))?.get_long().map(str::to_owned)
 }
 
+/// The parser goes on to quote the line, which may hold a key.
+fn without_quote(error: ConfigError) -> anyhow::Error {
+    anyhow!("{}", error.to_string().lines().next().unwrap_or_default())
+}
+
 fn read_file(path: &str, command: &Command) -> Result<Settings> {
     let mut text = String::new();
     File::open(path)?.take(MAX_FILE_BYTES).read_to_string(&mut text)?;
     ensure!((text.len() as u64) < MAX_FILE_BYTES, "the file is larger than {MAX_FILE_BYTES} bytes");
     let source = config::File::from_str(text.trim_start_matches('\u{feff}'), FileFormat::Toml);
-    let table: BTreeMap<String, Value> = Config::builder().add_source(source).build()?.try_deserialize()?;
+    let table: BTreeMap<String, Value> =
+        Config::builder().add_source(source).build().map_err(without_quote)?.try_deserialize()?;
 
     let mut settings = Settings::new();
     for (key, value) in table {

@@ -133,7 +133,7 @@ fn bench_times_and_checks_each_case() {
 fn the_manual_lists_every_limit_with_its_default() {
     let help = run(&["serve", "--help"]).stdout;
     let limits: Vec<_> =
-        help.split("Limits:").nth(1).unwrap().split("\n\nGeneral:").next().unwrap().split("  --").skip(1).collect();
+        help.split("Limits:").nth(1).unwrap().split("\n\nSecurity").next().unwrap().split("  --").skip(1).collect();
     assert!(limits.len() >= 15);
     for limit in limits {
         let (name, default) =

@@ -34,7 +34,12 @@ async fn three_worker_processes_give_every_recorded_reply(device: Device) {
 
     let status = run(&["status", "--server", &server.address, "--json"]).json();
     let layers: Vec<_> = status["workers"].as_array().unwrap().iter().map(|worker| &worker["layers"]).collect();
-    assert_eq!((&status["ready"], json!(layers)), (&json!(true), json!([[0, 2], [2, 4], [4, 6]])));
+    let mut layers: Vec<[u32; 2]> = serde_json::from_value(json!(layers)).unwrap();
+    layers.sort();
+    assert_eq!(
+        (&status["ready"], layers.into_iter().flat_map(|[first, end]| first..end).collect()),
+        (&json!(true), vec![0, 1, 2, 3, 4, 5])
+    );
 }
 
 #[tokio::test]

@@ -21,7 +21,7 @@ async fn client(server: &Server, key: &str) -> Client {
 
 #[tokio::test]
 async fn c12_each_key_opens_only_its_own_calls_and_health_needs_none() {
-    let keys = file_with("\u{feff}first-key\r\n\r\nsecond-key\r\n".as_bytes());
+    let keys = file_with("\u{feff}first-key\r\n\r\n#team\r\nsecond-key\r\n".as_bytes());
     let keys = format!("@{}", path(&keys));
     let server = Server::start(&[
         "serve",
@@ -38,7 +38,12 @@ async fn c12_each_key_opens_only_its_own_calls_and_health_needs_none() {
     for key in ["first-key", "second-key", "admin-key"] {
         assert_eq!(client(&server, key).await.generate(ask("Count to 3.")).await.unwrap().text, counting(3));
     }
-    for stranger in [server.client().await, client(&server, "first-ke").await, client(&server, "token").await] {
+    for stranger in [
+        server.client().await,
+        client(&server, "first-ke").await,
+        client(&server, "#team").await,
+        client(&server, "token").await,
+    ] {
         let errors = [
             stranger.generate(ask("Hi")).await.unwrap_err(),
             stranger.status().await.unwrap_err(),

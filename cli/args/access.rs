@@ -126,9 +126,15 @@ fn one_key(value: Option<&str>, setting: &str) -> Result<Option<Secret>> {
 
 fn read_keys(value: &str, setting: &str) -> Result<Vec<Secret>> {
     let text = value.strip_prefix('@').map_or_else(|| Ok(value.to_owned()), |path| read(path, setting))?;
-    let keys: Option<Vec<_>> = text.lines().map(str::trim).filter(|line| !line.is_empty()).map(Secret::new).collect();
-    keys.filter(|keys| !keys.is_empty())
-        .with_context(|| format!("a key of {setting} has 1 to 1,024 printable ASCII characters, and no space"))
+    let keys: Option<Vec<_>> = text
+        .lines()
+        .map(str::trim)
+        .filter(|line| !line.is_empty() && !line.starts_with('#'))
+        .map(Secret::new)
+        .collect();
+    keys.filter(|keys| !keys.is_empty()).with_context(|| {
+        format!("a key of {setting} has 1 to 1,024 printable ASCII characters, no space, and no # first")
+    })
 }
 
 fn read(path: &str, setting: &str) -> Result<String> {

@@ -3,6 +3,7 @@
 
 pub(crate) mod planner;
 mod pool;
+mod replan;
 mod report;
 mod scheduler;
 #[cfg(test)]
@@ -192,7 +193,7 @@ impl Control {
         match event {
             Event::Joined(id, member) => pool.handle_join(id, member, now),
             Event::Left(id) => self.remove_worker(id, false, now),
-            Event::Drain(id) => pool.handle_drain(id, now),
+            Event::Drain(id) => pool.handle_drain(id, now, out),
             Event::Submit(id, work) => scheduler.handle_submit(id, work, now, out),
             Event::Cancel(id) => scheduler.handle_cancel(id, out),
             Event::Pause(id, paused) => scheduler.handle_pause(id, paused),

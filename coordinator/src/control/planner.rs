@@ -130,6 +130,9 @@ fn already_loaded(
     None
 }
 
+/// The bytes that are missing, a cost that grows with uneven times, and each stage's layers.
+type Division = (u64, f64, Vec<Range<usize>>);
+
 /// Workers in the order of their stages.
 struct Pipeline {
     offers: Vec<Offer>,
@@ -163,7 +166,7 @@ impl Pipeline {
     /// The bytes that are missing, and the division that lacks the fewest and then has the most even times.
     fn divide(&self, slots: usize) -> (u64, Vec<Range<usize>>) {
         // `best[end]` is the best way to put the layers before `end` on the stages so far.
-        let mut best: Vec<Option<(u64, f64, Vec<Range<usize>>)>> = vec![None; self.layers + 1];
+        let mut best: Vec<Option<Division>> = vec![None; self.layers + 1];
         best[0] = Some((0, 0., Vec::new()));
         for offer in &self.offers {
             let extend = |end: usize| {

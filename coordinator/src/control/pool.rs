@@ -1,20 +1,19 @@
-//! Membership: the workers that have joined, the pipelines that are formed from them, and when to plan again.
+//! Membership: the workers that have joined, the pipelines that are formed from them, and what has gone wrong with them.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use skein_model::engine::Capacity;
 
-use super::planner::{self, Offer, Placement};
+use super::planner::Offer;
 use super::{Action, Duty, Fault, Outbox, PipelineId, Report, Settings, Stages, WorkerId};
 
 /// Long enough for a dead worker's connections to close, and for workers that start together to join together.
-const GRACE: Duration = Duration::from_millis(100);
+pub(super) const GRACE: Duration = Duration::from_millis(100);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(10);
 /// How long a failure counts against a worker, and a lost pipeline against the pool.
-const MEMORY: Duration = Duration::from_secs(60);
-/// A new split must take at most this share of the old one's time.
-const CLEAR_GAIN: f64 = 0.7;
+pub(super) const MEMORY: Duration = Duration::from_secs(60);
+const MAX_UNFINISHED_DRAINS: usize = 256;
 
 #[derive(Debug, Clone)]
 pub(crate) struct Member {
@@ -27,17 +26,19 @@ pub(crate) struct Member {
 }
 
 pub(super) struct Pool {
-    settings: Settings,
+    pub(super) settings: Settings,
     pub(super) members: BTreeMap<WorkerId, Standing>,
     pub(super) pipelines: BTreeMap<PipelineId, Pipeline>,
-    plan_at: Option<Instant>,
+    pub(super) plan_at: Option<Instant>,
     /// The size of a fixed pool, until all of it has joined.
     awaited: Option<usize>,
     /// Loads that have failed in a row, and when pipelines that were serving did.
     failed_loads: u32,
-    losses: VecDeque<Instant>,
+    pub(super) losses: VecDeque<Instant>,
     /// Who was blamed for recent failures, and how much. A blame is void once one of its workers has left.
-    blames: VecDeque<(Instant, Vec<(WorkerId, u32)>)>,
+    pub(super) blames: VecDeque<(Instant, Vec<(WorkerId, u32)>)>,
+    /// Workers that were lost while draining. If one returns, it is drained again.
+    unfinished_drains: VecDeque<String>,
     /// Why the last pipeline ended, or why none could be formed.
     pub(super) detail: String,
     /// Whether a fixed pool has shown that it cannot run the model.
@@ -46,7 +47,7 @@ pub(super) struct Pool {
 
 pub(super) struct Standing {
     pub(super) member: Member,
-    joined: Instant,
+    pub(super) joined: Instant,
     pub(super) draining_since: Option<Instant>,
 }
 
@@ -72,6 +73,11 @@ pub(super) struct Progress {
 }
 
 impl Pipeline {
+    pub(super) fn new(stages: Stages, capacity: Capacity, now: Instant) -> Self {
+        let progress = vec![Progress::default(); stages.len()];
+        Self { stages, capacity, progress, in_flight: VecDeque::new(), oldest: 0, last_news: now }
+    }
+
     pub(super) fn is_ready(&self) -> bool {
         self.progress.iter().all(|stage| stage.token_seconds.is_some())
     }
@@ -96,6 +102,7 @@ impl Pool {
             failed_loads: 0,
             losses: VecDeque::new(),
             blames: VecDeque::new(),
+            unfinished_drains: VecDeque::new(),
             detail: "starting".into(),
             is_hopeless: false,
         }
@@ -104,7 +111,8 @@ impl Pool {
     /// While something serves, joins are gathered for a while and planned together.
     pub(super) fn handle_join(&mut self, id: WorkerId, member: Member, now: Instant) {
         tracing::info!("worker {} joined from {} with {}", member.name, member.address, member.offer.device);
-        self.members.insert(id, Standing { member, joined: now, draining_since: None });
+        let draining_since = self.unfinished_drains.contains(&member.name).then_some(now);
+        self.members.insert(id, Standing { member, joined: now, draining_since });
         match self.awaited.take() {
             Some(size) if self.members.len() < size => self.awaited = Some(size),
             Some(_) => self.plan_by(now),
@@ -112,16 +120,23 @@ impl Pool {
         }
     }
 
-    pub(super) fn handle_drain(&mut self, id: WorkerId, now: Instant) {
-        if let Some(standing) = self.members.get_mut(&id) {
-            standing.draining_since.get_or_insert(now);
-            self.plan_by(now);
-        }
+    /// A pipeline that is still loading with this worker would retire as soon as it was ready, so it is given up.
+    pub(super) fn handle_drain(&mut self, id: WorkerId, now: Instant, out: &mut Outbox) {
+        let Some(standing) = self.members.get_mut(&id) else { return };
+        standing.draining_since.get_or_insert(now);
+        let is_doomed =
+            |_: &PipelineId, pipeline: &mut Pipeline| !pipeline.is_ready() && pipeline.stage_of(id).is_some();
+        self.pipelines.extract_if(.., is_doomed).for_each(|(pipeline, _)| out.push(Action::Close(pipeline)));
+        self.plan_by(now);
     }
 
     /// The worker must be in no pipeline.
     pub(super) fn remove(&mut self, worker: WorkerId, released: bool, now: Instant, out: &mut Outbox) {
-        if let Some(Standing { member, .. }) = self.members.remove(&worker) {
+        if let Some(Standing { member, draining_since, .. }) = self.members.remove(&worker) {
+            if draining_since.is_some() && !released {
+                self.unfinished_drains.push_front(member.name.clone());
+                self.unfinished_drains.truncate(MAX_UNFINISHED_DRAINS);
+            }
             tracing::info!("worker {} {}", member.name, if released { "is drained" } else { "left" });
             out.push(Action::Dismiss { worker, released });
             self.plan_by(now + GRACE);
@@ -294,98 +309,6 @@ impl Pool {
         }
     }
 
-    /// Forms as many pipelines as the free workers allow. Pipelines that work are left alone, but for a clear gain.
-    pub(super) fn plan_if_due(&mut self, now: Instant, out: &mut Outbox) {
-        if self.plan_at.take_if(|due| *due <= now).is_none() {
-            return;
-        }
-        self.losses.retain(|&time| now - time < MEMORY);
-        self.blames.retain(|(time, blamed)| {
-            now - *time < MEMORY && blamed.iter().all(|(id, _)| self.members.contains_key(id))
-        });
-        let before = self.pipelines.len();
-        while let Some(placement) = self.next_placement(now) {
-            let least = |limit: fn(&Capacity) -> usize| {
-                placement.stages.iter().map(|(id, _)| limit(&self.members[id].member.step)).min()
-            };
-            let (tokens, picks) = (least(|step| step.tokens).unwrap_or(1), least(|step| step.picks).unwrap_or(1));
-            for (id, layers) in &placement.stages {
-                tracing::info!("worker {} gets layers {layers:?}", self.members[id].member.name);
-            }
-            let pipeline = Pipeline {
-                progress: vec![Progress::default(); placement.stages.len()],
-                capacity: Capacity { slots: placement.slots, tokens, picks },
-                stages: placement.stages.into(),
-                in_flight: VecDeque::new(),
-                oldest: 0,
-                last_news: now,
-            };
-            self.pipelines.insert(out.new_id(), pipeline);
-        }
-        out.totals.plans += u64::from(self.pipelines.len() > before);
-    }
-
-    fn next_placement(&mut self, now: Instant) -> Option<Placement> {
-        let is_in_need = self.is_in_need();
-        let mut free = self.offers(|id| {
-            let is_leaving = |pipeline: &&Pipeline| pipeline.is_ready() && self.is_draining(pipeline);
-            self.pipelines
-                .values()
-                .filter(|pipeline| pipeline.stage_of(id).is_some())
-                .all(|pipeline| is_leaving(&pipeline))
-        });
-        if !is_in_need {
-            // What is only nice to have can wait for workers that have proved steady.
-            let probation = self.settings.settle_time.saturating_mul((1 << self.losses.len().min(8)) / 2).min(MEMORY);
-            let is_steady = |offer: &Offer| offer.blame == 0 && now - self.members[&offer.worker].joined >= probation;
-            if free.extract_if(.., |offer| !is_steady(offer)).count() > 0 {
-                self.plan_by(now + self.settings.settle_time.max(GRACE));
-            }
-        }
-
-        match planner::plan(&free, &self.settings) {
-            Ok(placement) => {
-                // After a restart, give the others time to return before one of them is made to load again.
-                let reloads = placement.stages.iter().filter_map(|(id, layers)| {
-                    let Standing { member, joined, .. } = &self.members[id];
-                    member
-                        .offer
-                        .held
-                        .as_ref()
-                        .is_some_and(|held| held != layers)
-                        .then(|| *joined + self.settings.settle_time)
-                });
-                let wait =
-                    reloads.max().filter(|&until| until > now && self.losses.is_empty() && self.pipelines.is_empty());
-                wait.inspect(|&until| self.plan_by(until)).is_none().then_some(placement)
-            }
-            Err(reason) if is_in_need => {
-                self.is_hopeless |= self.settings.fixed_pool == Some(self.members.len())
-                    && self.pipelines.is_empty()
-                    && self.members.values().all(|standing| standing.member.offer.held.is_none());
-                self.detail = reason.to_string();
-                None
-            }
-            Err(_) => self.better_split(&free),
-        }
-    }
-
-    fn better_split(&self, spares: &[Offer]) -> Option<Placement> {
-        let mut settled =
-            self.pipelines.values().filter(|pipeline| pipeline.is_ready() && self.successor(pipeline).is_none());
-        settled.find_map(|pipeline| {
-            let own = self.offers(|id| pipeline.stage_of(id).is_some());
-            let offers: Vec<_> = own.iter().chain(spares).map(|offer| Offer { held: None, ..offer.clone() }).collect();
-            let other = planner::plan(&offers, &self.settings)
-                .ok()
-                .filter(|_| !spares.is_empty() && !self.is_draining(pipeline))?;
-            let time =
-                |stages| planner::stage_seconds(&offers, stages, self.settings.layers).into_iter().fold(0., f64::max);
-            (time(&other.stages) <= CLEAR_GAIN * time(&pipeline.stages) && other.slots >= pipeline.capacity.slots)
-                .then_some(other)
-        })
-    }
-
     /// What the chosen members offer, but for those that are draining.
     pub(super) fn offers(&self, is_chosen: impl Fn(WorkerId) -> bool) -> Vec<Offer> {
         let blame = |id| {
@@ -401,23 +324,23 @@ impl Pool {
     }
 
     /// Whether no pipeline is here to stay.
-    fn is_in_need(&self) -> bool {
+    pub(super) fn is_in_need(&self) -> bool {
         self.pipelines.values().all(|pipeline| self.is_draining(pipeline))
     }
 
-    fn is_draining(&self, pipeline: &Pipeline) -> bool {
+    pub(super) fn is_draining(&self, pipeline: &Pipeline) -> bool {
         pipeline.stages.iter().any(|(id, _)| self.members[id].draining_since.is_some())
     }
 
     /// The pipeline that waits for one of this one's workers.
-    fn successor(&self, pipeline: &Pipeline) -> Option<&Pipeline> {
+    pub(super) fn successor(&self, pipeline: &Pipeline) -> Option<&Pipeline> {
         self.pipelines.values().find(|other| {
             let mut stages = other.stages.iter().zip(&other.progress);
             stages.any(|((id, _), stage)| !stage.is_assigned && pipeline.stage_of(*id).is_some())
         })
     }
 
-    fn plan_by(&mut self, time: Instant) {
+    pub(super) fn plan_by(&mut self, time: Instant) {
         self.plan_at = Some(self.plan_at.map_or(time, |due| due.min(time)));
     }
 }

@@ -75,3 +75,18 @@ fn a_drain_with_nowhere_to_go_finishes_its_streams_and_new_ones_wait() {
     world.run_for(5 * SECOND);
     assert!(world.requests.iter().all(|request| request.updates == solo(&request.work)));
 }
+
+#[test]
+fn a_second_drain_during_a_handover_does_not_strand_a_stream() {
+    let mut world = world(2);
+    let workers = [(); 3].map(|()| world.join(900, 0.001));
+    world.run_for(5 * SECOND);
+    let goal = Goal::Generate { sampling: Sampling::GREEDY, max_tokens: 200, end_of_text: None };
+    world.submit(Work { goal, ..work(&mut Rng::with_seed(0), 1) });
+    for worker in &workers[..2] {
+        world.send(Event::Drain(*worker));
+        world.run_for(Duration::from_millis(50));
+    }
+    world.run_for(30 * SECOND);
+    assert_eq!(world.requests[0].updates, solo(&world.requests[0].work));
+}

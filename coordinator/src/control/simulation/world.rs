@@ -276,7 +276,7 @@ impl World {
             Transfer::Pull(Parked { key, stages }) => {
                 let holders = stages.iter().map(|(id, _)| &self.workers[*id as usize]);
                 holders
-                    .map(|holder| (!holder.is_down).then(|| holder.parked[key]))
+                    .map(|holder| holder.parked.get(key).copied().filter(|_| !holder.is_down))
                     .collect::<Option<Vec<_>>>()
                     .map(|parts| parts[0])
             }

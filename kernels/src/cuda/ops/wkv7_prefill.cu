@@ -160,12 +160,8 @@ DEVICE void scan(Chunk& chunk, Tile (&state)[HEAD / 16], u32 first_value) {
     EACH(i, 8) chunk.scratch[Tile::column(i)][first_value + Tile::row(i)] = y.at[i];
 }
 
-// The whole block meets once, when all chunks are prepared. Each is given back at a barrier of its own.
-DEVICE void lend_chunks() { meet(0, blockDim.x); }
-DEVICE void await_chunk(u32 chunk) { meet(SCAN_BARRIER + 1 + chunk, SCAN_THREADS + 32); }
-DEVICE void give_back(u32 chunk) {
-    asm volatile("bar.arrive %0, %1;" ::"r"(SCAN_BARRIER + 1 + chunk), "r"(SCAN_THREADS + 32) : "memory");
-}
+// The whole block meets twice: when all chunks are prepared, and when all are scanned.
+DEVICE void hand_over() { asm volatile("bar.sync 0;" ::: "memory"); }
 
 // Blocks start in the order of their index, so the piece before is always running or done.
 template <typename State> DEVICE void scan_piece(const Wkv7& p, Row piece, Chunk* chunks) {
@@ -188,18 +184,13 @@ template <typename State> DEVICE void scan_piece(const Wkv7& p, Row piece, Chunk
             float2 pair = load2(place(j, 2 * half));
             state[j].at[2 * half] = pair.x, state[j].at[2 * half + 1] = pair.y;
         }
-    lend_chunks();
-    for (u32 chunk = 0; chunk * CHUNK < piece.len; ++chunk) {
-        scan(chunks[chunk], state, 16 * warp);
-        give_back(chunk);
-    }
+    hand_over();
+    for (u32 chunk = 0; chunk * CHUNK < piece.len; ++chunk) scan(chunks[chunk], state, 16 * warp);
     EACH(j, HEAD / 16)
         EACH(half, 4) store2(place(j, 2 * half), state[j].at[2 * half], state[j].at[2 * half + 1]);
 
-    if (piece.continues) {
-        meet(SCAN_BARRIER, SCAN_THREADS);
-        if (threadIdx.x == 0) __threadfence(), turn[gridDim.x] = 1;
-    }
+    hand_over();
+    if (piece.continues && threadIdx.x == 0) __threadfence(), turn[gridDim.x] = 1;
 }
 
 template <typename State> DEVICE void wkv7_prefill(const Wkv7& p) {
@@ -211,13 +202,13 @@ template <typename State> DEVICE void wkv7_prefill(const Wkv7& p) {
     if (threadIdx.x < SCAN_THREADS) return scan_piece<State>(p, piece, chunks);
 
     u32 chunk = (threadIdx.x - SCAN_THREADS) / 32;
-    if (chunk * CHUNK >= piece.len) return lend_chunks();
+    if (chunk * CHUNK >= piece.len) return hand_over(), hand_over();
     u32 first = piece.first + chunk * CHUNK, count = min(CHUNK, piece.len - chunk * CHUNK), g[CHUNK];
     scale_inputs(chunks[chunk], channels, first, count);
     EACH(t, CHUNK) g[t] = channels.pair(p.g, first + min(t, count - 1));
     relate_tokens(chunks[chunk]);
-    lend_chunks();
-    await_chunk(chunk);
+    hand_over();
+    hand_over();
     finish(chunks[chunk], channels, g, first, count);
 }
 
