@@ -1,6 +1,6 @@
 //! The one task that owns the state machine, and joins it to clients and workers. It never waits for either.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -21,6 +21,7 @@ use crate::{Config, Error};
 const TICK: Duration = Duration::from_millis(50);
 /// Room in a paused reader's channel for the tokens in flight, and for the last word.
 const READER_SLACK: usize = 8;
+const READERS_PER_TICK: usize = 1024;
 const MAX_MEMBERS: usize = 1024;
 
 type Delivery = Result<Update, Box<Status>>;
@@ -36,6 +37,8 @@ pub(crate) struct Driver {
     calls: mpsc::Receiver<Call>,
     events: mpsc::Receiver<Event>,
     readers: HashMap<SequenceId, Reader>,
+    /// The order in which readers are looked at. It may still name some that have gone.
+    rounds: VecDeque<SequenceId>,
     /// For sequences and workers alike.
     next_id: u64,
     stopping_since: Option<Instant>,
@@ -52,7 +55,17 @@ impl Driver {
         let (control, wire) =
             (Control::new(config.settings(), fastrand::u64(..), Instant::now()), Wire::new(config.clone(), sender));
         (
-            Self { config, control, wire, calls, events, readers: HashMap::new(), next_id: 0, stopping_since: None },
+            Self {
+                config,
+                control,
+                wire,
+                calls,
+                events,
+                readers: HashMap::new(),
+                rounds: VecDeque::new(),
+                next_id: 0,
+                stopping_since: None,
+            },
             Handle(handle),
         )
     }
@@ -148,6 +161,7 @@ impl Driver {
         let (updates, receiver) = mpsc::channel(limits.reader_buffer_bytes / size_of::<Delivery>() + READER_SLACK);
         self.next_id += 1;
         self.readers.insert(self.next_id, Reader { updates, paused_since: None });
+        self.rounds.push_back(self.next_id);
         self.handle(Event::Submit(self.next_id, work));
         Ok(receiver)
     }
@@ -166,21 +180,28 @@ impl Driver {
         Ok(())
     }
 
+    /// Looks at a few readers in turn. One that has left is also noticed at its next token.
     fn handle_tick(&mut self, now: Instant) {
-        let (timeout, mut ended) = (self.config.limits.reader_timeout, Vec::new());
-        for (&id, reader) in &mut self.readers {
+        let timeout = self.config.limits.reader_timeout;
+        for _ in 0..self.rounds.len().min(READERS_PER_TICK) {
+            let Some((id, reader)) = self.rounds.pop_front().and_then(|id| Some((id, self.readers.get_mut(&id)?)))
+            else {
+                continue;
+            };
+            self.rounds.push_back(id);
             if reader.paused_since.take_if(|_| reader.updates.capacity() >= READER_SLACK).is_some() {
                 self.control.handle(Event::Pause(id, false), now);
             }
             if reader.updates.is_closed() {
-                ended.push((id, None));
+                self.end(id, None);
             } else if reader.paused_since.is_some_and(|since| now - since > timeout) {
-                let status =
-                    Status::resource_exhausted(format!("the client read nothing for {timeout:?} (--reader-timeout)"));
-                ended.push((id, Some(Err(status.into()))));
+                let message = format!("the client read nothing for {timeout:?} (--reader-timeout)");
+                self.end(id, Some(Err(Status::resource_exhausted(message).into())));
             }
         }
-        ended.into_iter().for_each(|(id, last_word)| self.end(id, last_word));
+        if self.rounds.len() > 2 * self.readers.len() + READERS_PER_TICK {
+            self.rounds.retain(|id| self.readers.contains_key(id));
+        }
         self.handle(Event::Tick);
     }
 

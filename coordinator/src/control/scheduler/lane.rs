@@ -20,6 +20,8 @@ pub(super) struct Lane {
     /// Members that may be able to decode, in the order of their turns, and those that may have tokens to read.
     turns: VecDeque<SequenceId>,
     prompts: BTreeSet<SequenceId>,
+    /// Members that may be due for a snapshot.
+    pub(super) unsaved: BTreeSet<SequenceId>,
     /// Members that must run alone.
     suspects: BTreeSet<SequenceId>,
     /// Results are matched to sequences through this, never by slot: a slot may have a new owner by then.
@@ -38,7 +40,7 @@ struct Draft {
 
 impl Lane {
     pub(super) fn new(stages: Stages, capacity: Capacity, token_seconds: f32) -> Self {
-        let (members, turns, prompts, suspects, in_flight, moves) = Default::default();
+        let (members, turns, prompts, unsaved, suspects, in_flight, moves) = Default::default();
         let free_slots = (0..capacity.slots as u32).collect();
         Self {
             stages,
@@ -49,6 +51,7 @@ impl Lane {
             members,
             turns,
             prompts,
+            unsaved,
             suspects,
             in_flight,
             finished_steps: 0,
@@ -107,7 +110,7 @@ impl Lane {
     /// The slot is free at once, since its next owner's commands travel behind the steps in flight. Only a move that
     /// has begun keeps it.
     pub(super) fn leave(&mut self, id: SequenceId, slot: u32) {
-        for set in [&mut self.members, &mut self.prompts, &mut self.suspects] {
+        for set in [&mut self.members, &mut self.prompts, &mut self.unsaved, &mut self.suspects] {
             set.remove(&id);
         }
         self.moves.retain(|moving| moving.sequence != id || moving.has_begun);
@@ -118,6 +121,9 @@ impl Lane {
 
     /// Looks at a member again, after something has changed for it.
     pub(super) fn wake(&mut self, id: SequenceId, sequence: &mut Sequence) {
+        if sequence.wants_snapshot() {
+            self.unsaved.insert(id);
+        }
         if sequence.is_suspect() {
             self.suspects.insert(id);
         } else if sequence.can_prefill() {

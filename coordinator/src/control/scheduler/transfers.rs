@@ -102,9 +102,14 @@ impl Scheduler {
         let moving: usize = self.lanes.values().map(|lane| lane.moves.len()).sum();
         let mut room = self.settings.max_snapshots.saturating_sub(self.snapshots.len() + moving);
         let mut due = Vec::new();
-        for lane in self.lanes.values().filter(|lane| lane.is_open && lane.moves.is_empty()) {
-            let has_room = |id| room > 0 || self.snapshots.contains_key(id);
-            if let Some(&id) = lane.members.iter().find(|&id| self.sequences[id].wants_snapshot() && has_room(id)) {
+        for lane in self.lanes.values_mut().filter(|lane| lane.is_open && lane.moves.is_empty()) {
+            // Without room, only a sequence that has a snapshot can take another in its place.
+            let next = if room > 0 {
+                lane.unsaved.first()
+            } else {
+                self.snapshots.keys().find(|id| lane.unsaved.contains(id))
+            };
+            if let Some(id) = next.copied().and_then(|id| lane.unsaved.take(&id)) {
                 room = room.saturating_sub(1);
                 due.push(id);
             }
