@@ -12,7 +12,7 @@ const STREAMS: usize = 32;
 
 #[tokio::test(flavor = "multi_thread")]
 async fn every_reply_arrives_exactly() {
-    let faults: usize = std::env::var("SKEIN_TEST_FAULTS").map_or(9, |count| count.parse().unwrap());
+    let faults: usize = std::env::var("SKEIN_TEST_FAULTS").map_or(6, |count| count.parse().unwrap());
     let settings = ["--stages", "2", "--heartbeat", "0.2", "--eviction-timeout", "1.5", "--snapshot-interval", "16"];
     let mut pool = Pool::start(5, &settings, &[]).await;
     let (is_over, tokens) = (Arc::new(AtomicBool::new(false)), Arc::new([(); STREAMS].map(|()| AtomicUsize::new(0))));

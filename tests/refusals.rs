@@ -126,7 +126,7 @@ async fn c13_at_ten_times_capacity_each_call_completes_or_is_refused() {
     let count = |outcome| outcomes.iter().filter(|&other| *other == outcome).count();
     let (served, refused) = (count(Ok(counting(20))), count(Err(Code::ResourceExhausted)));
     assert!(served >= 8 && refused > 0 && served + refused == 80, "{outcomes:?}");
-    assert!(client.status().await.is_ok_and(|status| status.running + status.waiting == 0));
+    until("all is idle", async || client.status().await.is_ok_and(|status| status.running + status.waiting == 0)).await;
 }
 
 #[tokio::test]

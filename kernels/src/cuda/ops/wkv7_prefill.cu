@@ -160,13 +160,9 @@ DEVICE void scan(Chunk& chunk, Tile (&state)[HEAD / 16], u32 first_value) {
     EACH(i, 8) chunk.scratch[Tile::column(i)][first_value + Tile::row(i)] = y.at[i];
 }
 
-// The whole block meets twice: when all chunks are prepared, and when all are scanned.
-DEVICE void hand_over() { asm volatile("bar.sync 0;" ::: "memory"); }
-
 // Blocks start in the order of their index, so the piece before is always running or done.
-template <typename State> DEVICE void scan_piece(const Wkv7& p, Row piece, Chunk* chunks) {
+template <typename State> DEVICE void scan_piece(const Wkv7& p, Row piece, Chunk* chunks, volatile u32* turn) {
     u32 head = blockIdx.x, warp = threadIdx.x / 32;
-    volatile u32* turn = p.turns + blockIdx.y * gridDim.x + head;
     if (piece.follows) {
         if (threadIdx.x == 0) {
             while (!*turn) __nanosleep(20);
@@ -184,32 +180,33 @@ template <typename State> DEVICE void scan_piece(const Wkv7& p, Row piece, Chunk
             float2 pair = load2(place(j, 2 * half));
             state[j].at[2 * half] = pair.x, state[j].at[2 * half + 1] = pair.y;
         }
-    hand_over();
     for (u32 chunk = 0; chunk * CHUNK < piece.len; ++chunk) scan(chunks[chunk], state, 16 * warp);
     EACH(j, HEAD / 16)
         EACH(half, 4) store2(place(j, 2 * half), state[j].at[2 * half], state[j].at[2 * half + 1]);
-
-    hand_over();
-    if (piece.continues && threadIdx.x == 0) __threadfence(), turn[gridDim.x] = 1;
 }
 
 template <typename State> DEVICE void wkv7_prefill(const Wkv7& p) {
     let_next_start();
     extern __shared__ Chunk chunks[];
     Row piece = p.rows[blockIdx.y];
-    Channels channels(p, blockIdx.x, threadIdx.x >= SCAN_THREADS);
+    volatile u32* turn = p.turns + blockIdx.y * gridDim.x + blockIdx.x;
+    u32 chunk = (threadIdx.x - SCAN_THREADS) / 32, first = piece.first + chunk * CHUNK;
+    bool scans = threadIdx.x < SCAN_THREADS, helps = !scans && chunk * CHUNK < piece.len;
+    u32 count = min(CHUNK, piece.len - chunk * CHUNK), g[CHUNK];
     await_inputs();
-    if (threadIdx.x < SCAN_THREADS) return scan_piece<State>(p, piece, chunks);
 
-    u32 chunk = (threadIdx.x - SCAN_THREADS) / 32;
-    if (chunk * CHUNK >= piece.len) return hand_over(), hand_over();
-    u32 first = piece.first + chunk * CHUNK, count = min(CHUNK, piece.len - chunk * CHUNK), g[CHUNK];
-    scale_inputs(chunks[chunk], channels, first, count);
-    EACH(t, CHUNK) g[t] = channels.pair(p.g, first + min(t, count - 1));
-    relate_tokens(chunks[chunk]);
-    hand_over();
-    hand_over();
-    finish(chunks[chunk], channels, g, first, count);
+    if (helps) {
+        scale_inputs(chunks[chunk], Channels(p, blockIdx.x, true), first, count);
+        relate_tokens(chunks[chunk]);
+    }
+    __syncthreads();
+    if (scans) scan_piece<State>(p, piece, chunks, turn);
+    Channels channels(p, blockIdx.x, helps);
+    if (helps)
+        EACH(t, CHUNK) g[t] = channels.pair(p.g, first + min(t, count - 1));
+    __syncthreads();
+    if (piece.continues && threadIdx.x == 0) __threadfence(), turn[gridDim.x] = 1;
+    if (helps) finish(chunks[chunk], channels, g, first, count);
 }
 
 KERNEL __launch_bounds__(480) wkv7_prefill_f16(const __grid_constant__ Wkv7 p) { wkv7_prefill<f16>(p); }
