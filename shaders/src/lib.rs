@@ -1,0 +1,1 @@
+//! Skein's WGPU back end.
