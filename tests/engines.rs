@@ -1,8 +1,8 @@
 //! Every back end against the plain reference, in the batches that choose each of its kernels.
 
-use skein_model::engine::{Capacity, Command, Engine, Output, Plan, Row, Step, Want};
+use skein_model::engine::{Capacity, Command, Engine, Mask, Output, Plan, Row, Step, Want};
 use skein_model::reference::{self, relative_error};
-use skein_model::sampling::{Sampler, Sampling, mix};
+use skein_model::sampling::{Biases, Sampler, Sampling, mix, ranked};
 use skein_model::{Checkpoint, DType, Weights};
 use skein_worker::{BackendChoice, Device};
 
@@ -13,6 +13,8 @@ on_every_backend!(
     ragged_batches_match,
     a_wide_model_matches,
     draws_follow_the_sampling_rule,
+    a_copied_slot_ranks_like_its_source,
+    hidden_vectors_are_the_residual_stream,
     g12_a_huge_residual_stays_finite,
     a_slot_that_was_not_finite_is_clean_after_a_reset,
     f16_state_holds_over_a_long_context,
@@ -101,27 +103,78 @@ async fn draws_follow_the_sampling_rule(device: Device) {
         Sampling { top_p: 0.05, temperature: 50., ..base },
         Sampling { top_p: 1., top_k: 5, presence_penalty: -1., ..base },
         Sampling { top_p: 0.9, top_k: 40, frequency_penalty: 3., penalty_decay: 0.5, ..base },
+        Sampling { top_p: 1., min_p: 0.2, temperature: 3., ..base },
     ];
     for model in ["tests/fixtures/shapes/v7.pth", "random:0.1b,layers=1"] {
         let model = Checkpoint::open(model).unwrap();
         let mut engine = load(&device, &model, 2, None);
         for (sampling, seed) in settings.into_iter().zip(u64::MAX - 99..) {
             let (sampling, history) = (Sampling { seed, ..sampling }, vec![7, 8, 7]);
-            let mut plain = Sampler::new(sampling, &history);
+            let biases = Biases::from(&[(5, 2.5), (7, 1.), (200, -3.)][..3 * (seed % 2) as usize]);
+            let mut plain = Sampler { biases: biases.clone(), ..Sampler::new(sampling, &history) };
             let mut commands = vec![
                 Command::Reset { slot: 0 },
                 Command::Reset { slot: 1 },
-                Command::SetSampler { slot: 0, sampling, history },
+                Command::SetSampler { slot: 0, sampling, biases, history },
             ];
             for draw in 0..24 {
                 let rows = [(0, vec![Step::LAST_SAMPLED], Want::Sample), (1, vec![plain.last.unwrap()], Want::Logits)];
-                let output = engine.run(&Step { commands: std::mem::take(&mut commands), ..step(rows) }, &[]).unwrap();
+                let words = 0..model.shape().vocab.div_ceil(32) as u32;
+                let mask: Option<Mask> =
+                    (draw % 3 == 1).then(|| words.map(|word| mix(word + draw) & mix(word + 99)).collect());
+                let (commands, masks) =
+                    (std::mem::take(&mut commands), mask.iter().map(|mask| (0, mask.clone())).collect());
+                let output = engine.run(&Step { commands, masks, ..step(rows) }, &[]).unwrap();
                 assert_eq!(
                     Some(output.tokens[0]),
-                    plain.sample(&output.tensors[0].to_f32()),
+                    plain.sample(&output.tensors[0].to_f32(), mask.as_deref()),
                     "draw {draw} of {sampling:?}"
                 );
             }
+        }
+    }
+}
+
+async fn a_copied_slot_ranks_like_its_source(device: Device) {
+    let mut engine = load(&device, &tiny(), 4, None);
+    engine.run(&step([(2, ids("It was a truth that "), Want::Nothing)]), &[]).unwrap();
+    let mut commands: Vec<_> = [0, 1, 3].map(|slot| Command::Copy { slot, from: 2 }).into();
+    commands.push(Command::SetSampler {
+        slot: 1,
+        sampling: Sampling::GREEDY,
+        biases: [(9, 99.)].into(),
+        history: vec![],
+    });
+    assert_eq!(engine.run(&Step { commands, ..Step::default() }, &[]).unwrap(), Output::default());
+
+    let wants = [Want::Score, Want::RankedSample, Want::Logits, Want::RankedScore];
+    let rows = wants.into_iter().enumerate().map(|(slot, want)| (slot, ids("sh"), want));
+    let output = engine.run(&Step { targets: ids("hehe"), ..step(rows) }, &[]).unwrap();
+    let logits = output.tensors[0].to_f32();
+    let rank = |position: usize, id| ranked(&logits[260 * position..][..260], id, Output::RANKS);
+    let [h, e, drawn] = [rank(0, ids("h")[0]), rank(1, ids("e")[0]), rank(1, 9)];
+    assert_eq!(output.tokens, [9]);
+    assert!(relative_error(&output.logprobs, &[h.0, e.0, drawn.0, h.0, e.0]) <= tolerance(&device));
+    let (expected, values) =
+        ([drawn.1, h.1, e.1].concat(), |ranks: &[(u32, f32)]| ranks.iter().map(|rank| rank.1).collect::<Vec<_>>());
+    assert_eq!((output.ranks.len(), output.ranks[0].0), (expected.len(), expected[0].0));
+    assert!(relative_error(&values(&output.ranks), &values(&expected)) <= tolerance(&device));
+}
+
+async fn hidden_vectors_are_the_residual_stream(device: Device) {
+    let model = Checkpoint::open("tests/fixtures/shapes/v7.pth").unwrap();
+    let file = std::fs::read("tests/fixtures/shapes/v7.expected.safetensors").unwrap();
+    let expected = safetensors::SafeTensors::deserialize(&file).unwrap();
+    let tokens: Vec<u32> = bytemuck::pod_collect_to_vec(expected.tensor("tokens").unwrap().data());
+    let residuals: Vec<f32> = bytemuck::pod_collect_to_vec(expected.tensor("residual").unwrap().data());
+    let mut engine = load(&device, &model, 2, None);
+    for (residual, hidden_layer) in residuals.chunks(model.shape().width).zip(0..) {
+        let commands = vec![Command::Reset { slot: 0 }, Command::Reset { slot: 1 }];
+        let rows = [(1, tokens[..95].to_vec(), Want::Nothing), (0, tokens.clone(), Want::Hidden)];
+        let whole = engine.run(&Step { commands, hidden_layer, ..step(rows) }, &[]).unwrap();
+        let last = engine.run(&Step { hidden_layer, ..step([(1, vec![tokens[95]], Want::Hidden)]) }, &[]).unwrap();
+        for hidden in [whole.hidden, last.hidden] {
+            assert!(hidden.len() == residual.len() && relative_error(&hidden, residual) <= tolerance(&device));
         }
     }
 }

@@ -84,7 +84,7 @@ impl Rig {
             commands: (0..2).flat_map(begin).collect(),
             rows: rows.into_iter().filter(|row| row.len > 0).collect(),
             tokens: tokens.clone(),
-            targets: Vec::new(),
+            ..Step::default()
         };
         let mut logits = logits_of(engine.run(&step, &[])?);
         Ok(vec![(checked.to_vec(), logits.split_off(logits.len() - vocab))])

@@ -8,7 +8,7 @@ use std::str::FromStr;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use skein_model::engine::{CROSSING, Command, Engine, Output, Plan, Step, Want};
+use skein_model::engine::{CROSSING, Command, Engine, Output, Plan, Row, Step, Want};
 use skein_model::sampling::mix;
 use skein_model::{Error, Result, Tensor};
 
@@ -65,8 +65,10 @@ impl Simulated {
 
     fn compute(&mut self, step: &Step) -> Output {
         for command in &step.commands {
-            if let Command::Reset { slot } = command {
-                self.slots[*slot as usize].0 = 0;
+            match *command {
+                Command::Reset { slot } => self.slots[slot as usize].0 = 0,
+                Command::Copy { slot, from } => self.slots[slot as usize].0 = self.slots[from as usize].0,
+                Command::SetSampler { .. } => {}
             }
         }
         let (mut tokens, mut drawn) = (step.tokens.iter(), Vec::new());
@@ -76,13 +78,24 @@ impl Simulated {
                 // It must fit an f32.
                 *hash = mix(*hash << 8 ^ if token == Step::LAST_SAMPLED { *last } else { token } ^ 1) >> 8;
             }
-            if row.want == Want::Sample {
+            if row.want.samples() {
                 // The lower half of the vocabulary is left for prompts, and for the ids of faults.
                 let vocab = self.plan.shape().vocab as u32;
                 *last = *drawn.push_mut(vocab - 1 - *hash % vocab.div_ceil(2));
             }
         }
-        Output { tokens: drawn, logprobs: vec![-1.; step.targets.len()], tensors: Vec::new() }
+        let shape = self.plan.shape();
+        let count = |each: fn(&Row) -> usize| step.rows.iter().map(each).sum::<usize>();
+        let ranked = count(|row| if row.want.ranks() { row.logprobs() } else { 0 });
+        let hidden = count(|row| usize::from(row.want == Want::Hidden));
+        let has_hidden = self.plan.layers().contains(&(step.hidden_layer as usize));
+        Output {
+            tokens: drawn,
+            logprobs: vec![-1.; count(Row::logprobs)],
+            ranks: vec![(0, -1.); ranked * Output::RANKS.min(shape.vocab)],
+            hidden: vec![1.; if has_hidden { hidden * shape.width } else { 0 }],
+            tensors: Vec::new(),
+        }
     }
 }
 
@@ -97,10 +110,14 @@ impl Engine for Simulated {
             thread::park();
         }
         let mut output = self.compute(step);
-        if !self.plan.is_last() {
+        if !self.plan.is_last() && !step.rows.is_empty() {
             let shape = [step.tokens.len(), self.plan.shape().width];
             let tensors = CROSSING.map(|name| Tensor::from_f32(name, &shape, vec![0.; shape[0] * shape[1]]));
-            output = Output { tensors: tensors.into_iter().collect::<Result<_>>()?, ..Output::default() };
+            output = Output {
+                tensors: tensors.into_iter().collect::<Result<_>>()?,
+                hidden: output.hidden,
+                ..Output::default()
+            };
         }
         let start = self.in_flight.back().map_or(Instant::now(), |(due, _)| *due.max(&Instant::now()));
         self.in_flight.push_back((start + self.simulation.layer * self.plan.layers().len() as u32, output));

@@ -30,7 +30,8 @@ fn check_operations<B: Backend>(mut backend: B) {
     let input = Tensor::from_f32("x", &[2, WIDTH], values.clone()).unwrap();
     let step =
         Step { rows: vec![Row { slot: 0, len: 2, want: Want::Nothing }], tokens: vec![259, 260], ..Step::default() };
-    let job = Job { step: &step, picks: &[], inputs: &[(x, &input)], outputs: &[embedded, normal] };
+    let job =
+        Job { step: &step, picks: &[], inputs: &[(x, &input)], outputs: &[(embedded, 2), (normal, 2)], tap: None };
     let pass = |backend: &mut B| {
         backend.embed(&table, embedded)?;
         let output = NormOutput::Plain(normal);

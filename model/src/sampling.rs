@@ -1,7 +1,9 @@
 //! The sampling rule of the model author's package, in its plain form. Device samplers are held against it.
 //!
-//! 1. Each token generated so far loses `presence + frequency × count` from its logit.
-//! 2. The top-p set of the softmax is kept, with the token that crosses the threshold and its ties; then the top k.
+//! 1. Each token generated so far loses `presence + frequency × count` from its logit. Biases are added, and the
+//!    tokens that a mask rules out lose [`MASKED`].
+//! 2. The top-p set of the softmax is kept, with the token that crosses the threshold and its ties; then the top k; then
+//!    those that are at least `min_p` times as likely as the best.
 //! 3. Temperature applies after that cut, and a token is drawn. Temperature 0 or top-p 0 is the arg-max.
 //! 4. Every count is multiplied by `decay`, and the drawn token's grows by 1.
 //!
@@ -9,9 +11,18 @@
 //! and id. So it needs no running generator, and a replay on another worker draws the same tokens.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use crate::Result;
 use crate::error::ensure;
+
+/// Enough to rule a token out, and yet finite.
+pub const MASKED: f32 = 1e30;
+/// The most biases that a sampler holds.
+pub const MAX_BIASES: usize = 4096;
+
+/// What is added to some tokens' logits, in the order of their ids.
+pub type Biases = Arc<[(u32, f32)]>;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Sampling {
@@ -19,6 +30,7 @@ pub struct Sampling {
     pub top_p: f32,
     /// 0 keeps every token.
     pub top_k: u32,
+    pub min_p: f32,
     pub presence_penalty: f32,
     pub frequency_penalty: f32,
     pub penalty_decay: f32,
@@ -31,6 +43,7 @@ impl Sampling {
         temperature: 1.,
         top_p: 0.3,
         top_k: 0,
+        min_p: 0.,
         presence_penalty: 0.5,
         frequency_penalty: 0.5,
         penalty_decay: 0.996,
@@ -50,6 +63,7 @@ impl Sampling {
         let ranges = [
             ("temperature", self.temperature, 0., 100.),
             ("top_p", self.top_p, 0., 1.),
+            ("min_p", self.min_p, 0., 1.),
             ("presence_penalty", self.presence_penalty, -100., 100.),
             ("frequency_penalty", self.frequency_penalty, -100., 100.),
             ("penalty_decay", self.penalty_decay, 0., 1.),
@@ -70,6 +84,7 @@ impl Sampling {
 #[derive(Debug, Clone)]
 pub struct Sampler {
     pub sampling: Sampling,
+    pub biases: Biases,
     /// Decayed counts of the generated tokens.
     pub counts: BTreeMap<u32, f32>,
     pub draws: u32,
@@ -79,13 +94,13 @@ pub struct Sampler {
 impl Sampler {
     /// The sampler that has already generated `history`.
     pub fn new(sampling: Sampling, history: &[u32]) -> Self {
-        let mut sampler = Self { sampling, counts: BTreeMap::new(), draws: 0, last: None };
+        let mut sampler = Self { sampling, biases: Biases::default(), counts: BTreeMap::new(), draws: 0, last: None };
         history.iter().for_each(|&token| sampler.record(token));
         sampler
     }
 
-    /// Draws the next token, or `None` if a logit is not finite.
-    pub fn sample(&mut self, logits: &[f32]) -> Option<u32> {
+    /// Draws the next token, or `None` if a logit is not finite. A mask has a bit for each id that may be drawn.
+    pub fn sample(&mut self, logits: &[f32], mask: Option<&[u32]>) -> Option<u32> {
         if !logits.iter().all(|logit| logit.is_finite()) {
             return None;
         }
@@ -93,6 +108,16 @@ impl Sampler {
         let mut scores = logits.to_vec();
         for (&token, count) in &self.counts {
             scores[token as usize] -= presence_penalty + frequency_penalty * count;
+        }
+        for &(token, bias) in self.biases.iter() {
+            scores[token as usize] += bias;
+        }
+        for (scores, word) in scores.chunks_mut(32).zip(mask.unwrap_or_default()) {
+            scores
+                .iter_mut()
+                .enumerate()
+                .filter(|(bit, _)| word >> bit & 1 == 0)
+                .for_each(|(_, score)| *score -= MASKED);
         }
         if !self.sampling.is_greedy() {
             let cutoff = self.cutoff(&scores);
@@ -106,9 +131,9 @@ impl Sampler {
         Some(token)
     }
 
-    /// The lowest logit that top-p and top-k keep.
+    /// The lowest logit that top-p, top-k and min-p keep.
     fn cutoff(&self, logits: &[f32]) -> f32 {
-        let Sampling { top_p, top_k, .. } = self.sampling;
+        let Sampling { top_p, top_k, min_p, .. } = self.sampling;
         let mut sorted = logits.to_vec();
         sorted.sort_unstable_by(|a, b| b.total_cmp(a));
         let weight = |logit: &f32| f64::from((logit - sorted[0]).exp());
@@ -122,7 +147,7 @@ impl Sampler {
             });
             kept = kept.min(crossing.map_or(kept, |index| index + 1));
         }
-        sorted[kept - 1]
+        sorted[kept - 1].max(sorted[0] + min_p.ln())
     }
 
     fn record(&mut self, token: u32) {
@@ -135,12 +160,26 @@ impl Sampler {
 
 /// The log-softmax of one token. It is NaN if any logit is not finite.
 pub fn log_probability(logits: &[f32], token: u32) -> f32 {
-    if !logits.iter().all(|logit| logit.is_finite()) {
-        return f32::NAN;
+    log_softmax(logits)(token)
+}
+
+/// That, and the `count` most likely tokens with theirs, best first.
+pub fn ranked(logits: &[f32], token: u32, count: usize) -> (f32, Vec<(u32, f32)>) {
+    let mut best: Vec<u32> = Vec::with_capacity(count + 1);
+    for (&logit, id) in logits.iter().zip(0..) {
+        if best.len() < count || best.last().is_some_and(|&last| logit > logits[last as usize]) {
+            best.insert(best.partition_point(|&other| logits[other as usize] >= logit), id);
+            best.truncate(count);
+        }
     }
-    let max = logits[arg_max(logits) as usize];
-    let total: f64 = logits.iter().map(|logit| f64::from((logit - max).exp())).sum();
-    logits[token as usize] - max - total.ln() as f32
+    let of = log_softmax(logits);
+    (of(token), best.into_iter().map(|id| (id, of(id))).collect())
+}
+
+fn log_softmax(logits: &[f32]) -> impl Fn(u32) -> f32 {
+    let max = if logits.iter().all(|logit| logit.is_finite()) { logits[arg_max(logits) as usize] } else { f32::NAN };
+    let total = logits.iter().map(|logit| f64::from((logit - max).exp())).sum::<f64>().ln() as f32;
+    move |token| logits.get(token as usize).map_or(f32::NAN, |logit| logit - max - total)
 }
 
 /// The first of the highest values.
@@ -172,7 +211,7 @@ mod tests {
         let mut sampler = Sampler::new(sampling, &[]);
         let mut shares = [0f32; 4];
         for _ in 0..20_000 {
-            shares[sampler.sample(&probabilities.map(f32::ln)).unwrap() as usize] += 1. / 20_000.;
+            shares[sampler.sample(&probabilities.map(f32::ln), None).unwrap() as usize] += 1. / 20_000.;
         }
         for (share, wanted) in shares.iter().zip(expected) {
             assert!((share - wanted).abs() < 0.012 && (*share == 0.) == (wanted == 0.), "{shares:?} for {expected:?}");
@@ -195,6 +234,24 @@ mod tests {
     }
 
     #[test]
+    fn min_p_cuts_relative_to_the_best() {
+        assert_shares(Sampling { min_p: 0.45, ..PLAIN }, [0.1, 0.4, 0.3, 0.2], [0., 0.444, 0.333, 0.222]);
+    }
+
+    #[test]
+    fn a_mask_beats_a_bias() {
+        let mut sampler = Sampler { biases: [(1, 100.)].into(), ..Sampler::new(Sampling::GREEDY, &[]) };
+        assert_eq!([None, Some(&[0b101][..])].map(|mask| sampler.sample(&[1., 0., 2.], mask)), [Some(1), Some(2)]);
+    }
+
+    #[test]
+    fn ranks_best_first() {
+        let (own, best) = ranked(&[0.1, 0.4, 0.2, 0.3].map(f32::ln), 0, 2);
+        assert_eq!([best[0].0, best[1].0, best.len() as u32], [1, 3, 2]);
+        assert!((own.exp() - 0.1).abs() < 1e-6 && (best[1].1.exp() - 0.3).abs() < 1e-6);
+    }
+
+    #[test]
     fn temperature_applies_after_the_cut() {
         let sampling = Sampling { top_p: 0.7, temperature: 2., ..PLAIN };
         assert_shares(sampling, [0.64, 0.16, 0.11, 0.09], [0.667, 0.333, 0., 0.]);
@@ -205,7 +262,7 @@ mod tests {
         let sampling = Sampling { temperature: 0., ..Sampling::PRESET };
         for (later, penalty) in [(0, 1.), (100, 0.835)] {
             let history = [vec![0], vec![2; later]].concat();
-            let pick = |lead: f32| Sampler::new(sampling, &history).sample(&[lead, 0., -9.]);
+            let pick = |lead: f32| Sampler::new(sampling, &history).sample(&[lead, 0., -9.], None);
             assert_eq!((pick(penalty + 0.001), pick(penalty - 0.001)), (Some(0), Some(1)));
         }
     }
@@ -213,7 +270,7 @@ mod tests {
     #[test]
     fn a_replay_draws_the_same_tokens() {
         let sampling = Sampling { top_p: 0.9, seed: 7, ..Sampling::PRESET };
-        let draw = |mut sampler: Sampler, count| (0..count).map(|_| sampler.sample(&[0.; 50]).unwrap()).collect();
+        let draw = |mut sampler: Sampler, count| (0..count).map(|_| sampler.sample(&[0.; 50], None).unwrap()).collect();
         let whole: Vec<u32> = draw(Sampler::new(sampling, &[]), 30);
         assert_eq!(draw(Sampler::new(sampling, &whole[..12]), 18), whole[12..]);
         assert_ne!(draw(Sampler::new(Sampling { seed: 8, ..sampling }, &[]), 30), whole);
@@ -221,7 +278,7 @@ mod tests {
 
     #[test]
     fn non_finite_logits_give_nothing() {
-        assert_eq!(Sampler::new(Sampling::GREEDY, &[]).sample(&[1., f32::NAN]), None);
+        assert_eq!(Sampler::new(Sampling::GREEDY, &[]).sample(&[1., f32::NAN], None), None);
         assert!(log_probability(&[1., f32::NEG_INFINITY], 0).is_nan());
     }
 }

@@ -122,7 +122,7 @@ impl Assignment {
             }
             let mut assembler = Assembler::new(self.token_bytes * step.tokens.len().min(self.capacity.tokens));
             let mut inputs = Vec::new();
-            while self.token_bytes > 0 && inputs.len() < 2 {
+            while self.token_bytes > 0 && !step.tokens.is_empty() && inputs.len() < 2 {
                 let Some(Part::Activations(chunk)) = parts.message().await?.and_then(|message| message.part) else {
                     return Err(Status::invalid_argument(format!("step {number} lacks its activations")));
                 };

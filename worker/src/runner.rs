@@ -112,14 +112,16 @@ impl<'a> Runner<'a> {
         Ok(())
     }
 
-    fn deliver(&self, step: Step, Output { tokens, logprobs, tensors }: Output) {
+    fn deliver(&self, mut step: Step, mut output: Output) {
+        let tensors = std::mem::take(&mut output.tensors);
         let chunks = tensors.iter().flat_map(chunks);
+        step.hidden.append(&mut output.hidden);
         if let Some(next) = &self.channels.next {
             let parts = [Part::Step(step)].into_iter().chain(chunks.map(Part::Activations));
             return parts.for_each(|part| self.send(next, RunStepsRequest { part: Some(part) }));
         }
         chunks.for_each(|chunk| self.report(Report::Logits(chunk)));
-        self.report(Report::Result(StepResult { number: step.number, tokens, logprobs }));
+        self.report(Report::Result(StepResult::pack(step.number, Output { hidden: step.hidden, ..output })));
     }
 
     fn report(&self, report: Report) {

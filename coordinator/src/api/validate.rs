@@ -111,6 +111,7 @@ fn sampling(config: &Config, asked: v1::Sampling) -> Result<Sampling, Status> {
         temperature: asked.temperature.unwrap_or(default.temperature),
         top_p: asked.top_p.unwrap_or(default.top_p),
         top_k: asked.top_k.unwrap_or(default.top_k),
+        min_p: 0.,
         presence_penalty: asked.presence_penalty.unwrap_or(default.presence_penalty),
         frequency_penalty: asked.frequency_penalty.unwrap_or(default.frequency_penalty),
         penalty_decay: asked.penalty_decay.unwrap_or(default.penalty_decay),

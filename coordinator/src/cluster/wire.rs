@@ -184,7 +184,7 @@ async fn attend(connection: Connection, request: AssignRequest, stage: usize, ev
                 Some(Answer::Progress(Progress { received, finished, busy })) => {
                     Report::Progress { received, finished, busy }
                 }
-                Some(Answer::Result(StepResult { number, tokens, logprobs })) => {
+                Some(Answer::Result(StepResult { number, tokens, logprobs, .. })) => {
                     Report::Result { number, tokens, logprobs }
                 }
                 Some(Answer::Logits(_)) | None => continue,

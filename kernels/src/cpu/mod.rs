@@ -13,8 +13,8 @@ use std::mem;
 
 use rayon::prelude::*;
 use skein_model::engine::{
-    Backend, Buffer, Capacity, Costs, Field, Finished, Job, Layout, MatrixUse, Norm, Output, Per, Pick, Product, Row,
-    Step, Want, Wkv7,
+    Backend, Buffer, Capacity, Costs, Emit, Field, Finished, Job, Layout, Mask, MatrixUse, Norm, Output, Per, Pick,
+    Product, Row, Step, Wkv7,
 };
 use skein_model::sampling::{Sampler, log_probability};
 use skein_model::{DType, Error, MatrixSource, Result, Shape};
@@ -32,6 +32,7 @@ pub(crate) struct Cpu {
     rows: Vec<Row>,
     tokens: Vec<u32>,
     picks: Vec<Pick>,
+    masks: Vec<(u32, Mask)>,
     emitted: Vec<u32>,
     finished: Option<Finished>,
 }
@@ -44,6 +45,7 @@ impl Cpu {
             rows: Vec::new(),
             tokens: Vec::new(),
             picks: Vec::new(),
+            masks: Vec::new(),
             emitted: Vec::new(),
             finished: None,
         }
@@ -85,6 +87,11 @@ impl Backend for Cpu {
         Ok(())
     }
 
+    fn copy(&mut self, slot: usize, from: usize) -> Result<()> {
+        self.slots[slot] = Slot { sampler: self.slots[slot].sampler.clone(), ..self.slots[from].clone() };
+        Ok(())
+    }
+
     fn set_sampler(&mut self, slot: usize, sampler: Sampler) -> Result<()> {
         self.slots[slot].sampler = sampler;
         Ok(())
@@ -104,6 +111,7 @@ impl Backend for Cpu {
     fn start(&mut self, job: &Job<'_>, pass: &dyn Fn(&mut Self) -> Result<()>) -> Result<()> {
         self.rows.clone_from(&job.step.rows);
         self.picks = job.picks.to_vec();
+        self.masks.clone_from(&job.step.masks);
         let slots =
             self.rows.iter().flat_map(|row| std::iter::repeat_n(&self.slots[row.slot as usize], row.len as usize));
         self.tokens = (job.step.tokens.iter().zip(slots))
@@ -113,7 +121,8 @@ impl Backend for Cpu {
             self.buffers[buffer.id] = tensor.to_f32();
         }
         pass(self)?;
-        let outputs = job.outputs.iter().map(|buffer| mem::take(&mut self.buffers[buffer.id])).collect();
+        let outputs =
+            job.outputs.iter().map(|&(buffer, rows)| self.read(buffer)[..rows * buffer.width].to_vec()).collect();
         self.finished = Some(Finished { emitted: mem::take(&mut self.emitted), outputs });
         Ok(())
     }
@@ -149,12 +158,17 @@ impl Backend for Cpu {
     }
 
     fn emit(&mut self, logits: Buffer) -> Result<()> {
-        let sampler = |pick: &Pick| (pick.want == Want::Sample).then(|| self.slots[pick.slot as usize].sampler.clone());
+        let sampler = |pick: &Pick| {
+            matches!(pick.emit, Emit::Sample { .. }).then(|| self.slots[pick.slot as usize].sampler.clone())
+        };
         let mut samplers: Vec<_> = self.picks.iter().map(sampler).collect();
         self.emitted = (self.read(logits).par_chunks(logits.width).zip(&self.picks).zip(&mut samplers))
-            .map(|((logits, pick), sampler)| match sampler {
-                Some(sampler) => sampler.sample(logits).unwrap_or(Output::NOT_FINITE),
-                None => log_probability(logits, pick.target).to_bits(),
+            .map(|((logits, pick), sampler)| match (pick.emit, sampler) {
+                (Emit::Sample { mask }, Some(sampler)) => {
+                    sampler.sample(logits, mask.map(|index| &*self.masks[index].1)).unwrap_or(Output::NOT_FINITE)
+                }
+                (Emit::Score { target }, _) => log_probability(logits, target).to_bits(),
+                _ => 0,
             })
             .collect();
         for (pick, sampler) in self.picks.iter().zip(samplers) {

@@ -11,13 +11,13 @@ use skein_model::sampling::{Sampler, Sampling};
 
 #[derive(Clone)]
 pub(super) struct Slot {
-    fields: Vec<Stored>,
-    wkv_dtype: DType,
+    pub(super) fields: Vec<Stored>,
+    pub(super) wkv_dtype: DType,
     pub(super) sampler: Sampler,
 }
 
 #[derive(Clone, Default)]
-enum Stored {
+pub(super) enum Stored {
     #[default]
     Zeros,
     F32(Vec<f32>),

@@ -40,7 +40,8 @@ const OVERHEAD_BYTES: usize = 384 << 20;
 pub(crate) struct Cuda {
     /// First, so that it is drained before the memory that it uses is freed.
     stream: Stream,
-    graphs: HashMap<(usize, usize), Graph>,
+    /// By the tokens, the picks and the tap.
+    graphs: HashMap<(usize, usize, Option<usize>), Graph>,
     scratch: Scratch,
     slots: Slots,
     tables: Tables,
@@ -61,8 +62,8 @@ impl Cuda {
             graphs: HashMap::new(),
             scratch: Scratch::new(layout, &stream)?,
             slots: Slots::new(plan, state, &stream)?,
-            tables: Tables::new(layout.capacity, Recurrence::piece_tokens(&gpu))?,
-            transfers: Transfers::new(Self::DEPTH, layout.capacity)?,
+            tables: Tables::new(layout, Recurrence::piece_tokens(&gpu))?,
+            transfers: Transfers::new(Self::DEPTH, layout)?,
             multiplier: Multiplier::new()?,
             recurrence: Recurrence::new(plan, &stream)?,
             uploader: None,
@@ -71,8 +72,8 @@ impl Cuda {
         })
     }
 
-    fn replay(&mut self, pass: &dyn Fn(&mut Self) -> Result<()>) -> Result<()> {
-        let bucket = (self.tables.tokens.len, self.tables.picks.len);
+    fn replay(&mut self, tap: Option<usize>, pass: &dyn Fn(&mut Self) -> Result<()>) -> Result<()> {
+        let bucket = (self.tables.tokens.len, self.tables.picks.len, tap);
         if !self.graphs.contains_key(&bucket) {
             self.stream.begin_recording()?;
             let passed = pass(self);
@@ -103,7 +104,11 @@ impl Backend for Cuda {
     }
 
     fn reset(&mut self, slot: usize) -> Result<()> {
-        self.slots.reset(&self.gpu, &self.stream, slot)
+        self.slots.fill(&self.gpu, &self.stream, slot, None)
+    }
+
+    fn copy(&mut self, slot: usize, from: usize) -> Result<()> {
+        self.slots.fill(&self.gpu, &self.stream, slot, Some(from))
     }
 
     fn set_sampler(&mut self, slot: usize, sampler: Sampler) -> Result<()> {
@@ -124,7 +129,7 @@ impl Backend for Cuda {
             self.uploader = None;
         }
         self.transfers.begin(job, &self.stream, &mut self.tables, &self.scratch)?;
-        if self.tables.runs.len == 0 { self.replay(pass) } else { pass(self) }?;
+        if self.tables.runs.len == 0 { self.replay(job.tap, pass) } else { pass(self) }?;
         self.transfers.end(&self.stream, &self.scratch)
     }
 

@@ -5,7 +5,7 @@
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 use skein_model::engine::{Field, Plan};
-use skein_model::sampling::{Sampler, Sampling};
+use skein_model::sampling::{MAX_BIASES, Sampler, Sampling};
 use skein_model::{DType, Result};
 
 use super::Gpu;
@@ -32,7 +32,7 @@ pub(super) struct Strided {
 }
 
 /// The size of `Sampler` in common.cuh.
-const SAMPLER_WORDS: usize = 10;
+const SAMPLER_WORDS: usize = 12;
 
 impl Slots {
     pub(super) fn new(plan: &Plan, wkv_dtype: DType, stream: &Stream) -> Result<Self> {
@@ -56,7 +56,7 @@ impl Slots {
 
     /// There is room to count every id, but only those that were drawn are ever read.
     pub(super) fn sampler_bytes(vocab: usize) -> usize {
-        4 * (SAMPLER_WORDS + 2 * vocab)
+        4 * (SAMPLER_WORDS + 2 * (MAX_BIASES + vocab))
     }
 
     pub(super) fn field(&self, field: Field) -> Strided {
@@ -67,28 +67,33 @@ impl Slots {
         Strided { base: self.samplers.address(), stride: self.sampler_bytes as u64 }
     }
 
-    pub(super) fn reset(&self, gpu: &Gpu, stream: &Stream, slot: usize) -> Result<()> {
+    /// Copies another slot's state, or else zeros.
+    pub(super) fn fill(&self, gpu: &Gpu, stream: &Stream, slot: usize, from: Option<usize>) -> Result<()> {
         let bytes = self.state_bytes as u64;
-        let parameter = [self.states.address() + slot as u64 * bytes, self.slots as u64 * bytes, bytes];
+        let first_layer = |slot: usize| self.states.address() + slot as u64 * bytes;
+        let parameter = [first_layer(slot), from.map_or(0, first_layer), self.slots as u64 * bytes, bytes];
         let grid = Grid { blocks: [self.state_bytes.div_ceil(16 * 256), self.layers, 1], ..Grid::new(1, 256) };
         // The kernel does not await its inputs, so it must not overlap the step before.
         stream.fenced();
-        stream.launch(gpu.kernel("reset")?, grid, &parameter)
+        stream.launch(gpu.kernel("fill")?, grid, &parameter)
     }
 
     pub(super) fn set_sampler(&self, stream: &Stream, slot: usize, sampler: &Sampler) -> Result<()> {
-        let Sampling { temperature, top_p, top_k, presence_penalty, frequency_penalty, penalty_decay, .. } =
+        let Sampling { temperature, top_p, top_k, min_p, presence_penalty, frequency_penalty, penalty_decay, .. } =
             sampler.sampling;
         let temperature = if sampler.sampling.is_greedy() { 0. } else { temperature };
-        let mut words =
-            [temperature, top_p, presence_penalty, frequency_penalty, penalty_decay].map(f32::to_bits).to_vec();
+        let mut words = [temperature, top_p, min_p.ln(), presence_penalty, frequency_penalty, penalty_decay]
+            .map(f32::to_bits)
+            .to_vec();
         words.extend([
             top_k,
             sampler.sampling.key(),
             sampler.draws,
             sampler.last.unwrap_or(u32::MAX),
+            sampler.biases.len() as u32,
             sampler.counts.len() as u32,
         ]);
+        words.extend(sampler.biases.iter().flat_map(|&(id, bias)| [id, bias.to_bits()]));
         words.extend(sampler.counts.iter().flat_map(|(&id, count)| [id, count.to_bits()]));
         stream.upload(self.samplers().at(slot), &words)
     }

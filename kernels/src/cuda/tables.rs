@@ -1,8 +1,8 @@
-//! What the kernels need to know of a step: its tokens, picks and rows, packed for one upload. Keeping this in device
-//! memory, and out of the launches, is what lets one graph serve every step of its size.
+//! What the kernels need to know of a step: its tokens, picks, rows and masks, packed for one upload. Keeping this in
+//! device memory, and out of the launches, is what lets one graph serve every step of its size.
 
 use skein_model::Result;
-use skein_model::engine::{Capacity, Job, Per, Want};
+use skein_model::engine::{Capacity, Emit, Job, Layout, Per};
 
 use super::driver::{Address, Memory};
 
@@ -29,8 +29,8 @@ pub(super) struct Table {
 }
 
 impl Tables {
-    pub(super) fn new(capacity: Capacity, piece_tokens: usize) -> Result<Self> {
-        let (memory, none) = (Memory::new(Self::bytes(capacity))?, Table::default());
+    pub(super) fn new(layout: &Layout, piece_tokens: usize) -> Result<Self> {
+        let (memory, capacity, none) = (Memory::new(Self::bytes(layout))?, layout.capacity, Table::default());
         Ok(Self {
             memory,
             capacity,
@@ -43,8 +43,10 @@ impl Tables {
         })
     }
 
-    pub(super) fn bytes(capacity: Capacity) -> usize {
-        size_of::<Entry>() * (1 + 2 * capacity.tokens + capacity.picks)
+    pub(super) fn bytes(layout: &Layout) -> usize {
+        let Capacity { tokens, picks, slots } = layout.capacity;
+        let masks = picks.min(slots) * layout.sampled_vocab.unwrap_or(0).div_ceil(128);
+        size_of::<Entry>() * (1 + 2 * tokens + picks + masks)
     }
 
     /// Where the packed entries belong. The first holds the address to which the step's results go.
@@ -70,14 +72,6 @@ impl Tables {
                 (0..row.len).zip(&job.step.tokens[first..]).map(|(offset, &id)| [id, row.slot, offset, row.len]),
             );
         }
-        let want = |want| match want {
-            Want::Nothing => 0,
-            Want::Sample => 1,
-            Want::Score => 2,
-            Want::Logits => 3,
-        };
-        let mut picks: Vec<Entry> =
-            job.picks.iter().map(|pick| [pick.token, pick.slot, want(pick.want), pick.target]).collect();
 
         // A graph is made for each pair of sizes. Other steps are padded less, to bound cuBLASLt's plans.
         let size =
@@ -86,8 +80,25 @@ impl Tables {
         if runs.is_empty() {
             singles.resize(size, Entry::default());
         }
-        let pick_rows = if runs.is_empty() && !picks.is_empty() { size } else { bucket(picks.len()) };
-        picks.resize(pick_rows.min(self.capacity.picks), Entry::default());
+        let pick_rows = bucket(job.picks.len()).max(if runs.is_empty() && !job.picks.is_empty() { size } else { 0 });
+        let pick_rows = pick_rows.min(self.capacity.picks);
+
+        // The masks follow the tables. A pick that samples names the entry at which its mask begins, or 0.
+        let (first_mask, mut masks) = (1 + size + pick_rows + singles.len() + runs.len(), Vec::<Entry>::new());
+        let mut place_mask = |index: usize| {
+            let (at, words) = (masks.len(), &job.step.masks[index].1);
+            masks.resize(at + words.len().div_ceil(4), Entry::default());
+            masks[at..].as_flattened_mut()[..words.len()].copy_from_slice(words);
+            (first_mask + at) as u32
+        };
+        let mut picks: Vec<Entry> = (job.picks.iter())
+            .map(|pick| match pick.emit {
+                Emit::Logits => [pick.token, pick.slot, 3, 0],
+                Emit::Sample { mask } => [pick.token, pick.slot, 1, mask.map_or(0, &mut place_mask)],
+                Emit::Score { target } => [pick.token, pick.slot, 2, target],
+            })
+            .collect();
+        picks.resize(pick_rows, Entry::default());
         self.longest_run = runs.iter().map(|run| run[2] as usize).max().unwrap_or(0);
 
         let mut packed = vec![[results as u32, (results >> 32) as u32, 0, 0]];
@@ -96,6 +107,7 @@ impl Tables {
             packed.extend(entries);
             table
         });
+        packed.extend(masks);
         packed
     }
 }

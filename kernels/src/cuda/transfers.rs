@@ -3,7 +3,7 @@
 
 use std::collections::VecDeque;
 
-use skein_model::engine::{Buffer, Capacity, Finished, Job, Per};
+use skein_model::engine::{Buffer, Finished, Job, Layout};
 use skein_model::{Error, Result};
 
 use super::driver::{Event, Pinned, Stream};
@@ -27,11 +27,11 @@ struct Lane {
 }
 
 impl Transfers {
-    pub(super) fn new(depth: usize, capacity: Capacity) -> Result<Self> {
+    pub(super) fn new(depth: usize, layout: &Layout) -> Result<Self> {
         let lane = |_| {
             Ok(Lane {
-                tables: Pinned::new(Tables::bytes(capacity))?,
-                results: Pinned::new(4 * capacity.picks)?,
+                tables: Pinned::new(Tables::bytes(layout))?,
+                results: Pinned::new(4 * layout.capacity.picks)?,
                 picks: 0,
                 rows: Pinned::new(0)?,
                 outputs: Vec::new(),
@@ -54,9 +54,8 @@ impl Transfers {
         lane.tables.bytes()[..packed.len()].copy_from_slice(packed);
         stream.copy(tables.address(), lane.tables.address(), packed.len())?;
 
-        let rows = |buffer: &Buffer| if buffer.per == Per::Token { job.step.tokens.len() } else { job.picks.len() };
         lane.picks = job.picks.len();
-        lane.outputs = job.outputs.iter().map(|buffer| (*buffer, 4 * rows(buffer) * stride(*buffer))).collect();
+        lane.outputs = job.outputs.iter().map(|&(buffer, rows)| (buffer, 4 * rows * stride(buffer))).collect();
         let input_bytes: usize = job.inputs.iter().map(|(_, tensor)| tensor.bytes().len()).sum();
         let needed = input_bytes.max(lane.outputs.iter().map(|(_, bytes)| bytes).sum());
         if lane.rows.len() < needed {

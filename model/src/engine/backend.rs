@@ -17,12 +17,14 @@ pub trait Backend: Sized {
 
     // These act on a slot after every job that was started, and before the next.
     fn reset(&mut self, slot: usize) -> Result<()>;
+    /// Copies the state, and not the sampler. The two slots differ.
+    fn copy(&mut self, slot: usize, from: usize) -> Result<()>;
     fn set_sampler(&mut self, slot: usize, sampler: Sampler) -> Result<()>;
     fn read_field(&mut self, slot: usize, field: Field) -> Result<Vec<f32>>;
     fn write_field(&mut self, slot: usize, field: Field, values: &[f32]) -> Result<()>;
 
-    /// Starts a job. `pass` calls the operations below: the same ones for every job, but for the head, which a job
-    /// without picks skips. So a back end may record them once and replay them.
+    /// Starts a job. `pass` calls the operations below: the same ones for every job of the same [`Job::tap`], but for
+    /// the head, which a job without picks skips. So a back end may record them once and replay them.
     fn start(&mut self, job: &Job<'_>, pass: &dyn Fn(&mut Self) -> Result<()>) -> Result<()>;
 
     /// The oldest job's results, if it has finished.
@@ -41,19 +43,21 @@ pub trait Backend: Sized {
 
     fn wkv7(&mut self, wkv: &Wkv7<'_, Self>) -> Result<()>;
 
-    /// Samples or scores each pick, as it wants. The logits of picks that want them stay unchanged.
+    /// Samples or scores each pick, as its [`super::Emit`] says. The logits that the host reads stay unchanged.
     fn emit(&mut self, logits: Buffer) -> Result<()>;
 }
 
-/// A step, as one stage runs it.
+/// A step that has rows, as one stage runs it.
 pub struct Job<'a> {
     pub step: &'a Step,
     /// Empty unless the stage has the head.
     pub picks: &'a [Pick],
     /// f32 rows to put into buffers before the pass.
     pub inputs: &'a [(Buffer, &'a Tensor)],
-    /// [`super::Precision::Full`] buffers to read after it.
-    pub outputs: &'a [Buffer],
+    /// [`super::Precision::Full`] buffers to read after it, and how many of their first rows.
+    pub outputs: &'a [(Buffer, usize)],
+    /// The layer after which the pass copies the residual stream aside.
+    pub tap: Option<usize>,
 }
 
 pub struct Finished {

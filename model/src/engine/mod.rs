@@ -5,6 +5,7 @@
 
 mod backend;
 mod layout;
+mod outputs;
 mod plan;
 mod rwkv7;
 mod stage;
@@ -14,7 +15,7 @@ pub use backend::{Activation, Backend, Finished, Job, MatrixUse, Norm, NormKind,
 pub use layout::{Buffer, Capacity, Field, Layout, Per, Phase, Precision};
 pub use plan::{Costs, Footprint, Plan};
 pub use stage::{CROSSING, Stage};
-pub use step::{Command, Output, Pick, Row, Step, Want};
+pub use step::{Command, Emit, Mask, Output, Pick, Row, Step, Want};
 
 use crate::{Result, Tensor};
 

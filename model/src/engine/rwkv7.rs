@@ -162,6 +162,8 @@ pub(super) struct Scratch {
     pub(super) x_between: Buffer,
     pub(super) delta: Buffer,
     pub(super) v_first: Buffer,
+    /// The residual stream after the layer whose hidden vectors are wanted.
+    pub(super) tap: Buffer,
     r: Path,
     k: Path,
     v: Path,
@@ -194,8 +196,8 @@ impl Scratch {
             input: layout.add_buffer(width, Precision::Activation, Per::Pick, Phase::Head),
             output: layout.add_buffer(vocab, Precision::Full, Per::Pick, Phase::Head),
         });
-        let [x, x_between, v_first, delta] = [Precision::Full, Precision::Full, Precision::Full, Precision::Partial]
-            .map(|precision| layout.add_buffer(width, precision, Per::Token, Phase::Always));
+        let mut add = |precision| layout.add_buffer(width, precision, Per::Token, Phase::Always);
+        let ([x, x_between, v_first, tap], delta) = ([Precision::Full; 4].map(&mut add), add(Precision::Partial));
 
         let mut add = |width, phase| layout.add_buffer(width, Precision::Activation, Per::Token, phase);
         let ffn = Path { input: add(width, Phase::ChannelMix), output: add(hidden, Phase::ChannelMix) };
@@ -207,7 +209,7 @@ impl Scratch {
             output: add(width),
         });
         let v_gate = LowRankPath { input: v.input, middle: add(ranks.v), output: add(width) };
-        Self { x, x_between, delta, v_first, r, k, v, w, a, g, v_gate, wkv: add(width), ffn, head }
+        Self { x, x_between, delta, v_first, tap, r, k, v, w, a, g, v_gate, wkv: add(width), ffn, head }
     }
 
     fn time_inputs(&self) -> [Buffer; 6] {

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use super::rwkv7::{Embedding, Head, Layer, Loader};
-use super::{Backend, Buffer, Command, Engine, Field, Finished, Job, Output, Pick, Plan, Step, Want};
+use super::{Backend, Command, Emit, Engine, Field, Finished, Job, Output, Plan, Row, Step, Want, outputs};
 use crate::error::{ensure, invalid};
 use crate::sampling::Sampler;
 use crate::{DType, Result, Tensor, Weights};
@@ -17,8 +17,17 @@ pub struct Stage<B: Backend> {
     layers: Vec<Layer<B>>,
     head: Option<Head<B>>,
     backend: B,
-    /// The picks of each step that was submitted and not yet polled.
-    in_flight: VecDeque<Vec<Pick>>,
+    in_flight: VecDeque<Submitted>,
+}
+
+/// What it takes to make sense of a step's results.
+struct Submitted {
+    rows: Vec<Row>,
+    targets: Vec<u32>,
+    /// How many picks have their logits read.
+    read_picks: usize,
+    /// The tokens whose hidden vectors this stage gives.
+    hidden: Vec<usize>,
 }
 
 impl<B: Backend> Stage<B> {
@@ -34,7 +43,7 @@ impl<B: Backend> Stage<B> {
     }
 
     fn check_inputs(&self, step: &Step, inputs: &[Tensor]) -> Result<()> {
-        let expected = if self.plan.is_first() { &[][..] } else { &CROSSING };
+        let expected = if self.plan.is_first() || step.rows.is_empty() { &[][..] } else { &CROSSING };
         let names: Vec<&str> = inputs.iter().map(|input| input.desc().name.as_str()).collect();
         ensure!(names == expected, "this stage takes the tensors {expected:?}, not {names:?}");
         for input in inputs {
@@ -47,41 +56,64 @@ impl<B: Backend> Stage<B> {
     fn apply(&mut self, command: &Command) -> Result<()> {
         match command {
             Command::Reset { slot } => self.backend.reset(*slot as usize),
-            Command::SetSampler { slot, sampling, history } if self.head.is_some() => {
-                self.backend.set_sampler(*slot as usize, Sampler::new(*sampling, history))
+            Command::Copy { slot, from } => self.backend.copy(*slot as usize, *from as usize),
+            Command::SetSampler { slot, sampling, biases, history } if self.head.is_some() => {
+                let sampler = Sampler { biases: biases.clone(), ..Sampler::new(*sampling, history) };
+                self.backend.set_sampler(*slot as usize, sampler)
             }
             Command::SetSampler { .. } => Ok(()),
         }
     }
 
-    fn outputs(&self, picks: &[Pick]) -> Vec<Buffer> {
-        let scratch = &self.plan.scratch;
-        match scratch.head {
-            None => vec![scratch.x_between, scratch.v_first],
-            Some(head) if picks.iter().any(|pick| pick.want == Want::Logits) => vec![head.output],
-            Some(_) => Vec::new(),
+    fn start(&mut self, step: &Step, inputs: &[Tensor]) -> Result<Submitted> {
+        let (scratch, tokens, layer) = (&self.plan.scratch, step.tokens.len(), step.hidden_layer as usize);
+        let hidden =
+            step.rows_with_ends().filter(|(row, _)| row.want == Want::Hidden && self.plan.layers.contains(&layer));
+        let hidden: Vec<_> = hidden.map(|(_, end)| end as usize - 1).collect();
+        let tap = (!hidden.is_empty()).then_some(layer);
+        let picks = if self.head.is_some() { step.picks() } else { Vec::new() };
+        let read_picks = picks.partition_point(|pick| pick.emit == Emit::Logits);
+        let submitted = Submitted { rows: step.rows.clone(), targets: step.targets.clone(), read_picks, hidden };
+        if step.rows.is_empty() {
+            return Ok(submitted);
         }
+
+        let inputs: Vec<_> = [scratch.x, scratch.v_first].into_iter().zip(inputs).collect();
+        let mut outputs = match scratch.head {
+            None => vec![(scratch.x_between, tokens), (scratch.v_first, tokens)],
+            Some(head) => Vec::from_iter((read_picks > 0).then_some((head.output, read_picks))),
+        };
+        outputs.extend(tap.map(|_| (scratch.tap, tokens)));
+        self.backend.start(&Job { step, picks: &picks, inputs: &inputs, outputs: &outputs, tap }, &|backend| {
+            if let Some(embedding) = &self.embedding {
+                embedding.forward(backend, scratch)?;
+            }
+            for (layer, index) in self.layers.iter().zip(self.plan.layers()) {
+                layer.forward(backend, scratch, index > self.plan.layers.start)?;
+                if tap == Some(index) {
+                    backend.add(scratch.x, scratch.delta, scratch.tap)?;
+                }
+            }
+            match &self.head {
+                Some(_) if picks.is_empty() => Ok(()),
+                Some(head) => head.forward(backend, scratch),
+                None => backend.add(scratch.x, scratch.delta, scratch.x_between),
+            }
+        })?;
+        Ok(submitted)
     }
 
-    fn unpack(&self, picks: &[Pick], finished: Finished) -> Result<Output> {
-        let matrix =
-            |name: &str, width: usize, values: Vec<f32>| Tensor::from_f32(name, &[values.len() / width, width], values);
-        let emitted = |want| picks.iter().zip(&finished.emitted).filter(move |(pick, _)| pick.want == want);
-        let mut output = Output {
-            tokens: emitted(Want::Sample).map(|(_, &id)| id).collect(),
-            logprobs: emitted(Want::Score).map(|(_, &bits)| f32::from_bits(bits)).collect(),
-            tensors: Vec::new(),
-        };
-        for (name, values) in CROSSING.into_iter().zip(finished.outputs) {
-            output.tensors.push(if self.head.is_none() {
-                matrix(name, self.plan.shape.width, values)?
-            } else {
-                let vocab = self.plan.shape.vocab;
-                let wanted = values.chunks(vocab).zip(picks).filter(|(_, pick)| pick.want == Want::Logits);
-                matrix("logits", vocab, wanted.flat_map(|(row, _)| row).copied().collect())?
-            });
+    fn unpack(&self, step: Submitted, Finished { emitted, mut outputs }: Finished) -> Result<Output> {
+        let (width, vocab) = (self.plan.shape.width, self.plan.shape.vocab);
+        let tapped = outputs.pop_if(|_| !step.hidden.is_empty()).unwrap_or_default();
+        let hidden = step.hidden.iter().flat_map(|token| &tapped[token * width..][..width]).copied().collect();
+        if self.head.is_some() {
+            let (emitted, logits) = (&emitted[step.read_picks..], outputs.pop().unwrap_or_default());
+            return Ok(Output { hidden, ..outputs::collect(&step.rows, &step.targets, emitted, &logits, vocab)? });
         }
-        Ok(output)
+        let tensor = |(name, values): (&str, Vec<f32>)| Tensor::from_f32(name, &[values.len() / width, width], values);
+        let tensors = CROSSING.into_iter().zip(outputs).map(tensor).collect::<Result<_>>()?;
+        Ok(Output { hidden, tensors, ..Output::default() })
     }
 
     fn state_tensors(&self) -> Vec<(Field, String, Vec<usize>)> {
@@ -98,24 +130,8 @@ impl<B: Backend> Engine for Stage<B> {
         self.check_inputs(step, inputs)?;
         step.commands.iter().try_for_each(|command| self.apply(command))?;
 
-        let scratch = &self.plan.scratch;
-        let picks = if self.head.is_some() { step.picks() } else { Vec::new() };
-        let inputs: Vec<_> = [scratch.x, scratch.v_first].into_iter().zip(inputs).collect();
-        let job = Job { step, picks: &picks, inputs: &inputs, outputs: &self.outputs(&picks) };
-        self.backend.start(&job, &|backend| {
-            if let Some(embedding) = &self.embedding {
-                embedding.forward(backend, scratch)?;
-            }
-            for (index, layer) in self.layers.iter().enumerate() {
-                layer.forward(backend, scratch, index > 0)?;
-            }
-            match &self.head {
-                Some(_) if picks.is_empty() => Ok(()),
-                Some(head) => head.forward(backend, scratch),
-                None => backend.add(scratch.x, scratch.delta, scratch.x_between),
-            }
-        })?;
-        self.in_flight.push_back(picks);
+        let submitted = self.start(step, inputs)?;
+        self.in_flight.push_back(submitted);
         Ok(())
     }
 
@@ -124,9 +140,11 @@ impl<B: Backend> Engine for Stage<B> {
     }
 
     fn poll(&mut self) -> Result<Option<Output>> {
+        if self.in_flight.pop_front_if(|step| step.rows.is_empty()).is_some() {
+            return Ok(Some(Output::default()));
+        }
         let Some(finished) = self.backend.poll()? else { return Ok(None) };
-        let picks = self.in_flight.pop_front().unwrap_or_default();
-        self.unpack(&picks, finished).map(Some)
+        self.in_flight.pop_front().map(|step| self.unpack(step, finished)).transpose()
     }
 
     fn clear(&mut self) -> Result<()> {

@@ -5,7 +5,17 @@ use skein_model::{self as model, Ranks, Shape, engine};
 use tonic::Status;
 
 use super::command::Action;
-use super::{Command, DType, Footprint, ModelShape, Reset, SetSampler, Step, Want};
+use super::{Command, DType, Footprint, Mask, ModelShape, Reset, SetSampler, Step, StepResult, Want};
+
+const WANTS: [(Want, engine::Want); 7] = [
+    (Want::Unspecified, engine::Want::Nothing),
+    (Want::Sample, engine::Want::Sample),
+    (Want::Score, engine::Want::Score),
+    (Want::Logits, engine::Want::Logits),
+    (Want::RankedSample, engine::Want::RankedSample),
+    (Want::RankedScore, engine::Want::RankedScore),
+    (Want::Hidden, engine::Want::Hidden),
+];
 
 pub fn status_of(error: model::Error) -> Status {
     match error {
@@ -16,11 +26,11 @@ pub fn status_of(error: model::Error) -> Status {
 
 impl Step {
     pub fn pack(assignment: u64, number: u64, step: engine::Step) -> Self {
-        let want = |row: &engine::Row| match row.want {
-            engine::Want::Nothing => Want::Unspecified,
-            engine::Want::Sample => Want::Sample,
-            engine::Want::Score => Want::Score,
-            engine::Want::Logits => Want::Logits,
+        let want =
+            |row: &engine::Row| WANTS.iter().find(|(_, want)| *want == row.want).map_or(0, |(want, _)| *want as i32);
+        let mask = |(slot, words): (u32, engine::Mask)| Mask {
+            slot,
+            allowed: words.iter().flat_map(|word| word.to_le_bytes()).collect(),
         };
         Self {
             assignment,
@@ -28,9 +38,12 @@ impl Step {
             commands: step.commands.into_iter().map(Command::from).collect(),
             slots: step.rows.iter().map(|row| row.slot).collect(),
             lengths: step.rows.iter().map(|row| row.len).collect(),
-            wants: step.rows.iter().map(|row| want(row).into()).collect(),
+            wants: step.rows.iter().map(want).collect(),
             tokens: step.tokens,
             targets: step.targets,
+            masks: step.masks.into_iter().map(mask).collect(),
+            hidden_layer: step.hidden_layer,
+            hidden: Vec::new(),
         }
     }
 
@@ -39,21 +52,32 @@ impl Step {
             return Err(Status::invalid_argument("a step's slots, lengths and wants differ in number"));
         }
         let row = |((slot, len), want)| {
-            let want = match Want::try_from(want) {
-                Ok(Want::Unspecified) => engine::Want::Nothing,
-                Ok(Want::Sample) => engine::Want::Sample,
-                Ok(Want::Score) => engine::Want::Score,
-                Ok(Want::Logits) => engine::Want::Logits,
-                Err(_) => return Err(Status::invalid_argument(format!("a row wants the unknown output {want}"))),
-            };
-            Ok(engine::Row { slot, len, want })
+            let known = WANTS.iter().find(|(known, _)| *known as i32 == want);
+            let unknown = || Status::invalid_argument(format!("a row wants the unknown output {want}"));
+            known.map(|&(_, want)| engine::Row { slot, len, want }).ok_or_else(unknown)
         };
+        let mask =
+            |Mask { slot, allowed }| (slot, allowed.as_chunks().0.iter().copied().map(u32::from_le_bytes).collect());
         Ok(engine::Step {
             commands: self.commands.into_iter().map(TryInto::try_into).collect::<Result<_, _>>()?,
             rows: self.slots.into_iter().zip(self.lengths).zip(self.wants).map(row).collect::<Result<_, _>>()?,
             tokens: self.tokens,
             targets: self.targets,
+            masks: self.masks.into_iter().map(mask).collect(),
+            hidden_layer: self.hidden_layer,
         })
+    }
+}
+
+impl StepResult {
+    pub fn pack(number: u64, engine::Output { tokens, logprobs, ranks, hidden, .. }: engine::Output) -> Self {
+        let (ranked_ids, ranked_logprobs) = ranks.into_iter().unzip();
+        Self { number, tokens, logprobs, ranked_ids, ranked_logprobs, hidden }
+    }
+
+    pub fn unpack(self) -> engine::Output {
+        let ranks = self.ranked_ids.into_iter().zip(self.ranked_logprobs).collect();
+        engine::Output { tokens: self.tokens, logprobs: self.logprobs, ranks, hidden: self.hidden, tensors: Vec::new() }
     }
 }
 
@@ -61,7 +85,9 @@ impl From<engine::Command> for Command {
     fn from(command: engine::Command) -> Self {
         match command {
             engine::Command::Reset { slot } => Self { slot, action: Some(Action::Reset(Reset {})) },
-            engine::Command::SetSampler { slot, sampling, history } => {
+            engine::Command::Copy { slot, from } => Self { slot, action: Some(Action::CopyFrom(from)) },
+            engine::Command::SetSampler { slot, sampling, biases, history } => {
+                let (biased_ids, biases) = biases.iter().copied().unzip();
                 let sampler = SetSampler {
                     temperature: sampling.temperature,
                     top_p: sampling.top_p,
@@ -70,7 +96,10 @@ impl From<engine::Command> for Command {
                     frequency_penalty: sampling.frequency_penalty,
                     penalty_decay: sampling.penalty_decay,
                     seed: sampling.seed,
+                    min_p: sampling.min_p,
                     history,
+                    biased_ids,
+                    biases,
                 };
                 Self { slot, action: Some(Action::SetSampler(sampler)) }
             }
@@ -84,17 +113,20 @@ impl TryFrom<Command> for engine::Command {
     fn try_from(Command { slot, action }: Command) -> Result<Self, Status> {
         match action.ok_or_else(|| Status::invalid_argument(format!("slot {slot} has an unknown command")))? {
             Action::Reset(_) => Ok(Self::Reset { slot }),
+            Action::CopyFrom(from) => Ok(Self::Copy { slot, from }),
             Action::SetSampler(sampler) => {
                 let sampling = Sampling {
                     temperature: sampler.temperature,
                     top_p: sampler.top_p,
                     top_k: sampler.top_k,
+                    min_p: sampler.min_p,
                     presence_penalty: sampler.presence_penalty,
                     frequency_penalty: sampler.frequency_penalty,
                     penalty_decay: sampler.penalty_decay,
                     seed: sampler.seed,
                 };
-                Ok(Self::SetSampler { slot, sampling, history: sampler.history })
+                let biases = sampler.biased_ids.into_iter().zip(sampler.biases).collect();
+                Ok(Self::SetSampler { slot, sampling, biases, history: sampler.history })
             }
         }
     }

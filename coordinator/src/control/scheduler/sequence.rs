@@ -184,6 +184,7 @@ impl Sequence {
                     step.commands.push(Command::SetSampler {
                         slot,
                         sampling,
+                        biases: Default::default(),
                         history: self.tokens[self.prompt_len..].to_vec(),
                     });
                 }

@@ -238,6 +238,9 @@ impl World {
                 match command {
                     Command::Reset { .. } if self.bug == Some(Bug::SkipsResets) && number > 9 => {}
                     Command::Reset { slot } => slots.entry(*slot).or_insert(UNKNOWN).state = 0,
+                    Command::Copy { slot, from } => {
+                        slots.entry(*slot).or_insert(UNKNOWN).state = slots.get(from).unwrap_or(&UNKNOWN).state
+                    }
                     Command::SetSampler { slot, history, .. } => {
                         slots.entry(*slot).or_insert(UNKNOWN).draws = history.len()
                     }

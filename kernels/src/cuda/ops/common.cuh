@@ -25,10 +25,14 @@ struct alignas(16) Pick {
     u32 token, slot, want, target;
 };
 
-// A slot's sampler, as slots.rs writes it. `seen` entries follow it.
+// A slot's sampler, as slots.rs writes it. `biased` entries follow it, and then `seen` more.
 struct Sampler {
-    float temperature, top_p, presence, frequency, decay;
-    u32 top_k, key, draws, last, seen;
+    float temperature, top_p, log_min_p, presence, frequency, decay;
+    u32 top_k, key, draws, last, biased, seen;
+};
+struct Bias {
+    u32 id;
+    float value;
 };
 struct Seen {
     u32 id;

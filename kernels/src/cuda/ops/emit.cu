@@ -1,16 +1,17 @@
 // For each pick, a draw by the rule of skein-model's `sampling`, or log softmax(logits)[target].
 //
-// The draw is the arg-max of logit + temperature · noise among the tokens that top-p and top-k keep. It needs no sort:
+// The draw is the arg-max of logit + temperature · noise among the tokens that the cuts keep. It needs no sort:
 // take the arg-max of all; if too much lies above it, take the arg-max of those above, and so on. That ends at the same
 // token, after about 2 + ln(1 / top_p) passes. Each pass reads 4 bytes a token.
 
 enum Want : u32 { NOTHING, SAMPLE, SCORE, LOGITS };
 constexpr u32 NOT_FINITE = 0xffffffff, MAX_TEAM_WARPS = 128;
+constexpr float MASKED = 1e30f;
 
 struct Emit {
     const Pick* picks;
     float* logits;
-    u32* const* results;  // The host's memory for this step.
+    const uint4* tables;  // They begin with the address of the host's memory for this step.
     Slots samplers;
     u32 vocab, stride;
 };
@@ -120,7 +121,8 @@ DEVICE u32 draw(const float* logits, u32 vocab, const Sampler& sampler) {
     if (all.mass != 0.f) return NOT_FINITE;
 
     u32 candidate = all.best.id;
-    while (logits[candidate] < all.max && (sampler.top_p < 1.f || sampler.top_k > 0)) {
+    float least = all.max + sampler.log_min_p;
+    while (logits[candidate] < all.max && (sampler.top_p < 1.f || sampler.top_k > 0 || logits[candidate] < least)) {
         float floor = logits[candidate];
         Survey above = survey(logits, vocab, [&](Survey& s, float logit, u32 id) {
             float weight = __expf(logit - all.max);
@@ -128,19 +130,30 @@ DEVICE u32 draw(const float* logits, u32 vocab, const Sampler& sampler) {
             if (logit > floor) s.mass_above += weight, s.count_above += 1.f, offer(s, logit, id);
         });
         bool in_top_p = sampler.top_p == 1.f || above.mass_above < sampler.top_p * above.mass;
-        if (in_top_p && (sampler.top_k == 0 || above.count_above < sampler.top_k)) break;
+        if (floor >= least && in_top_p && (sampler.top_k == 0 || above.count_above < sampler.top_k)) break;
         candidate = above.best.id;
     }
     return candidate;
 }
 
-DEVICE u32 sample(float* logits, u32 vocab, Sampler* stored) {
+DEVICE u32 sample(float* logits, u32 vocab, Sampler* stored, const u32* mask) {
     Sampler sampler = *stored;
-    Seen* seen = (Seen*)(stored + 1);
+    const Bias* biases = (const Bias*)(stored + 1);
+    Seen* seen = (Seen*)(biases + sampler.biased);
     for (u32 i = team_thread(); i < sampler.seen; i += team_threads()) {
         logits[seen[i].id] -= sampler.presence + sampler.frequency * seen[i].count;
     }
     sync_team();
+    if (sampler.biased > 0) {
+        for (u32 i = team_thread(); i < sampler.biased; i += team_threads()) logits[biases[i].id] += biases[i].value;
+        sync_team();
+    }
+    if (mask) {
+        for (u32 id = team_thread(); id < vocab; id += team_threads()) {
+            if (!(mask[id / 32] >> id % 32 & 1)) logits[id] -= MASKED;
+        }
+        sync_team();
+    }
     u32 token = draw(logits, vocab, sampler);
     if (token == NOT_FINITE || blockIdx.x > 0) return token;
 
@@ -159,11 +172,12 @@ DEVICE u32 sample(float* logits, u32 vocab, Sampler* stored) {
 
 KERNEL __launch_bounds__(1024) emit(Emit p) {
     Pick pick = p.picks[blockIdx.y];
-    u32* results = *p.results;
+    u32* results = *(u32* const*)p.tables;
     await_inputs();
     if (pick.want != SAMPLE && pick.want != SCORE) return;
     float* logits = p.logits + (u64)blockIdx.y * p.stride;
-    u32 result = pick.want == SAMPLE ? sample(logits, p.vocab, p.samplers.at<Sampler>(pick.slot))
+    const u32* mask = pick.target > 0 ? (const u32*)(p.tables + pick.target) : nullptr;
+    u32 result = pick.want == SAMPLE ? sample(logits, p.vocab, p.samplers.at<Sampler>(pick.slot), mask)
                                      : __float_as_uint(log_probability(logits, p.vocab, pick.target));
     if (team_thread() == 0) results[blockIdx.y] = result;
 }

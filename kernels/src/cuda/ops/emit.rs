@@ -12,7 +12,7 @@ const MAX_TEAM: usize = 8;
 struct Emit {
     picks: Address,
     logits: Address,
-    results: Address,
+    tables: Address,
     samplers: Strided,
     vocab: u32,
     stride: u32,
@@ -22,7 +22,7 @@ pub(in crate::cuda) fn emit(cuda: &Cuda, logits: Buffer) -> Result<()> {
     let parameter = Emit {
         picks: cuda.tables.picks.address,
         logits: cuda.scratch.address(logits),
-        results: cuda.tables.address(),
+        tables: cuda.tables.address(),
         samplers: cuda.slots.samplers(),
         vocab: logits.width as u32,
         stride: stride(logits) as u32,

@@ -53,7 +53,7 @@ pub(super) static SOURCES: [Source; 11] = [
     },
     source!("matvec.cu": matvec_8 matvec_16),
     source!("norm.cu": norm_mix_1 norm_mix_6 norm_plain add),
-    source!("reset.cu": reset),
+    source!("fill.cu": fill),
     source!("sparse.cu": sparse),
     source!("wkv7_decode.cu": wkv7_decode_f16 wkv7_decode_f32),
     Source { has_dynamic_shared: true, ..source!("wkv7_prefill.cu": wkv7_prefill_f16 wkv7_prefill_f32) },
