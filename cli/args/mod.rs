@@ -2,6 +2,7 @@
 
 mod access;
 mod limits;
+mod model;
 mod request;
 mod units;
 
@@ -10,7 +11,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use clap::{Args, ValueEnum};
 use skein_coordinator::Config;
-use skein_model::{Checkpoint, DType, Tokenizer};
+use skein_model::DType;
 use skein_proto::transport::Link;
 use skein_sdk::Client;
 use skein_worker::{BackendChoice, Device, Simulation};
@@ -19,6 +20,7 @@ use crate::local::{Cluster, Workers};
 use crate::output;
 pub(crate) use access::{AccessArgs, random_key};
 pub(crate) use limits::LimitArgs;
+pub(crate) use model::ModelArgs;
 pub(crate) use request::{Input, InputArgs, RequestArgs, read_stdin};
 pub(crate) use units::{count, seconds, size};
 
@@ -27,26 +29,6 @@ pub(crate) const DEFAULT_SLOTS: u16 = 256;
 
 const DEMO_NOTE: &str = "This is the built-in demonstration model. It can count (\"Count to 30.\"), add, repeat words, \
     remember your name and tell a story.\nFor a real one, pass an RWKV-7 checkpoint: --model FILE.pth";
-
-#[derive(Args)]
-#[command(next_help_heading = "Model")]
-pub(crate) struct ModelArgs {
-    /// An RWKV-7 .pth or safetensors file, random:SIZE (0.1b to 13.3b), or the built-in `tiny`
-    #[arg(long, default_value = Checkpoint::BUILT_IN)]
-    pub(crate) model: String,
-
-    /// A vocabulary file, `world`, or `bytes` for id = byte [default: the model's own, if that is known]
-    #[arg(long)]
-    pub(crate) tokenizer: Option<String>,
-}
-
-impl ModelArgs {
-    pub(crate) fn open(&self) -> Result<(Checkpoint, Option<Tokenizer>)> {
-        let model = Checkpoint::open(&self.model)?;
-        let tokenizer = Tokenizer::for_model(&model, self.tokenizer.as_deref())?;
-        Ok((model, tokenizer))
-    }
-}
 
 #[derive(Args)]
 #[command(next_help_heading = "Device")]

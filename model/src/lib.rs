@@ -13,7 +13,7 @@ mod tensor;
 mod tokenizer;
 mod weights;
 
-pub use checkpoint::Checkpoint;
+pub use checkpoint::{Checkpoint, read_tensors};
 pub use error::{Error, Result};
 pub use shape::{Ranks, Shape};
 pub use tensor::{DType, Tensor, TensorDesc};

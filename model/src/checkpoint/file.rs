@@ -1,5 +1,6 @@
 //! Maps `.pth` and safetensors files into memory. The format is read from the content, never from the name.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::Path;
 use std::sync::Arc;
@@ -14,10 +15,18 @@ use crate::error::{ensure, invalid};
 use crate::{DType, Error, Result, Tensor, TensorDesc};
 
 pub(super) fn read(path: &Path) -> Result<Stored> {
-    let bytes = map(path)?;
+    parse(map(path)?, Some(path))
+}
+
+/// The tensors of a `.pth` or safetensors file that is held in memory, as they are stored.
+pub fn read_tensors(bytes: Bytes) -> Result<BTreeMap<String, Tensor>> {
+    parse(bytes, None)
+}
+
+fn parse(bytes: Bytes, path: Option<&Path>) -> Result<Stored> {
     refuse_lfs_pointer(&bytes)?;
     if bytes.starts_with(b"PK\x03\x04") {
-        read_pth(path, &bytes)
+        read_pth(path, bytes)
     } else if bytes.get(8) == Some(&b'{') {
         parse_safetensors(bytes)
     } else if bytes.len() <= 8 {
@@ -82,16 +91,20 @@ fn is_too_long(bytes: &[u8]) -> bool {
     expected.is_some_and(|expected| expected < bytes.len())
 }
 
-fn read_pth(path: &Path, bytes: &[u8]) -> Result<Stored> {
+fn read_pth(path: Option<&Path>, bytes: Bytes) -> Result<Stored> {
     // A zip archive ends with a 22-byte record, and a comment of less than 64 KiB.
     let tail = &bytes[bytes.len().saturating_sub(22 + 0xffff)..];
     if !tail.windows(22).any(|record| record.starts_with(b"PK\x05\x06")) {
-        return Err(cut_off(bytes));
+        return Err(cut_off(&bytes));
     }
     // Tensors that are views of one storage get copied, so a small file could claim any amount of memory.
     let budget = 2 * bytes.len() as u64 + (64 << 20);
     let limits = ParseLimits::unbounded().with_max_single_alloc(budget).with_max_total_bytes(budget);
-    let archive = anamnesis::parse_pth_with_limits(path, &limits)
+    let parsed = match path {
+        Some(path) => anamnesis::parse_pth_with_limits(path, &limits),
+        None => anamnesis::parse_pth_bytes_with_limits(bytes.into(), &limits),
+    };
+    let archive = parsed
         .and_then(|parsed| Archive::try_new(parsed, ParsedPth::tensors))
         .map_err(|error| invalid!("the .pth archive is damaged or holds more than tensors: {error}"))?;
 

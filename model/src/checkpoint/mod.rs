@@ -14,6 +14,7 @@ use rayon::prelude::*;
 
 use crate::error::invalid;
 use crate::{DType, Result, Shape, Tensor, TensorDesc, Weights};
+pub use file::read_tensors;
 pub(crate) use file::refuse_lfs_pointer;
 use random::Random;
 
