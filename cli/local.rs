@@ -9,6 +9,7 @@ use anyhow::{Context, Result, anyhow};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use skein_coordinator::Config;
 use skein_model::Checkpoint;
+use skein_monitor::Monitor;
 use skein_proto::transport::Link;
 use skein_sdk::Client;
 use skein_worker::Device;
@@ -54,6 +55,7 @@ impl Cluster {
             // On the coordinator's own interface, or on loopback if that listens on all.
             let listener = TcpListener::bind((address.ip(), 0)).await?;
             let config = skein_worker::Config {
+                name: None,
                 coordinator: address.to_string(),
                 advertise: None,
                 link: config.link.clone(),
@@ -62,6 +64,7 @@ impl Cluster {
                 weights: Some(weights),
                 cache: None,
                 hang_timeout: Duration::from_secs(DEFAULT_HANG_SECONDS),
+                monitor: Monitor::worker(),
             };
             tasks.spawn(async {
                 // One that is drained leaves the rest running.

@@ -7,16 +7,12 @@ mod local;
 mod output;
 mod settings;
 mod signals;
-
-use std::io::{self, IsTerminal};
+mod telemetry;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
-use tracing::Level;
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::prelude::*;
 
-use commands::{chat, doctor, drain, generate, inspect, plan, score, serve, status, tokenize, worker};
+use commands::{chat, completions, doctor, drain, generate, inspect, plan, score, serve, status, tokenize, worker};
 
 /// A distributed inference server for RWKV language models.
 ///
@@ -32,9 +28,8 @@ struct Cli {
     #[arg(long, global = true, value_name = "FILE", help_heading = "General")]
     config: Option<String>,
 
-    /// How much to log: error, warn, info or debug [default: info for servers, otherwise warn]
-    #[arg(long, global = true, value_name = "LEVEL", help_heading = "General")]
-    log: Option<Level>,
+    #[command(flatten)]
+    log: telemetry::LogArgs,
 }
 
 #[derive(Subcommand)]
@@ -63,6 +58,8 @@ enum Command {
     Bench(bench::Args),
     /// Check this machine's devices
     Doctor(doctor::Args),
+    /// Print a shell's completion script
+    Completions(completions::Args),
 }
 
 fn main() {
@@ -71,7 +68,7 @@ fn main() {
         // Whoever read the output has had enough, as `head` does.
         Err(error) if error.is::<output::Closed>() => 0,
         Err(error) => {
-            output::note(format_args!("error: {error:#}"));
+            output::failure(&error);
             1
         }
     })
@@ -85,8 +82,7 @@ fn exit(code: i32) -> ! {
 }
 
 fn run(Cli { command, log, .. }: Cli) -> Result<()> {
-    let is_server = matches!(command, Command::Serve(_) | Command::Worker(_));
-    start_logging(log.unwrap_or(if is_server { Level::INFO } else { Level::WARN }), is_server);
+    log.start(matches!(command, Command::Serve(_) | Command::Worker(_)));
 
     let runtime = tokio::runtime::Runtime::new()?;
     let outcome = runtime.block_on(async {
@@ -103,17 +99,9 @@ fn run(Cli { command, log, .. }: Cli) -> Result<()> {
             Command::Inspect(args) => inspect::run(args),
             Command::Bench(args) => bench::run(args).await,
             Command::Doctor(args) => doctor::run(args),
+            Command::Completions(args) => completions::run(args),
         }
     });
     runtime.shutdown_background();
     outcome
-}
-
-fn start_logging(level: Level, with_time: bool) {
-    let lines = tracing_subscriber::fmt::layer()
-        .with_writer(io::stderr)
-        .with_target(false)
-        .with_ansi(io::stderr().is_terminal());
-    let lines = if with_time { lines.boxed() } else { lines.without_time().boxed() };
-    tracing_subscriber::registry().with(lines).with(Targets::new().with_target("skein", level)).init();
 }

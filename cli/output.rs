@@ -2,8 +2,11 @@
 
 use std::fmt::{self, Display};
 use std::io::{self, ErrorKind, Write};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyhow::{Context, Result};
+
+static NOTES_GO_TO_LOG: AtomicBool = AtomicBool::new(false);
 
 /// Nobody reads standard output any more.
 #[derive(Debug)]
@@ -35,5 +38,14 @@ pub(crate) fn aside(text: impl Display) {
 }
 
 pub(crate) fn note(text: impl Display) {
-    aside(format_args!("{text}\n"));
+    if NOTES_GO_TO_LOG.load(Relaxed) { tracing::warn!("{text}") } else { aside(format_args!("{text}\n")) }
+}
+
+pub(crate) fn failure(error: &anyhow::Error) {
+    if NOTES_GO_TO_LOG.load(Relaxed) { tracing::error!("{error:#}") } else { note(format_args!("error: {error:#}")) }
+}
+
+/// For a log that programs read, in which every line must have the same form.
+pub(crate) fn send_notes_to_log() {
+    NOTES_GO_TO_LOG.store(true, Relaxed);
 }

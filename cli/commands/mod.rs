@@ -1,6 +1,7 @@
 //! One file for each command, with its options and its `run`.
 
 pub(crate) mod chat;
+pub(crate) mod completions;
 pub(crate) mod doctor;
 pub(crate) mod drain;
 pub(crate) mod generate;

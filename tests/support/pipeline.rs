@@ -43,6 +43,8 @@ impl Pipeline {
             let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
             let address = listener.local_addr().unwrap().to_string();
             let config = Config {
+                name: None,
+                monitor: skein_monitor::Monitor::worker(),
                 coordinator: coordinator.local_addr().unwrap().to_string(),
                 advertise: None,
                 device: device.clone(),

@@ -15,6 +15,7 @@ use tokio::sync::{mpsc, oneshot};
 use tonic::Status;
 
 use crate::runner::{Channels, Runner};
+use crate::telemetry::Telemetry;
 use crate::weights::Metered;
 
 #[derive(Clone)]
@@ -64,12 +65,12 @@ impl Vitals {
 }
 
 impl DeviceThread {
-    pub(crate) fn spawn(device: Device, hang_timeout: Duration) -> io::Result<Self> {
+    pub(crate) fn spawn(device: Device, hang_timeout: Duration, telemetry: Arc<Telemetry>) -> io::Result<Self> {
         let (jobs, mut receiver) = mpsc::channel(4);
         let (vitals, runtime) = (Arc::new(Vitals::default()), Handle::current());
         let shared = vitals.clone();
         thread::Builder::new().name("device".into()).spawn(move || {
-            let mut owner = Owner { device, hang_timeout, vitals: shared, runtime, engine: None };
+            let mut owner = Owner { device, hang_timeout, vitals: shared, telemetry, runtime, engine: None };
             while let Some(job) = receiver.blocking_recv() {
                 match job {
                     Job::Measure(shape, reply) => drop(reply.send(owner.measure(shape))),
@@ -127,6 +128,7 @@ struct Owner {
     device: Device,
     hang_timeout: Duration,
     vitals: Arc<Vitals>,
+    telemetry: Arc<Telemetry>,
     runtime: Handle,
     /// The engine that `Signs::held` describes, and its seconds for a token.
     engine: Option<(Box<dyn Engine>, f32)>,
@@ -134,11 +136,15 @@ struct Owner {
 
 impl Owner {
     fn serve(&mut self, load: Load, channels: Channels) {
-        let events = channels.events.clone();
-        let ended = match self.load(load, &channels) {
+        let (events, layers) = (channels.events.clone(), load.plan.layers());
+        self.telemetry.update(|standing| standing.is_loading = true);
+        let loaded = self.load(load, &channels);
+        let layers = if loaded.is_ok() { layers } else { 0..0 };
+        self.telemetry.note_loaded(layers, self.device.used_gpu_memory().ok().flatten());
+        let ended = match loaded {
             Ok((mut engine, token_seconds)) => {
-                let (vitals, runtime) = (&*self.vitals, &self.runtime);
-                let ended = Runner::new(&mut *engine, channels, vitals, runtime).run(token_seconds, self.hang_timeout);
+                let runner = Runner::new(&mut *engine, channels, &self.vitals, &self.telemetry, &self.runtime);
+                let ended = runner.run(token_seconds, self.hang_timeout);
                 self.engine = Some((engine, token_seconds));
                 if let Err(Error::Failed(cause)) = &ended {
                     self.vitals.signs().failure = Some(cause.clone());

@@ -10,6 +10,7 @@ mod membership;
 mod parking;
 mod runner;
 mod service;
+mod telemetry;
 mod weights;
 
 use std::sync::Arc;
@@ -17,22 +18,27 @@ use std::time::Duration;
 
 pub use skein_kernels::{BackendChoice, Device, Simulation};
 use skein_model::Weights;
+use skein_monitor::Monitor;
 use skein_proto::cluster::coordinator_service_client::CoordinatorServiceClient;
 use skein_proto::cluster::worker_service_server::WorkerServiceServer;
 use skein_proto::cluster::{self, RegisterRequest};
 use skein_proto::security::Guard;
 use skein_proto::transport::{self, Connection, Keepalive, Link};
 use tokio::net::TcpListener;
+use tonic::service::Routes;
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::server::TcpIncoming;
 
 pub use cache::Cache;
 use device::DeviceThread;
 use service::Service;
+use telemetry::Telemetry;
 
 type Coordinator = CoordinatorServiceClient<Connection>;
 
 pub struct Config {
+    /// What operators know it by. Its id is this and a random part, which is new at each start.
+    pub name: Option<String>,
     /// `HOST:PORT` of the coordinator.
     pub coordinator: String,
     /// `HOST:PORT` at which others reach this worker, if that is not where it listens.
@@ -47,6 +53,7 @@ pub struct Config {
     pub cache: Option<Cache>,
     /// How long the device may take for a step before it counts as hung, unless ten times the expected time is longer.
     pub hang_timeout: Duration,
+    pub monitor: Monitor,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -69,10 +76,15 @@ pub async fn run(config: Config, listener: TcpListener, leave: impl Future<Outpu
     let coordinator = CoordinatorServiceClient::new(connection);
     let registration = RegisterRequest {
         protocol: cluster::PROTOCOL,
-        worker_id: format!("{:012x}", fastrand::u64(..1 << 48)),
+        worker_id: match &config.name {
+            Some(name) => format!("{name}-{:06x}", fastrand::u32(..1 << 24)),
+            None => format!("{:012x}", fastrand::u64(..1 << 48)),
+        },
         address: config.advertise.clone().unwrap_or_else(|| bound.to_string()),
     };
-    let device = DeviceThread::spawn(config.device.clone(), config.hang_timeout).map_err(|error| failed(&error))?;
+    let telemetry = Arc::new(Telemetry::new(registration.worker_id.clone(), config.monitor.clone(), config.memory));
+    let device = DeviceThread::spawn(config.device.clone(), config.hang_timeout, telemetry.clone())
+        .map_err(|error| failed(&error))?;
 
     let (_reporter, health) = tonic_health::server::health_reporter();
     let reflection = tonic_reflection::server::Builder::configure()
@@ -80,10 +92,12 @@ pub async fn run(config: Config, listener: TcpListener, leave: impl Future<Outpu
         .build_v1()
         .map_err(|error| failed(&error))?;
     let guard = Guard::new(config.link.key.clone().map(|token| vec![token]), "--cluster-token");
-    let mut server = config.link.server().map_err(|error| failed(&error))?;
+    let mut server = config.link.server().map_err(|error| failed(&error))?.accept_http1(true);
+    let probes = Routes::from(config.monitor.routes());
     let service = Service::new(registration.worker_id.clone(), config, coordinator.clone(), device.clone());
     let service = WorkerServiceServer::new(service).max_decoding_message_size(service::MAX_MESSAGE_BYTES);
     let server = server
+        .add_routes(probes)
         .add_service(health)
         .add_service(InterceptedService::new(reflection, guard.clone()))
         .add_service(InterceptedService::new(service, guard))
@@ -91,7 +105,7 @@ pub async fn run(config: Config, listener: TcpListener, leave: impl Future<Outpu
 
     tokio::select! {
         served = server => served.map_err(|error| failed(&error)),
-        ended = membership::stay_joined(coordinator, registration, leave) => ended,
+        ended = membership::stay_joined(coordinator, registration, &telemetry, leave) => ended,
         cause = device.failure() => Err(Error::Device(cause)),
     }
 }

@@ -7,6 +7,7 @@ use skein_proto::cluster::{LeaveRequest, RegisterRequest, RegisterResponse};
 use skein_proto::transport::cause;
 use tonic::{Code, Status, Streaming};
 
+use crate::telemetry::Telemetry;
 use crate::{Coordinator, Error};
 
 /// The longest wait stays below the time that a restarted coordinator gives its old workers to return.
@@ -17,9 +18,13 @@ const LONGEST_WAIT: Duration = Duration::from_millis(1500);
 pub(crate) async fn stay_joined(
     mut coordinator: Coordinator,
     request: RegisterRequest,
+    telemetry: &Telemetry,
     leave: impl Future<Output = ()>,
 ) -> Result<(), Error> {
-    let mut leave = pin!(leave);
+    let mut leave = pin!(async {
+        leave.await;
+        telemetry.update(|standing| standing.is_draining = true);
+    });
     let (mut wait, mut failures) = (Duration::ZERO, 0u64);
     loop {
         let register = async {
@@ -31,6 +36,7 @@ pub(crate) async fn stay_joined(
             registered = register => match registered {
                 Ok(membership) => {
                     tracing::info!("joined the coordinator as worker {}", request.worker_id);
+                    telemetry.update(|standing| standing.is_member = true);
                     (wait, failures) = (Duration::ZERO, 0);
                     match attend(&mut coordinator, &request.worker_id, membership.into_inner(), leave.as_mut()).await {
                         Ok(()) => return Ok(()),
@@ -40,6 +46,7 @@ pub(crate) async fn stay_joined(
                 Err(status) => status,
             },
         };
+        telemetry.update(|standing| standing.is_member = false);
         match status.code() {
             Code::Unimplemented => return Err(Error::Refused("that address is not a Skein coordinator".into())),
             Code::FailedPrecondition | Code::InvalidArgument | Code::Unauthenticated => {

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use prost::Message;
 use skein_model::engine::{Engine, Output};
 use skein_model::{Error, Result, Tensor};
 use skein_proto::cluster::assign_response::Event as Report;
@@ -17,7 +18,9 @@ use tokio::sync::{mpsc, oneshot};
 
 use crate::assignment::Event;
 use crate::device::Vitals;
+use crate::telemetry::Telemetry;
 
+#[expect(clippy::large_enum_variant, reason = "nearly every order is a step, which a box would slow")]
 pub(crate) enum Order {
     Step { step: Step, inputs: Vec<Tensor> },
     ReadState { slot: u32, reply: oneshot::Sender<Result<Vec<Tensor>>> },
@@ -44,14 +47,21 @@ pub(crate) struct Runner<'a> {
     engine: &'a mut dyn Engine,
     channels: Channels,
     vitals: &'a Vitals,
+    telemetry: &'a Telemetry,
     runtime: &'a Handle,
     /// The steps that the engine has not finished.
     in_flight: VecDeque<Step>,
 }
 
 impl<'a> Runner<'a> {
-    pub(crate) fn new(engine: &'a mut dyn Engine, channels: Channels, vitals: &'a Vitals, runtime: &'a Handle) -> Self {
-        Self { engine, channels, vitals, runtime, in_flight: VecDeque::new() }
+    pub(crate) fn new(
+        engine: &'a mut dyn Engine,
+        channels: Channels,
+        vitals: &'a Vitals,
+        telemetry: &'a Telemetry,
+        runtime: &'a Handle,
+    ) -> Self {
+        Self { engine, channels, vitals, telemetry, runtime, in_flight: VecDeque::new() }
     }
 
     /// Returns when the orders end or a step is bad, with the engine idle unless it has failed.
@@ -91,7 +101,11 @@ impl<'a> Runner<'a> {
                 self.channels.counters.finished.fetch_add(1, Relaxed);
                 // Waiting for the network is no fault of the device's.
                 self.vitals.signs().deadline = None;
+                let spans = self.telemetry.note_step(&step, busy);
                 self.deliver(step, output);
+                if let Some(record) = spans {
+                    record();
+                }
                 self.vitals.signs().deadline = self.in_flight.front().map(|step| Instant::now() + patience(step));
             }
         }
@@ -102,12 +116,20 @@ impl<'a> Runner<'a> {
     fn handle(&mut self, order: Order) -> Result<()> {
         match order {
             Order::Step { step, inputs } => {
+                self.telemetry.link.received.inc_by(step.encoded_len() as u64 + bytes(&inputs));
                 let unpacked = step.clone().unpack().map_err(|status| Error::Invalid(status.message().into()))?;
                 self.engine.submit(&unpacked, &inputs)?;
                 self.in_flight.push_back(step);
             }
-            Order::ReadState { slot, reply } => drop(reply.send(self.engine.read_state(slot))),
-            Order::WriteState { slot, state, reply } => drop(reply.send(self.engine.write_state(slot, &state))),
+            Order::ReadState { slot, reply } => {
+                let state = self.engine.read_state(slot);
+                self.telemetry.states.sent.inc_by(state.as_deref().map_or(0, bytes));
+                let _ = reply.send(state);
+            }
+            Order::WriteState { slot, state, reply } => {
+                self.telemetry.states.received.inc_by(bytes(&state));
+                let _ = reply.send(self.engine.write_state(slot, &state));
+            }
         }
         Ok(())
     }
@@ -118,14 +140,19 @@ impl<'a> Runner<'a> {
         step.hidden.append(&mut output.hidden);
         if let Some(next) = &self.channels.next {
             let parts = [Part::Step(step)].into_iter().chain(chunks.map(Part::Activations));
-            return parts.for_each(|part| self.send(next, RunStepsRequest { part: Some(part) }));
+            return parts.for_each(|part| self.send(next, self.counted(RunStepsRequest { part: Some(part) })));
         }
         chunks.for_each(|chunk| self.report(Report::Logits(chunk)));
         self.report(Report::Result(StepResult::pack(step.number, Output { hidden: step.hidden, ..output })));
     }
 
     fn report(&self, report: Report) {
-        self.send(&self.channels.events, Ok(AssignResponse { event: Some(report) }));
+        self.send(&self.channels.events, Ok(self.counted(AssignResponse { event: Some(report) })));
+    }
+
+    fn counted<T: Message>(&self, message: T) -> T {
+        self.telemetry.link.sent.inc_by(message.encoded_len() as u64);
+        message
     }
 
     /// Waits for room, but not beyond the assignment's end. A link that is broken ends the assignment by itself.
@@ -137,4 +164,8 @@ impl<'a> Runner<'a> {
             }
         });
     }
+}
+
+fn bytes(tensors: &[Tensor]) -> u64 {
+    tensors.iter().map(|tensor| tensor.bytes().len() as u64).sum()
 }

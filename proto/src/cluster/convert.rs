@@ -43,7 +43,7 @@ impl Step {
             targets: step.targets,
             masks: step.masks.into_iter().map(mask).collect(),
             hidden_layer: step.hidden_layer,
-            hidden: Vec::new(),
+            ..Self::default()
         }
     }
 
