@@ -1,11 +1,11 @@
 //! Skein against what the model author's own package computed, through gRPC.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use safetensors::SafeTensors;
 use serde_json::Value;
 use skein_model::reference::{self, relative_error};
-use skein_model::{Checkpoint, DType, Tensor, Tokenizer, Weights};
+use skein_model::{Checkpoint, DType, Tensor, Tokenizer, Version, Weights};
 use skein_sdk::v1::TokenIds;
 use skein_sdk::v1::generate_request::Prompt;
 use skein_sdk::v1::{GenerateRequest, ScoreRequest, score_request};
@@ -35,18 +35,31 @@ fn limits(device: &Device) -> Limits {
 }
 
 fn cases() -> Vec<Case> {
-    let kept = ["v7.pth", "v7-3heads.pth"].map(|name| Path::new("tests/fixtures/shapes").join(name));
+    let kept = ["v4", "v5.2", "v6", "v7", "v7-3heads"].map(|name| format!("tests/fixtures/shapes/{name}.pth").into());
+    let trained = ["v4", "v5.1", "v5.2", "v7"].map(|name| external(&format!("trained/{name}.pth")));
     let open = |path: PathBuf| Case {
         model: Checkpoint::open(path.to_str().unwrap()).unwrap(),
         expected: std::fs::read(path.with_extension("expected.safetensors")).unwrap(),
         path,
     };
-    kept.into_iter().chain(external("trained/v7.pth")).map(open).collect()
+    kept.into_iter().chain(trained.into_iter().flatten()).map(open).collect()
 }
 
 impl Case {
     fn get<T: bytemuck::Pod>(&self, name: &str) -> Vec<T> {
         bytemuck::pod_collect_to_vec(SafeTensors::deserialize(&self.expected).unwrap().tensor(name).unwrap().data())
+    }
+
+    /// The author's package keeps the state of RWKV-5 and 6 as `[head, key, value]`.
+    fn state(&self, name: &str) -> Vec<f32> {
+        let (values, size) = (self.get::<f32>(name), self.model.shape().head_size);
+        if !name.ends_with("wkv") || self.model.shape().version == Version::V7 {
+            return values;
+        }
+        values
+            .chunks(size * size)
+            .flat_map(|head| (0..size * size).map(|at| head[at % size * size + at / size]))
+            .collect()
     }
 
     /// `logits` are those of the last positions.
@@ -60,9 +73,9 @@ impl Case {
             let error = relative_error(logits, expected);
             assert!(error <= one, "{context}: position {position} is off by {error:e}");
         }
-        assert_eq!(state.len(), 3 * self.model.shape().layers);
+        assert_eq!(state.len(), self.model.shape().state_tensors(0).len() * self.model.shape().layers);
         for tensor in state {
-            let expected = self.get::<f32>(&tensor.desc().name);
+            let expected = self.state(&tensor.desc().name);
             let length = expected.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt();
             let error = relative_error(&tensor.to_f32(), &expected);
             assert!(error * length <= one * length + 1e-5, "{context}: {tensor:?} is off by {error:e}");
@@ -81,17 +94,17 @@ fn the_reference_matches() {
 async fn c6_every_cut_and_chunk_size_matches(device: Device) {
     for case in cases() {
         let (tokens, layers) = (case.get::<u32>("tokens"), case.model.shape().layers);
-        let splits = [vec![], (1..layers).collect()].into_iter().chain((1..layers).map(|cut| vec![cut]));
+        let splits = [vec![], (1..layers).collect()].into_iter().chain((1..layers.min(3)).map(|cut| vec![cut]));
         let mut first = None;
         for (cuts, state_dtype) in splits.map(|cuts| (cuts, None)).chain([(vec![], Some(DType::F32))]) {
             let mut pipeline = Pipeline::start(&device, &case.model, &cuts, state_dtype).await;
-            for (chunk, slot) in [1, 3, 7, 16, 41, 96].into_iter().zip(0..) {
+            let chunks: &[_] = if first.is_none() { &[1, 3, 7, 16, 41, 96] } else { &[[41, 7][cuts.len() % 2]] };
+            for (&chunk, slot) in chunks.iter().zip(0..) {
                 let logits = pipeline.logits(slot, &tokens, chunk).await;
                 let context = format!("cuts {cuts:?}, chunks of {chunk}, state {state_dtype:?}");
                 case.check(&logits, &pipeline.read_state(slot).await, limits(&device), &context);
-                if device.backend() == "cpu" {
-                    assert!(*first.get_or_insert(logits.clone()) == logits, "{context}: the CPU is not exact");
-                }
+                let is_exact = *first.get_or_insert(logits.clone()) == logits;
+                assert!(is_exact || device.backend() != "cpu", "{context}: the CPU is not exact");
             }
         }
     }

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use clap::{Args, ValueEnum};
 use skein_coordinator::Config;
-use skein_model::DType;
+use skein_model::{DType, Quant};
 use skein_proto::transport::Link;
 use skein_sdk::Client;
 use skein_worker::{BackendChoice, Device, Simulation};
@@ -93,6 +93,10 @@ pub(crate) struct PipelineArgs {
     #[command(flatten)]
     model: ModelArgs,
 
+    /// Quantise the large matrices as they load, to about a half or a quarter of their f16 size
+    #[arg(long, value_enum, help_heading = "Model")]
+    quant: Option<QuantFormat>,
+
     /// How WKV state is stored [default: f16 on a GPU, f32 on the CPU]
     #[arg(long, value_enum, help_heading = "Model")]
     state_dtype: Option<StateDtype>,
@@ -113,6 +117,12 @@ pub(crate) struct PipelineArgs {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
+enum QuantFormat {
+    Int8,
+    Nf4,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
 enum StateDtype {
     F32,
     F16,
@@ -130,6 +140,7 @@ impl PipelineArgs {
             state_dtype: self
                 .state_dtype
                 .map(|dtype| if let StateDtype::F16 = dtype { DType::F16 } else { DType::F32 }),
+            quant: self.quant.map(|format| if let QuantFormat::Int8 = format { Quant::Int8 } else { Quant::Nf4 }),
             fixed_pool: (stages <= Some(workers) && workers > 0).then_some(workers),
             limits: self.limits.limits(),
             link: Link::default(),

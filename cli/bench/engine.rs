@@ -5,7 +5,7 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use skein_model::engine::{Capacity, Command, Engine, Output, Plan, Row, Step, Want};
 use skein_model::sampling::Sampling;
-use skein_model::{Checkpoint, DType, Weights};
+use skein_model::{Checkpoint, DType, Quant, Weights};
 use skein_worker::Device;
 
 use super::{Case, RUN_TIME, SAMPLING, prompt};
@@ -15,6 +15,7 @@ use super::{Case, RUN_TIME, SAMPLING, prompt};
 pub(crate) struct Rig {
     pub(crate) device: Device,
     pub(crate) model: Checkpoint,
+    pub(crate) quant: Option<Quant>,
     pub(crate) state_dtype: Option<DType>,
     pub(crate) slots: usize,
 }
@@ -23,7 +24,7 @@ impl Rig {
     pub(super) fn load(&self) -> Result<Box<dyn Engine>> {
         let shape = *self.model.shape();
         let plan = Plan::new(shape, 0..shape.layers, Capacity { slots: self.slots, ..self.device.max_step() })?;
-        Ok(self.device.load(plan, self.state_dtype, &self.model)?)
+        Ok(self.device.load(plan.with_quant(self.quant), self.state_dtype, &self.model)?)
     }
 
     /// The tokens a second of each run, after one to warm up.

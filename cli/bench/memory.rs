@@ -45,7 +45,7 @@ impl Watch {
             }
         });
         let shape = *rig.model.shape();
-        let footprint = rig.device.footprint(shape, rig.model.matrix_dtype(), rig.state_dtype)?;
+        let footprint = rig.device.footprint(shape, rig.model.matrix_dtype(), rig.quant, rig.state_dtype)?;
         Ok(Self {
             device: rig.device.clone(),
             layers_and_slots: Footprint { scratch: 0, ..footprint }.stage(0..shape.layers, shape.layers, rig.slots),

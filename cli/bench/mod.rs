@@ -93,6 +93,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     let rig = Rig {
         device: workers.device.clone(),
         model: config.model.clone(),
+        quant: config.quant,
         state_dtype: config.state_dtype,
         slots: config.slots,
     };

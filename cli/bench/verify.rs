@@ -3,6 +3,7 @@
 
 use anyhow::{Result, ensure};
 use skein_model::engine::{Engine, Output, Row, Step, Want};
+use skein_model::quant::Rounded;
 use skein_model::{DType, Tensor, Weights, reference};
 
 use super::engine::begin;
@@ -35,7 +36,7 @@ impl Rig {
         };
         let samples: Vec<Vec<Sample>> = cases.iter().map(sample).collect::<Result<_>>()?;
         let sequences: Vec<_> = samples.iter().flatten().map(|(tokens, _)| tokens.clone()).collect();
-        let expected = reference::forward(&rig.model, &sequences, 1)?;
+        let expected = reference::forward(&Rounded(&rig.model, self.quant), &sequences, 1)?;
 
         let all_f32 = self.device.backend() == "cpu" && self.state_dtype != Some(DType::F16);
         let tolerance = if all_f32 { 2e-5 } else { 5e-3 };

@@ -40,8 +40,13 @@ pub(crate) fn run(args: Args) -> Result<()> {
 /// Runs the built-in model on the device, and holds it against the reference.
 fn examine(device: &Device) -> Result<String> {
     let free = HumanBytes(device.free_memory()?);
-    let rig =
-        Rig { device: device.clone(), model: Checkpoint::open(Checkpoint::BUILT_IN)?, state_dtype: None, slots: 32 };
+    let rig = Rig {
+        device: device.clone(),
+        model: Checkpoint::open(Checkpoint::BUILT_IN)?,
+        quant: None,
+        state_dtype: None,
+        slots: 32,
+    };
     let verdict = rig.verify(&[Case::Decode(1), Case::Decode(32), Case::Prefill(300)])?;
     let error = verdict.errors.into_iter().fold(0., f64::max);
     Ok(format!("{}, {free} free; logits within {error:.1e} of the reference", device.name()))

@@ -1,7 +1,7 @@
 use anyhow::Result;
 use indicatif::{HumanBytes, HumanCount};
 use serde_json::{Value, json};
-use skein_model::{Ranks, Shape, TensorDesc, Tokenizer, Weights};
+use skein_model::{Shape, TensorDesc, Tokenizer, Weights};
 
 use crate::args::ModelArgs;
 use crate::output;
@@ -26,16 +26,16 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: Args) -> Result<()> {
     let (model, tokenizer) = ModelArgs { model: args.file.unwrap_or(args.model.model), ..args.model }.open()?;
-    let shape @ Shape { layers, width, hidden, vocab, head_size, ranks: Ranks { w, a, v, g } } = *model.shape();
+    let shape @ Shape { version, layers, width, hidden, vocab, head_size, .. } = *model.shape();
     let (tensors, tokenizer) = (model.describe(), tokenizer.as_ref().map(Tokenizer::name));
     let weight_bytes = tensors.iter().map(TensorDesc::byte_len).sum::<Result<usize, _>>()? as u64;
     let state_bytes = shape.state_bytes() as u64;
 
     if args.json {
         let mut object = json!({
-            "name": model.name(), "version": "7", "layers": layers, "width": width, "hidden": hidden,
+            "name": model.name(), "version": version.to_string(), "layers": layers, "width": width, "hidden": hidden,
             "heads": shape.heads(), "head_size": head_size, "vocab_size": vocab,
-            "ranks": { "w": w, "a": a, "v": v, "g": g }, "parameters": shape.parameters(),
+            "ranks": Value::from_iter(shape.named_ranks()), "parameters": shape.parameters(),
             "dtype": model.matrix_dtype().to_string(), "weight_bytes": weight_bytes, "state_bytes": state_bytes,
             "tokenizer": tokenizer,
         });
@@ -47,11 +47,12 @@ pub(crate) fn run(args: Args) -> Result<()> {
         return output::line(object);
     }
 
+    let ranks: Vec<_> = shape.named_ranks().iter().map(|(name, rank)| format!("{name} {rank}")).collect();
     let facts = [
-        ("model", format!("{}, RWKV-7", model.name())),
+        ("model", format!("{}, RWKV-{version}", model.name())),
         ("layers", layers.to_string()),
         ("width", format!("{width}, in {} heads of {head_size}; channel mix {hidden}", shape.heads())),
-        ("ranks", format!("w {w}, a {a}, v {v}, g {g}")),
+        ("ranks", ranks.join(", ")),
         ("vocabulary", format!("{vocab}, tokenizer {}", tokenizer.unwrap_or("unknown"))),
         (
             "parameters",
@@ -59,7 +60,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
         ),
         ("state", format!("{} for each sequence, in f32", HumanBytes(state_bytes))),
     ];
-    for (name, value) in facts {
+    for (name, value) in facts.into_iter().filter(|(_, value)| !value.is_empty()) {
         output::line(format_args!("{name:<12}{value}"))?;
     }
     for TensorDesc { name, dtype, shape } in tensors.iter().filter(|_| args.tensors) {

@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use skein_model::sampling::Sampling;
-use skein_model::{Checkpoint, DType, Tokenizer, Weights};
+use skein_model::{Checkpoint, DType, Quant, Tokenizer, Weights};
 use skein_proto::security::Secret;
 use skein_proto::transport::Link;
 
@@ -20,6 +20,8 @@ pub struct Config {
     pub prefill_chunk: usize,
     /// How WKV state is stored. Without it, each back end chooses.
     pub state_dtype: Option<DType>,
+    /// How workers quantise the large matrices.
+    pub quant: Option<Quant>,
     /// How many workers there will ever be, if that is known. If they cannot run the model, the coordinator stops.
     pub fixed_pool: Option<usize>,
     pub limits: Limits,

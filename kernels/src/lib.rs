@@ -11,7 +11,7 @@ mod tests;
 use std::sync::Arc;
 
 use skein_model::engine::{Capacity, Engine, Footprint, Plan, Stage};
-use skein_model::{DType, Result, Shape, Weights};
+use skein_model::{DType, Quant, Result, Shape, Weights};
 
 use cpu::Cpu;
 use cuda::{Cuda, Gpu};
@@ -65,8 +65,8 @@ impl Device {
     }
 
     /// What a model would take on any NVIDIA card. This needs none.
-    pub fn cuda_footprint(shape: Shape, state: Option<DType>) -> Result<Footprint> {
-        Footprint::new(shape, cuda::MAX_STEP, &cuda::costs(&shape, state.unwrap_or(DType::F16))?)
+    pub fn cuda_footprint(shape: Shape, quant: Option<Quant>, state: Option<DType>) -> Result<Footprint> {
+        Footprint::new(shape, quant, cuda::MAX_STEP, &cuda::costs(&shape, state.unwrap_or(DType::F16))?)
     }
 
     pub fn backend(&self) -> &'static str {
@@ -105,10 +105,16 @@ impl Device {
     }
 
     /// What a model whose matrices are `stored` would take here. Fails if it cannot run here.
-    pub fn footprint(&self, shape: Shape, stored: DType, state: Option<DType>) -> Result<Footprint> {
+    pub fn footprint(
+        &self,
+        shape: Shape,
+        stored: DType,
+        quant: Option<Quant>,
+        state: Option<DType>,
+    ) -> Result<Footprint> {
         match self.0 {
-            Kind::Cuda(_) => Self::cuda_footprint(shape, state),
-            _ => Footprint::new(shape, self.max_step(), &cpu::costs(&shape, stored, self.state_dtype(state))),
+            Kind::Cuda(_) => Self::cuda_footprint(shape, quant, state),
+            _ => Footprint::new(shape, quant, self.max_step(), &cpu::costs(&shape, stored, self.state_dtype(state))),
         }
     }
 

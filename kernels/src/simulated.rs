@@ -8,7 +8,7 @@ use std::str::FromStr;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use skein_model::engine::{CROSSING, Command, Engine, Output, Plan, Row, Step, Want};
+use skein_model::engine::{Command, Engine, Output, Plan, Row, Step, Want};
 use skein_model::sampling::mix;
 use skein_model::{Error, Result, Tensor};
 
@@ -112,12 +112,13 @@ impl Engine for Simulated {
         let mut output = self.compute(step);
         if !self.plan.is_last() && !step.rows.is_empty() {
             let shape = [step.tokens.len(), self.plan.shape().width];
-            let tensors = CROSSING.map(|name| Tensor::from_f32(name, &shape, vec![0.; shape[0] * shape[1]]));
-            output = Output {
-                tensors: tensors.into_iter().collect::<Result<_>>()?,
-                hidden: output.hidden,
-                ..Output::default()
-            };
+            let tensors = self
+                .plan
+                .shape()
+                .crossing()
+                .iter()
+                .map(|&name| Tensor::from_f32(name, &shape, vec![0.; shape[0] * shape[1]]));
+            output = Output { tensors: tensors.collect::<Result<_>>()?, hidden: output.hidden, ..Output::default() };
         }
         let start = self.in_flight.back().map_or(Instant::now(), |(due, _)| *due.max(&Instant::now()));
         self.in_flight.push_back((start + self.simulation.layer * self.plan.layers().len() as u32, output));
@@ -143,11 +144,8 @@ impl Engine for Simulated {
 
     fn read_state(&mut self, slot: u32) -> Result<Vec<Tensor>> {
         self.plan.layout().capacity.check_slot(slot)?;
-        let names = self
-            .plan
-            .layers()
-            .flat_map(|layer| ["att_shift", "wkv", "ffn_shift"].map(|part| format!("state.{layer}.{part}")));
-        names.map(|name| Tensor::from_f32(name, &[1], vec![self.slots[slot as usize].0 as f32])).collect()
+        let tensors = self.plan.layers().flat_map(|layer| self.plan.shape().state_tensors(layer));
+        tensors.map(|(name, _)| Tensor::from_f32(name, &[1], vec![self.slots[slot as usize].0 as f32])).collect()
     }
 
     fn write_state(&mut self, slot: u32, state: &[Tensor]) -> Result<()> {

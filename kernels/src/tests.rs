@@ -20,9 +20,11 @@ fn check_operations<B: Backend>(mut backend: B) {
     let plan = plan();
     let full =
         plan.layout().buffers.iter().filter(|buffer| (buffer.precision, buffer.per) == (Precision::Full, Per::Token));
-    let [x, embedded, normal] = full.copied().collect::<Vec<_>>()[..] else { panic!("a stage has three f32 buffers") };
+    let [x, embedded, normal, ..] = full.copied().collect::<Vec<_>>()[..] else {
+        panic!("a stage has three f32 buffers")
+    };
     let model: &dyn Weights = &Checkpoint::open("tiny").unwrap();
-    let table = backend.load_matrix(&model.matrix("emb.weight").unwrap(), MatrixUse::Lookup).unwrap();
+    let table = backend.load_matrix(&model.matrix("emb.weight").unwrap(), MatrixUse::Lookup, None).unwrap();
     let (weight, bias) =
         (backend.load_vector(vec![2.; WIDTH]).unwrap(), backend.load_vector(vec![0.5; WIDTH]).unwrap());
 

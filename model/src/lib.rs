@@ -6,6 +6,7 @@
 mod checkpoint;
 pub mod engine;
 mod error;
+pub mod quant;
 pub mod reference;
 pub mod sampling;
 mod shape;
@@ -15,7 +16,8 @@ mod weights;
 
 pub use checkpoint::{Checkpoint, read_tensors};
 pub use error::{Error, Result};
-pub use shape::{Ranks, Shape};
+pub use quant::Quant;
+pub use shape::{Ranks, Shape, Version};
 pub use tensor::{DType, Tensor, TensorDesc};
 pub use tokenizer::Tokenizer;
 pub use weights::{MatrixSource, Weights};

@@ -1,9 +1,11 @@
-//! RWKV-7 in plain f32, sharing no arithmetic with any back end. It reads each weight once and keeps none, so it can
-//! check a model of any width.
+//! Every RWKV in plain f32, sharing no arithmetic with any back end. It reads each weight once and keeps none, so it
+//! can check a model of any width.
+
+use std::ops::Range;
 
 use rayon::prelude::*;
 
-use crate::{Result, Tensor, Weights};
+use crate::{Result, Tensor, Version, Weights};
 
 /// One row of channels for each token of each sequence.
 type Rows = Vec<Vec<f32>>;
@@ -57,16 +59,97 @@ struct Pass<'a> {
 
 impl<'a> Pass<'a> {
     fn time_mix(&mut self, layer: usize, x: &Rows) -> Result<Rows> {
-        let (width, size) = (self.weights.shape().width, self.weights.shape().head_size);
-        let x = self.norm(&format!("blocks.{layer}.ln1"), x, width, 1e-5)?;
+        let x = self.norm(&format!("blocks.{layer}.ln1"), x, self.weights.shape().width, 1e-5)?;
         let before = self.shift(&format!("state.{layer}.att_shift"), &x)?;
-
-        let name = |part: &str| format!("blocks.{layer}.att.{part}");
-        let vector = |part: &str| self.weights.vector(&name(part));
-        let project = |mix: &str, matrix: &str| {
-            let mix = vector(&format!("x_{mix}"))?;
-            self.linear(&name(matrix), &combine(&x, &before, |c, x, before| x + (before - x) * mix[c]))
+        let y = match self.weights.shape().version {
+            Version::V4 => self.rwkv4(layer, &x, &before),
+            Version::V7 => self.rwkv7(layer, &x, &before),
+            _ => self.rwkv5_and_6(layer, &x, &before),
         };
+        self.linear(&format!("blocks.{layer}.att.output.weight"), &y?)
+    }
+
+    fn rwkv4(&mut self, layer: usize, x: &Rows, before: &Rows) -> Result<Rows> {
+        let (block, width) = (format!("blocks.{layer}.att"), self.weights.shape().width);
+        let project =
+            |part: &str| self.linear(&format!("{block}.{part}.weight"), &self.mix(&block, &part[..1], x, before)?);
+        let (r, k, v) = (project("receptance")?, project("key")?, project("value")?);
+        let decay = self.weights.vector(&format!("{block}.time_decay"))?;
+        let bonus = self.weights.vector(&format!("{block}.time_first"))?;
+
+        let mut y = vec![vec![0.; width]; x.len()];
+        for (sequence, span) in self.spans().enumerate() {
+            let mut state = vec![[0., 0., -1e30f32]; width];
+            for t in span {
+                for (c, state) in state.iter_mut().enumerate() {
+                    let add = |[aa, bb, pp]: [f32; 3], k: f32| {
+                        let p = pp.max(k);
+                        [(pp - p).exp() * aa + (k - p).exp() * v[t][c], (pp - p).exp() * bb + (k - p).exp(), p]
+                    };
+                    let [numerator, denominator, _] = add(*state, bonus[c] + k[t][c]);
+                    y[t][c] = sigmoid(r[t][c]) * numerator / denominator;
+                    *state = add([state[0], state[1], state[2] - decay[c].exp()], k[t][c]);
+                }
+            }
+            for (index, name) in ["aa", "bb", "pp"].into_iter().enumerate() {
+                let values = state.iter().map(|state| state[index]).collect();
+                self.states[sequence].push(Tensor::from_f32(format!("state.{layer}.{name}"), &[width], values)?);
+            }
+        }
+        Ok(y)
+    }
+
+    fn rwkv5_and_6(&mut self, layer: usize, x: &Rows, before: &Rows) -> Result<Rows> {
+        let (block, shape) = (format!("blocks.{layer}.att"), *self.weights.shape());
+        let name = |part: &str| format!("{block}.{part}");
+        let is_v6 = shape.version == Version::V6;
+        let shares =
+            is_v6.then(|| self.linear(&name("time_maa_w1"), &self.mix(&block, "x", x, before)?)).transpose()?;
+        let input = |part: &str| -> Result<Rows> {
+            let mixed = self.mix(&block, part, x, before)?;
+            let (Some(shares), Some(index)) = (&shares, "wkvrg".find(part)) else { return Ok(mixed) };
+            let own = shares.iter().map(|row| row[index * shape.ranks.mix..][..shape.ranks.mix].to_vec()).collect();
+            let offsets = self.linear(&name("time_maa_w2"), &map(&own, |_, x| x.tanh()))?;
+            let gap = combine(before, x, |_, before, x| before - x);
+            let shift = combine(
+                &gap,
+                &offsets.iter().map(|row| row[index * shape.width..].to_vec()).collect(),
+                |_, gap, offset| gap * offset,
+            );
+            Ok(combine(&mixed, &shift, |_, mixed, shift| mixed + shift))
+        };
+        let project = |part: &str| self.linear(&name(&format!("{part}.weight")), &input(&part[..1])?);
+        let (r, k, v) = (project("receptance")?, project("key")?, project("value")?);
+        let g = if shape.version == Version::V5_0 {
+            map(x, |_, _| 1.)
+        } else {
+            map(&project("gate")?, |_, g| g * sigmoid(g))
+        };
+        let w = if is_v6 {
+            let inner = self.linear(&name("time_decay_w1"), &input("w")?)?;
+            self.linear(&name("time_decay_w2"), &map(&inner, |_, x| x.tanh()))?
+        } else {
+            map(x, |_, _| 0.)
+        };
+        let (decay, bonus) = (self.weights.vector(&name("time_decay"))?, self.weights.vector(&name("time_faaaa"))?);
+        let w = map(&w, |c, w| (-(decay[c] + w).exp()).exp());
+
+        let y = self.scan(layer, |row, t, channel, head| {
+            let mut y = 0.;
+            for (s, c) in row.iter_mut().zip(head) {
+                y += r[t][c] * (*s + bonus[c] * k[t][c] * v[t][channel]);
+                *s = *s * w[t][c] + k[t][c] * v[t][channel];
+            }
+            y
+        })?;
+        Ok(combine(&self.norm(&name("ln_x"), &y, shape.head_size, 64e-5)?, &g, |_, y, g| y * g))
+    }
+
+    fn rwkv7(&mut self, layer: usize, x: &Rows, before: &Rows) -> Result<Rows> {
+        let (block, size) = (format!("blocks.{layer}.att"), self.weights.shape().head_size);
+        let name = |part: &str| format!("{block}.{part}");
+        let vector = |part: &str| self.weights.vector(&name(part));
+        let project = |mix: &str, matrix: &str| self.linear(&name(matrix), &self.mix(&block, mix, x, before)?);
         let low_rank = |pair: &str, between: fn(f32) -> f32| {
             self.linear(&name(&format!("{pair}2")), &map(&project(pair, &format!("{pair}1"))?, |_, x| between(x)))
         };
@@ -93,22 +176,13 @@ impl<'a> Pass<'a> {
         }
         let k = combine(&k, &a, |c, k, a| k * (1. + (a - 1.) * k_a[c]));
 
-        let mut y = vec![vec![0.; width]; x.len()];
-        for (sequence, span) in self.spans().enumerate() {
-            let mut state = vec![0f32; width * size];
-            for t in span {
-                for (channel, row) in state.chunks_mut(size).enumerate() {
-                    let head = channel / size * size..(channel / size + 1) * size;
-                    let removed = dot(row, &kk[t][head.clone()]);
-                    for (s, c) in row.iter_mut().zip(head.clone()) {
-                        *s = *s * w[t][c] - removed * kk[t][c] * a[t][c] + v[t][channel] * k[t][c];
-                    }
-                    y[t][channel] = dot(row, &r[t][head]);
-                }
+        let y = self.scan(layer, |row, t, channel, head| {
+            let removed = dot(row, &kk[t][head.clone()]);
+            for (s, c) in row.iter_mut().zip(head.clone()) {
+                *s = *s * w[t][c] - removed * kk[t][c] * a[t][c] + v[t][channel] * k[t][c];
             }
-            let shape = [width / size, size, size];
-            self.states[sequence].push(Tensor::from_f32(format!("state.{layer}.wkv"), &shape, state)?);
-        }
+            dot(row, &r[t][head])
+        })?;
 
         let mut bonus = combine(&r, &k, |c, r, k| r * k * r_k[c]);
         for head in bonus.iter_mut().flat_map(|row| row.chunks_mut(size)) {
@@ -118,18 +192,49 @@ impl<'a> Pass<'a> {
         let y = self.norm(&name("ln_x"), &y, size, 64e-5)?;
         let y = combine(&y, &combine(&bonus, &v, |_, bonus, v| bonus * v), |_, y, bonus| y + bonus);
         self.v_first.get_or_insert(v);
-        self.linear(&name("output.weight"), &combine(&y, &g, |_, y, g| y * g))
+        Ok(combine(&y, &g, |_, y, g| y * g))
+    }
+
+    /// Runs a matrix-valued state over each sequence. `step(row, token, channel, head)` advances the row of one value
+    /// channel, whose head has that range of channels, and gives its output.
+    fn scan(&mut self, layer: usize, step: impl Fn(&mut [f32], usize, usize, Range<usize>) -> f32) -> Result<Rows> {
+        let (width, size) = (self.weights.shape().width, self.weights.shape().head_size);
+        let mut y = Rows::new();
+        for (sequence, span) in self.spans().enumerate() {
+            let mut state = vec![0f32; width * size];
+            for t in span {
+                let rows = state.chunks_mut(size).enumerate();
+                y.push(rows.map(|(c, row)| step(row, t, c, c / size * size..(c / size + 1) * size)).collect());
+            }
+            let shape = [width / size, size, size];
+            self.states[sequence].push(Tensor::from_f32(format!("state.{layer}.wkv"), &shape, state)?);
+        }
+        Ok(y)
     }
 
     fn channel_mix(&mut self, layer: usize, x: &Rows) -> Result<Rows> {
-        let name = |part: &str| format!("blocks.{layer}.{part}");
-        let x = self.norm(&name("ln2"), x, self.weights.shape().width, 1e-5)?;
+        let block = format!("blocks.{layer}.ffn");
+        let x = self.norm(&format!("blocks.{layer}.ln2"), x, self.weights.shape().width, 1e-5)?;
         let before = self.shift(&format!("state.{layer}.ffn_shift"), &x)?;
-        let mix = self.weights.vector(&name("ffn.x_k"))?;
-        let key =
-            self.linear(&name("ffn.key.weight"), &combine(&x, &before, |c, x, before| x + (before - x) * mix[c]))?;
+        let key = self.linear(&format!("{block}.key.weight"), &self.mix(&block, "k", &x, &before)?)?;
         self.zeros += key.iter().flatten().filter(|&&key| key <= 0.).count();
-        self.linear(&name("ffn.value.weight"), &map(&key, |_, key| key.max(0.).powi(2)))
+        let value = self.linear(&format!("{block}.value.weight"), &map(&key, |_, key| key.max(0.).powi(2)))?;
+        if self.weights.shape().version == Version::V7 {
+            return Ok(value);
+        }
+        let gate = self.linear(&format!("{block}.receptance.weight"), &self.mix(&block, "r", &x, &before)?)?;
+        Ok(combine(&value, &gate, |_, value, gate| value * sigmoid(gate)))
+    }
+
+    /// The token shift of one of a block's inputs.
+    fn mix(&self, block: &str, input: &str, x: &Rows, before: &Rows) -> Result<Rows> {
+        let (prefix, from, to) = match self.weights.shape().version {
+            Version::V7 => ("x", x, before),
+            Version::V6 => ("time_maa", x, before),
+            _ => ("time_mix", before, x),
+        };
+        let mix = self.weights.vector(&format!("{block}.{prefix}_{input}"))?;
+        Ok(combine(from, to, |c, from, to| from + (to - from) * mix[c]))
     }
 
     /// Each token's predecessor. The last token's row becomes the named state.
@@ -175,7 +280,7 @@ impl<'a> Pass<'a> {
     }
 
     /// The rows of each sequence.
-    fn spans(&self) -> impl Iterator<Item = std::ops::Range<usize>> + use<'a> {
+    fn spans(&self) -> impl Iterator<Item = Range<usize>> + use<'a> {
         self.sequences.iter().scan(0, |end, tokens| {
             *end += tokens.len();
             Some(*end - tokens.len()..*end)

@@ -1,5 +1,6 @@
-//! The dimensions of an RWKV-7 model, and the tensors that follow from them.
+//! The version and dimensions of an RWKV model, and the tensors that follow from them.
 
+use std::fmt;
 use std::ops::Range;
 
 use crate::Result;
@@ -7,26 +8,45 @@ use crate::error::{ensure, invalid};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Shape {
+    pub version: Version,
     pub layers: usize,
     /// Channels of the residual stream.
     pub width: usize,
     /// Channels inside the channel mix.
     pub hidden: usize,
     pub vocab: usize,
+    /// 1 in RWKV-4, whose channels each have a state of their own.
     pub head_size: usize,
     pub ranks: Ranks,
 }
 
-/// Inner sizes of the time mix's low-rank pairs: decay, learning rate, value residual and gate.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+/// Shown as the author numbers them: `4`, `5.0`, `5.1`, `5.2`, `6` and `7`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Version {
+    V4,
+    /// No gate, and one decay for each head.
+    V5_0,
+    /// A gate, and one decay for each head.
+    V5_1,
+    V5_2,
+    V6,
+    V7,
+}
+
+/// Inner sizes of the time mix's low-rank pairs. Those that a version lacks are 0.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Ranks {
+    /// The decay, in RWKV-6 and 7.
     pub w: usize,
+    /// RWKV-7's learning rate, value residual and gate.
     pub a: usize,
     pub v: usize,
     pub g: usize,
+    /// Each of RWKV-6's five token shifts.
+    pub mix: usize,
 }
 
-/// A canonical tensor's name and shape. Matrices are `[outputs, inputs]`, and vectors have one axis.
+/// A canonical tensor's name and shape. Matrices are `[outputs, inputs]`, and vectors are `[width]`.
 type Entry = (String, Vec<usize>);
 
 impl Shape {
@@ -34,17 +54,45 @@ impl Shape {
         self.width / self.head_size
     }
 
+    /// The f32 tensors of one layer's state, in order. `wkv` is `[head, value, key]` in every version.
+    ///
+    /// All zeros is the empty state. That holds for RWKV-4 too, whose `pp` counts as -∞ wherever `bb` is zero.
+    pub fn state_tensors(&self, layer: usize) -> Vec<Entry> {
+        let vector = |name| (name, vec![self.width]);
+        let recurrence = match self.version {
+            Version::V4 => ["aa", "bb", "pp"].map(vector).into(),
+            _ => vec![("wkv", vec![self.heads(), self.head_size, self.head_size])],
+        };
+        let parts = [vector("att_shift")].into_iter().chain(recurrence).chain([vector("ffn_shift")]);
+        parts.map(|(name, shape)| (format!("state.{layer}.{name}"), shape)).collect()
+    }
+
     /// One sequence's state in all layers, in f32.
     pub fn state_bytes(&self) -> usize {
-        4 * self.layers * self.width * (self.head_size + 2)
+        4 * self.layers * self.state_tensors(0).iter().map(|(_, shape)| shape.iter().product::<usize>()).sum::<usize>()
+    }
+
+    /// The tensors that cross a cut between stages, in order. Each is f32 `[tokens, width]`, so a cut loses nothing.
+    pub fn crossing(&self) -> &'static [&'static str] {
+        if self.version == Version::V7 { &["residual", "v_first"] } else { &["residual"] }
+    }
+
+    /// The ranks that this version has, by name.
+    pub fn named_ranks(&self) -> Vec<(&'static str, usize)> {
+        let Ranks { w, a, v, g, mix } = self.ranks;
+        match self.version {
+            Version::V7 => vec![("w", w), ("a", a), ("v", v), ("g", g)],
+            Version::V6 => vec![("w", w), ("mix", mix)],
+            _ => Vec::new(),
+        }
     }
 
     /// Checks dimensions that came from a file or a peer. The upper bounds keep every size from overflowing.
     pub fn validate(&self) -> Result<()> {
-        let Ranks { w, a, v, g } = self.ranks;
-        let sizes = [self.width, self.hidden, self.vocab, self.head_size, w, a, v, g];
+        let ranks = self.named_ranks().into_iter().map(|(_, rank)| rank);
+        let mut sizes = [self.width, self.hidden, self.vocab, self.head_size].into_iter().chain(ranks);
         ensure!(
-            (1..=1024).contains(&self.layers) && sizes.iter().all(|size| (1..=1 << 20).contains(size)),
+            (1..=1024).contains(&self.layers) && sizes.all(|size| (1..=1 << 20).contains(&size)),
             "the model's dimensions are out of range: {self:?}"
         );
         ensure!(
@@ -72,7 +120,7 @@ impl Shape {
         let mut candidates =
             self.layer_tensors(layer).into_iter().chain(self.embedding_tensors()).chain(self.head_tensors());
         let found = candidates.find(|(candidate, _)| candidate == name);
-        found.map(|(_, shape)| shape).ok_or_else(|| invalid!("RWKV-7 has no tensor {name:?}"))
+        found.map(|(_, shape)| shape).ok_or_else(|| invalid!("RWKV-{} has no tensor {name:?}", self.version))
     }
 
     pub fn parameters(&self) -> u64 {
@@ -95,30 +143,84 @@ impl Shape {
         ]
     }
 
+    /// The names are the author's. Every RWKV-5 has the tensors of 5.2, but for the gate.
     pub(crate) fn layer_tensors(&self, layer: usize) -> Vec<Entry> {
-        const VECTORS: &str = "ln1.weight ln1.bias ln2.weight ln2.bias att.ln_x.weight att.ln_x.bias att.x_r att.x_w \
-            att.x_k att.x_v att.x_a att.x_g att.w0 att.a0 att.k_k att.k_a att.r_k ffn.x_k";
-        let Self { width, hidden, ranks, .. } = *self;
+        let Self { version, width, hidden, ranks, .. } = *self;
         let mut tensors = Vec::new();
-        let mut add = |name: &str, shape: &[usize]| tensors.push((format!("blocks.{layer}.{name}"), shape.to_vec()));
+        let mut add = |names: &str, shape: &[usize]| {
+            tensors.extend(names.split(' ').map(|name| (format!("blocks.{layer}.{name}"), shape.to_vec())));
+        };
 
-        VECTORS.split(' ').for_each(|name| add(name, &[width]));
-        let mut pairs = vec![("w", ranks.w), ("a", ranks.a), ("g", ranks.g)];
-        // The first layer makes the value that the others mix in.
-        if layer > 0 {
-            add("att.v0", &[width]);
-            pairs.push(("v", ranks.v));
+        add("ln1.weight ln1.bias ln2.weight ln2.bias", &[width]);
+        add(if version == Version::V4 { "att.time_first" } else { "att.ln_x.weight att.ln_x.bias" }, &[width]);
+        match version {
+            Version::V7 => {
+                add("att.x_r att.x_w att.x_k att.x_v att.x_a att.x_g att.w0 att.a0", &[width]);
+                add("att.k_k att.k_a att.r_k ffn.x_k", &[width]);
+                let mut pairs = vec![("w", ranks.w), ("a", ranks.a), ("g", ranks.g)];
+                // The first layer makes the value that the others mix in.
+                if layer > 0 {
+                    add("att.v0", &[width]);
+                    pairs.push(("v", ranks.v));
+                }
+                for (name, rank) in pairs {
+                    add(&format!("att.{name}1"), &[rank, width]);
+                    add(&format!("att.{name}2"), &[width, rank]);
+                }
+            }
+            Version::V6 => {
+                add("att.time_maa_x att.time_maa_w att.time_maa_k att.time_maa_v att.time_maa_r", &[width]);
+                add("att.time_maa_g att.time_decay att.time_faaaa ffn.time_maa_k ffn.time_maa_r", &[width]);
+                // Five matrices each, one below the other, in the order w, k, v, r, g.
+                add("att.time_maa_w1", &[5 * ranks.mix, width]);
+                add("att.time_maa_w2", &[5 * width, ranks.mix]);
+                add("att.time_decay_w1", &[ranks.w, width]);
+                add("att.time_decay_w2", &[width, ranks.w]);
+            }
+            _ => {
+                add(
+                    "att.time_mix_k att.time_mix_v att.time_mix_r att.time_decay ffn.time_mix_k ffn.time_mix_r",
+                    &[width],
+                );
+                if version.has_gate_matrix() {
+                    add("att.time_mix_g", &[width]);
+                }
+                if version != Version::V4 {
+                    add("att.time_faaaa", &[width]);
+                }
+            }
         }
-        for (name, rank) in pairs {
-            add(&format!("att.{name}1"), &[rank, width]);
-            add(&format!("att.{name}2"), &[width, rank]);
-        }
-        for name in ["receptance", "key", "value", "output"] {
-            add(&format!("att.{name}.weight"), &[width, width]);
+        add("att.receptance.weight att.key.weight att.value.weight att.output.weight", &[width, width]);
+        if version.has_gate_matrix() {
+            add("att.gate.weight", &[width, width]);
         }
         add("ffn.key.weight", &[hidden, width]);
         add("ffn.value.weight", &[width, hidden]);
+        if version != Version::V7 {
+            add("ffn.receptance.weight", &[width, width]);
+        }
         tensors
+    }
+}
+
+impl Version {
+    pub const ALL: [Self; 6] = [Self::V4, Self::V5_0, Self::V5_1, Self::V5_2, Self::V6, Self::V7];
+
+    pub(crate) fn has_gate_matrix(self) -> bool {
+        (Self::V5_1..=Self::V6).contains(&self)
+    }
+}
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::V4 => "4",
+            Self::V5_0 => "5.0",
+            Self::V5_1 => "5.1",
+            Self::V5_2 => "5.2",
+            Self::V6 => "6",
+            Self::V7 => "7",
+        })
     }
 }
 

@@ -26,7 +26,7 @@ impl dyn Weights + '_ {
 
     pub fn matrix(&self, name: &str) -> Result<MatrixSource<'_>> {
         match self.shape().tensor(name)?[..] {
-            [rows, columns] => Ok(MatrixSource { weights: self, name: name.to_owned(), rows, columns }),
+            [rows, columns] => Ok(MatrixSource { weights: self, name: name.to_owned(), first_row: 0, rows, columns }),
             _ => Err(invalid!("tensor {name:?} is no matrix")),
         }
     }
@@ -36,6 +36,7 @@ impl dyn Weights + '_ {
 pub struct MatrixSource<'a> {
     weights: &'a dyn Weights,
     name: String,
+    first_row: usize,
     pub rows: usize,
     pub columns: usize,
 }
@@ -44,12 +45,17 @@ impl MatrixSource<'_> {
     /// The size of the largest piece, in bytes.
     pub const PIECE_BYTES: usize = PIECE_VALUES * 4;
 
+    /// One of `count` matrices that lie one below the other.
+    pub(crate) fn part(self, index: usize, count: usize) -> Self {
+        Self { first_row: self.rows / count * index, rows: self.rows / count, ..self }
+    }
+
     /// Reads the matrix from top to bottom, and gives each piece with its rows.
     pub fn pieces(&self) -> impl Iterator<Item = Result<(Range<usize>, Tensor)>> {
         let step = PIECE_VALUES / self.columns;
         (0..self.rows).step_by(step).map(move |first| {
             let rows = first..self.rows.min(first + step);
-            let piece = self.weights.read(&self.name, rows.clone())?;
+            let piece = self.weights.read(&self.name, self.first_row + rows.start..self.first_row + rows.end)?;
             piece.expect_shape(&[rows.len(), self.columns])?;
             Ok((rows, piece))
         })

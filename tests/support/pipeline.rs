@@ -68,11 +68,13 @@ impl Pipeline {
                 step_tokens: 128,
                 step_picks: 128,
                 state_dtype: skein_proto::cluster::DType::from(state).into(),
+                quant: Quant::Unspecified.into(),
                 next: std::mem::replace(&mut next, address),
             };
             let mut events = client.assign(request).await.unwrap().into_inner();
             while !matches!(events.message().await.unwrap().unwrap().event, Some(Event::Ready(_))) {}
-            stages.insert(0, Stage { client, events, state_tensors: 3 * (layers[1] - layers[0]) });
+            let state_tensors = model.shape().state_tensors(0).len() * (layers[1] - layers[0]);
+            stages.insert(0, Stage { client, events, state_tensors });
         }
         let (steps, stream) = mpsc::channel(8);
         let mut first = stages[0].client.clone();

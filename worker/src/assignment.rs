@@ -31,7 +31,8 @@ pub(crate) struct Assignment {
     pub(crate) layers: Range<usize>,
     pub(crate) capacity: Capacity,
     pub(crate) state_bytes: usize,
-    /// The size of the activations that come with each token. The first stage gets none.
+    /// How many tensors of activations come with each step, and their size for each token. The first stage gets none.
+    inputs: usize,
     token_bytes: usize,
     orders: mpsc::Sender<Order>,
     events: mpsc::Sender<Event>,
@@ -51,12 +52,14 @@ impl Assignment {
         let (events, event_receiver) = mpsc::channel(64);
         let (forward, forward_receiver) = mpsc::channel(64);
         let (layout, counters) = (load.plan.layout(), Arc::new(Counters::default()));
+        let inputs = if load.plan.is_first() { 0 } else { load.plan.shape().crossing().len() };
         let assignment = Arc::new(Self {
             id,
             layers: load.plan.layers(),
             capacity: layout.capacity,
             state_bytes: layout.fields.iter().map(|field| 4 * field.len).sum(),
-            token_bytes: if load.plan.is_first() { 0 } else { 2 * 4 * load.plan.shape().width },
+            inputs,
+            token_bytes: inputs * 4 * load.plan.shape().width,
             orders,
             events: events.clone(),
             counters: counters.clone(),
@@ -122,7 +125,7 @@ impl Assignment {
             }
             let mut assembler = Assembler::new(self.token_bytes * step.tokens.len().min(self.capacity.tokens));
             let mut inputs = Vec::new();
-            while self.token_bytes > 0 && !step.tokens.is_empty() && inputs.len() < 2 {
+            while !step.tokens.is_empty() && inputs.len() < self.inputs {
                 let Some(Part::Activations(chunk)) = parts.message().await?.and_then(|message| message.part) else {
                     return Err(Status::invalid_argument(format!("step {number} lacks its activations")));
                 };

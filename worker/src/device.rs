@@ -8,7 +8,7 @@ use std::{io, thread};
 
 use skein_kernels::Device;
 use skein_model::engine::{self, Capacity, Engine, Plan, Row, Want};
-use skein_model::{Checkpoint, DType, Error, Result, Shape, Tensor, Weights};
+use skein_model::{Checkpoint, DType, Error, Quant, Result, Shape, Tensor, Weights};
 use skein_proto::cluster::status_of;
 use tokio::runtime::Handle;
 use tokio::sync::{mpsc, oneshot};
@@ -25,7 +25,7 @@ pub(crate) struct DeviceThread {
 }
 
 enum Job {
-    Measure(Shape, oneshot::Sender<Result<f32>>),
+    Measure(Shape, Option<Quant>, oneshot::Sender<Result<f32>>),
     Serve(Box<Load>, Channels),
 }
 
@@ -42,6 +42,7 @@ struct Identity {
     fingerprint: Vec<u8>,
     layers: Range<usize>,
     capacity: Capacity,
+    quant: Option<Quant>,
     state_dtype: Option<DType>,
 }
 
@@ -55,7 +56,7 @@ pub(crate) struct Signs {
     pub(crate) deadline: Option<Instant>,
     failure: Option<String>,
     held: Option<Identity>,
-    measured: Option<(Shape, f32)>,
+    measured: Option<((Shape, Option<Quant>), f32)>,
 }
 
 impl Vitals {
@@ -73,7 +74,7 @@ impl DeviceThread {
             let mut owner = Owner { device, hang_timeout, vitals: shared, telemetry, runtime, engine: None };
             while let Some(job) = receiver.blocking_recv() {
                 match job {
-                    Job::Measure(shape, reply) => drop(reply.send(owner.measure(shape))),
+                    Job::Measure(shape, quant, reply) => drop(reply.send(owner.measure(shape, quant))),
                     Job::Serve(load, channels) => owner.serve(*load, channels),
                 }
             }
@@ -87,18 +88,19 @@ impl DeviceThread {
     }
 
     /// The seconds that one token takes in one layer of that shape. They are measured once.
-    pub(crate) async fn layer_seconds(&self, shape: Shape) -> Result<f32, Status> {
-        if let Some((_, seconds)) = self.vitals.signs().measured.filter(|(known, _)| *known == shape) {
+    pub(crate) async fn layer_seconds(&self, shape: Shape, quant: Option<Quant>) -> Result<f32, Status> {
+        if let Some((_, seconds)) = self.vitals.signs().measured.filter(|(known, _)| *known == (shape, quant)) {
             return Ok(seconds);
         }
         let (reply, answer) = oneshot::channel();
-        self.jobs.try_send(Job::Measure(shape, reply)).map_err(|_| stuck())?;
+        self.jobs.try_send(Job::Measure(shape, quant, reply)).map_err(|_| stuck())?;
         answer.await.map_err(|_| stuck())?.map_err(status_of)
     }
 
     /// The layers of that model which are loaded.
-    pub(crate) fn held(&self, fingerprint: &[u8]) -> Option<Range<usize>> {
-        self.vitals.signs().held.clone().filter(|held| held.fingerprint == fingerprint).map(|held| held.layers)
+    pub(crate) fn held(&self, fingerprint: &[u8], quant: Option<Quant>) -> Option<Range<usize>> {
+        let held = self.vitals.signs().held.clone();
+        held.filter(|held| held.fingerprint == fingerprint && held.quant == quant).map(|held| held.layers)
     }
 
     /// Completes when the device has failed or hung.
@@ -160,17 +162,18 @@ impl Owner {
 
     fn load(&mut self, load: Load, channels: &Channels) -> Result<(Box<dyn Engine>, f32)> {
         let Load { plan, state_dtype, fingerprint, weights } = load;
-        let identity = Identity { fingerprint, layers: plan.layers(), capacity: plan.layout().capacity, state_dtype };
+        let (layers, capacity, quant) = (plan.layers(), plan.layout().capacity, plan.quant());
+        let identity = Identity { fingerprint, layers, capacity, quant, state_dtype };
         let is_held = self.vitals.signs().held.as_ref() == Some(&identity);
         let (mut engine, token_seconds) = match self.engine.take_if(|_| is_held) {
             Some(kept) => kept,
             None => {
                 self.unload();
                 tracing::info!("loading layers {:?} on {}", identity.layers, self.device.name());
-                let (is_first, width) = (plan.is_first(), plan.shape().width);
+                let (is_first, shape) = (plan.is_first(), *plan.shape());
                 let weights = Metered::new(&*weights, plan.layers(), &channels.events);
                 let mut engine = self.device.load(plan, state_dtype, &weights)?;
-                let seconds = time_one_token(&mut *engine, is_first, width, 2)?;
+                let seconds = time_one_token(&mut *engine, is_first, &shape, 2)?;
                 (engine, seconds)
             }
         };
@@ -182,12 +185,12 @@ impl Owner {
     }
 
     /// Times a middle layer, which has neither embedding nor head, with random weights.
-    fn measure(&mut self, shape: Shape) -> Result<f32> {
+    fn measure(&mut self, shape: Shape, quant: Option<Quant>) -> Result<f32> {
         self.unload();
         let model = Checkpoint::random(Shape { layers: 3, ..shape })?;
-        let plan = Plan::new(*model.shape(), 1..2, Capacity { slots: 1, tokens: 1, picks: 1 })?;
-        let seconds = time_one_token(&mut *self.device.load(plan, None, &model)?, false, shape.width, 8)?;
-        self.vitals.signs().measured = Some((shape, seconds));
+        let plan = Plan::new(*model.shape(), 1..2, Capacity { slots: 1, tokens: 1, picks: 1 })?.with_quant(quant);
+        let seconds = time_one_token(&mut *self.device.load(plan, None, &model)?, false, &shape, 8)?;
+        self.vitals.signs().measured = Some(((shape, quant), seconds));
         Ok(seconds)
     }
 
@@ -198,10 +201,10 @@ impl Owner {
 }
 
 /// The best of a few runs, in slot 0.
-fn time_one_token(engine: &mut dyn Engine, is_first: bool, width: usize, runs: usize) -> Result<f32> {
+fn time_one_token(engine: &mut dyn Engine, is_first: bool, shape: &Shape, runs: usize) -> Result<f32> {
     let rows = vec![Row { slot: 0, len: 1, want: Want::Sample }];
     let step = engine::Step { rows, tokens: vec![0], ..Default::default() };
-    let names = if is_first { &[][..] } else { &engine::CROSSING };
+    let (names, width) = (if is_first { &[] } else { shape.crossing() }, shape.width);
     let input = |&name| Tensor::from_f32(name, &[1, width], (0..width).map(|channel| (channel as f32).sin()).collect());
     let inputs: Vec<_> = names.iter().map(input).collect::<Result<_>>()?;
     (0..runs).try_fold(f32::MAX, |best, _| {

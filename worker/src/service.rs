@@ -80,10 +80,11 @@ impl WorkerService for Service {
     async fn describe(&self, request: Request<DescribeRequest>) -> Result<Response<DescribeResponse>, Status> {
         let (request, device) = (request.into_inner(), &self.config.device);
         let stored = request.matrix_dtype().known().unwrap_or(DType::F32);
-        let footprint = device.footprint(shape(request.shape)?, stored, state_dtype(request.state_dtype())?);
+        let (shape, quant) = (shape(&request.shape)?, request.quant().known());
+        let footprint = device.footprint(shape, stored, quant, state_dtype(request.state_dtype())?);
         let footprint = footprint.map_err(status_of)?;
-        let layer_seconds = if request.measure { self.device.layer_seconds(shape(request.shape)?).await? } else { 0. };
-        let held = self.device.held(&request.fingerprint).unwrap_or_default();
+        let layer_seconds = if request.measure { self.device.layer_seconds(shape, quant).await? } else { 0. };
+        let held = self.device.held(&request.fingerprint, quant).unwrap_or_default();
         Ok(Response::new(DescribeResponse {
             layer_seconds,
             held_first_layer: held.start as u32,
@@ -102,7 +103,7 @@ impl WorkerService for Service {
 
     async fn assign(&self, request: Request<AssignRequest>) -> Result<Response<Self::AssignStream>, Status> {
         let request = request.into_inner();
-        let shape = shape(request.shape)?;
+        let shape = shape(&request.shape)?;
         let layers = request.first_layer as usize..request.end_layer as usize;
         if request.next.is_empty() != (layers.end == shape.layers) {
             return Err(Status::invalid_argument("every stage but the last needs a next stage, and the last has none"));
@@ -114,7 +115,7 @@ impl WorkerService for Service {
             picks: request.step_picks as usize,
         };
         let load = Load {
-            plan: Plan::new(shape, layers, capacity).map_err(status_of)?,
+            plan: Plan::new(shape, layers, capacity).map_err(status_of)?.with_quant(request.quant().known()),
             state_dtype: state_dtype(request.state_dtype())?,
             weights: self.weights(shape),
             fingerprint: request.fingerprint.to_vec(),
@@ -200,8 +201,8 @@ fn stream_of(tensors: Vec<Tensor>) -> Response<BoxStream<TensorChunk>> {
     Response::new(Box::pin(tokio_stream::iter(tensors.into_iter().flat_map(|tensor| chunks(&tensor)).map(Ok))))
 }
 
-fn shape(shape: Option<ModelShape>) -> Result<Shape, Status> {
-    shape.map(Shape::from).ok_or_else(|| Status::invalid_argument("the request has no model shape"))
+fn shape(shape: &Option<ModelShape>) -> Result<Shape, Status> {
+    shape.clone().ok_or_else(|| Status::invalid_argument("the request has no model shape"))?.try_into()
 }
 
 fn state_dtype(dtype: cluster::DType) -> Result<Option<DType>, Status> {

@@ -95,7 +95,7 @@ impl InferenceService for Service {
         let (shape, sampling) = (model.shape(), self.config.default_sampling());
         Ok(Response::new(GetModelResponse {
             name: model.name().to_owned(),
-            version: "7".to_owned(),
+            version: shape.version.to_string(),
             layers: shape.layers as u32,
             width: shape.width as u32,
             head_size: shape.head_size as u32,

@@ -11,7 +11,7 @@ use skein_proto::cluster::coordinator_service_server::CoordinatorService;
 use skein_proto::cluster::worker_service_client::WorkerServiceClient;
 use skein_proto::cluster::{
     DType, DescribeRequest, DescribeResponse, FetchWeightsRequest, HashWeightsResponse, LeaveRequest, LeaveResponse,
-    PROTOCOL, RegisterRequest, RegisterResponse, TensorChunk, chunks, status_of,
+    PROTOCOL, Quant, RegisterRequest, RegisterResponse, TensorChunk, chunks, status_of,
 };
 use skein_proto::transport::{self, Connection, Keepalive};
 use tokio::sync::{OnceCell, mpsc};
@@ -62,6 +62,7 @@ impl Service {
             shape: Some((*model.shape()).into()),
             matrix_dtype: DType::from(Some(model.matrix_dtype())).into(),
             state_dtype: DType::from(*state_dtype).into(),
+            quant: Quant::from(self.config.quant).into(),
             fingerprint: fingerprint.into(),
             measure: self.config.fixed_pool != Some(1),
         };

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use skein_model::Tensor;
+use skein_model::{Shape, Tensor};
 use skein_proto::cluster::worker_service_client::WorkerServiceClient;
 use skein_proto::cluster::{
     ParkStateRequest, ParkedSource, PullStateRequest, ReadParkedRequest, ReadStateRequest, WriteStateRequest, chunks,
@@ -19,7 +19,6 @@ use crate::control::{Outcome, PipelineId, Transfer};
 
 /// Enough for the largest state over a link of 10 Mbit/s.
 const TIMEOUT: Duration = Duration::from_secs(60);
-const TENSORS_PER_LAYER: usize = 3;
 
 pub(super) struct Peer {
     pub(super) address: String,
@@ -34,7 +33,7 @@ pub(super) struct Job {
     pub(super) kind: Transfer,
     /// Who holds the state that is pulled.
     pub(super) sources: Vec<Peer>,
-    pub(super) state_bytes: usize,
+    pub(super) shape: Shape,
 }
 
 impl Job {
@@ -79,13 +78,13 @@ impl Job {
             Transfer::Snapshot => {
                 return receive(
                     client.read_state(ReadStateRequest { assignment, slot }).await?.into_inner(),
-                    self.state_bytes,
+                    self.shape.state_bytes(),
                 )
                 .await;
             }
             Transfer::Restore(state) => {
-                let own =
-                    state.get(TENSORS_PER_LAYER * layers.start..TENSORS_PER_LAYER * layers.end).unwrap_or_default();
+                let per_layer = self.shape.state_tensors(0).len();
+                let own = state.get(per_layer * layers.start..per_layer * layers.end).unwrap_or_default();
                 let parts: Vec<_> = own
                     .iter()
                     .flat_map(chunks)

@@ -9,7 +9,7 @@ use skein_proto::cluster::assign_response::Event as Answer;
 use skein_proto::cluster::run_steps_request::Part;
 use skein_proto::cluster::worker_service_client::WorkerServiceClient;
 use skein_proto::cluster::{
-    AssignRequest, DType, DiscardParkedRequest, Progress, RegisterResponse, RunStepsRequest, Step, StepResult,
+    AssignRequest, DType, DiscardParkedRequest, Progress, Quant, RegisterResponse, RunStepsRequest, Step, StepResult,
 };
 use skein_proto::transport::{Connection, cause};
 use tokio::sync::mpsc;
@@ -78,6 +78,7 @@ impl Wire {
                     step_tokens: capacity.tokens as u32,
                     step_picks: capacity.picks as u32,
                     state_dtype: DType::from(self.config.state_dtype).into(),
+                    quant: Quant::from(self.config.quant).into(),
                     next: contact(stage + 1).map(|next| next.address.clone()).unwrap_or_default(),
                     fingerprint: worker.fingerprint.clone().into(),
                 };
@@ -112,14 +113,7 @@ impl Wire {
                 } else {
                     Vec::new()
                 };
-                let job = transfer::Job {
-                    pipeline,
-                    id,
-                    slot,
-                    kind,
-                    sources,
-                    state_bytes: self.config.model.shape().state_bytes(),
-                };
+                let job = transfer::Job { pipeline, id, slot, kind, sources, shape: *self.config.model.shape() };
                 let (peers, tasks) = (self.peers(&stages), &mut self.pipelines.entry(pipeline).or_default().tasks);
                 while tasks.try_join_next().is_some() {}
                 tasks.spawn(async move {

@@ -2,7 +2,7 @@
 
 use rayon::prelude::*;
 use skein_model::engine::{Activation, Product};
-use skein_model::{MatrixSource, Result, Tensor};
+use skein_model::{MatrixSource, Quant, Result, Tensor};
 
 use super::dot::Simd;
 use super::{Cpu, items_per_task};
@@ -21,10 +21,13 @@ struct Block {
 }
 
 impl Matrix {
-    pub(super) fn load(source: &MatrixSource<'_>) -> Result<Self> {
+    pub(super) fn load(source: &MatrixSource<'_>, quant: Option<Quant>) -> Result<Self> {
         let mut blocks = Vec::new();
         for piece in source.pieces() {
-            let (rows, piece) = piece?;
+            let (rows, mut piece) = piece?;
+            if let Some(quant) = quant {
+                piece = Tensor::from_f32("", &piece.desc().shape, quant.encode(&piece)?.to_f32())?;
+            }
             for first in (0..rows.len()).step_by(BLOCK_ROWS) {
                 let block = piece.rows(first..rows.len().min(first + BLOCK_ROWS))?;
                 blocks.push(Block { first_row: rows.start + first, rows: block });
@@ -73,6 +76,7 @@ fn activate(activation: Activation, x: f32) -> f32 {
         Activation::Sigmoid => sigmoid(x),
         Activation::ReluSquared if x < 0. => 0.,
         Activation::ReluSquared => x * x,
+        Activation::Silu => x * sigmoid(x),
     }
 }
 

@@ -4,20 +4,23 @@
 //! are the same for any split, batch and chunking.
 
 mod dot;
+mod heads;
 mod matmul;
 mod norm;
 mod slots;
+mod wkv4;
+mod wkv6;
 mod wkv7;
 
 use std::mem;
 
 use rayon::prelude::*;
 use skein_model::engine::{
-    Backend, Buffer, Capacity, Costs, Emit, Field, Finished, Job, Layout, Mask, MatrixUse, Norm, Output, Per, Pick,
-    Product, Row, Step, Wkv7,
+    Backend, Blend, Buffer, Capacity, Costs, Emit, Field, Finished, Job, Layout, Mask, MatrixUse, Norm, Output, Per,
+    Pick, Product, Row, Step, Wkv4, Wkv6, Wkv7,
 };
 use skein_model::sampling::{Sampler, log_probability};
-use skein_model::{DType, Error, MatrixSource, Result, Shape};
+use skein_model::{DType, Error, MatrixSource, Quant, Result, Shape};
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
 use matmul::Matrix;
@@ -78,8 +81,8 @@ impl Backend for Cpu {
         Ok(values)
     }
 
-    fn load_matrix(&mut self, source: &MatrixSource<'_>, _: MatrixUse) -> Result<Matrix> {
-        Matrix::load(source)
+    fn load_matrix(&mut self, source: &MatrixSource<'_>, _: MatrixUse, quant: Option<Quant>) -> Result<Matrix> {
+        Matrix::load(source, quant)
     }
 
     fn reset(&mut self, slot: usize) -> Result<()> {
@@ -147,8 +150,33 @@ impl Backend for Cpu {
         Ok(())
     }
 
+    fn blend(&mut self, blend: &Blend<'_, Self>) -> Result<()> {
+        for (mix, offset, output) in blend.parts {
+            let shares = self.read(*offset).iter().zip(mix.iter().cycle()).map(|(offset, mix)| mix + offset);
+            let tokens = self.read(blend.now).iter().zip(self.read(blend.before));
+            self.buffers[output.id] =
+                tokens.zip(shares).map(|((now, before), share)| now + (before - now) * share).collect();
+        }
+        Ok(())
+    }
+
+    fn gate(&mut self, delta: Buffer, gate: Buffer) -> Result<()> {
+        self.buffers[delta.id] = self.read(delta).iter().zip(self.read(gate)).map(|(x, gate)| x * gate).collect();
+        Ok(())
+    }
+
     fn multiply(&mut self, products: &[Product<'_, Self>]) -> Result<()> {
         matmul::run(self, products);
+        Ok(())
+    }
+
+    fn wkv4(&mut self, wkv: &Wkv4<'_, Self>) -> Result<()> {
+        wkv4::run(self, wkv);
+        Ok(())
+    }
+
+    fn wkv6(&mut self, wkv: &Wkv6<'_, Self>) -> Result<()> {
+        wkv6::run(self, wkv);
         Ok(())
     }
 

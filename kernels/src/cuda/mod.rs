@@ -18,10 +18,11 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use skein_model::engine::{
-    Backend, Buffer, Capacity, Costs, Field, Finished, Job, Layout, MatrixUse, Norm, Plan, Product, Wkv7,
+    Backend, Blend, Buffer, Capacity, Costs, Field, Finished, Job, Layout, MatrixUse, Norm, Plan, Product, Wkv4, Wkv6,
+    Wkv7,
 };
 use skein_model::sampling::Sampler;
-use skein_model::{DType, Error, MatrixSource, Ranks, Result, Shape};
+use skein_model::{DType, Error, MatrixSource, Quant, Ranks, Result, Shape, Version};
 
 use driver::{Graph, Memory, Stream};
 pub(crate) use gpu::Gpu;
@@ -96,7 +97,8 @@ impl Backend for Cuda {
         self.stream.upload(memory.address(), &values).map(|()| memory)
     }
 
-    fn load_matrix(&mut self, source: &MatrixSource<'_>, usage: MatrixUse) -> Result<Matrix> {
+    fn load_matrix(&mut self, source: &MatrixSource<'_>, usage: MatrixUse, quant: Option<Quant>) -> Result<Matrix> {
+        quant.map_or(Ok(()), |_| unsupported())?;
         let uploader = self.uploader.take().map_or_else(Uploader::new, Ok)?;
         let matrix = self.uploader.insert(uploader).load(&self.gpu, &self.stream, source, usage)?;
         self.multiplier.note_loaded(&matrix);
@@ -153,6 +155,22 @@ impl Backend for Cuda {
         ops::multiply(self, products)
     }
 
+    fn blend(&mut self, _: &Blend<'_, Self>) -> Result<()> {
+        unsupported()
+    }
+
+    fn gate(&mut self, _: Buffer, _: Buffer) -> Result<()> {
+        unsupported()
+    }
+
+    fn wkv4(&mut self, _: &Wkv4<'_, Self>) -> Result<()> {
+        unsupported()
+    }
+
+    fn wkv6(&mut self, _: &Wkv6<'_, Self>) -> Result<()> {
+        unsupported()
+    }
+
     fn wkv7(&mut self, wkv: &Wkv7<'_, Self>) -> Result<()> {
         ops::wkv7(self, wkv)
     }
@@ -168,9 +186,16 @@ pub(crate) fn costs(shape: &Shape, state: DType) -> Result<Costs> {
     Ok(Costs { matrix_value: 2, wkv_value: state.size(), sampler: Slots::sampler_bytes(shape.vocab), scratch })
 }
 
+fn unsupported() -> Result<()> {
+    Err(Error::Invalid("the CUDA kernels run only RWKV-7 in f16; use --backend cpu".into()))
+}
+
 /// Every published RWKV-7 passes.
 fn check_shape(shape: &Shape) -> Result<()> {
-    let Shape { width, hidden, head_size, ranks: Ranks { w, a, v, g }, .. } = *shape;
+    let Shape { version, width, hidden, head_size, ranks: Ranks { w, a, v, g, .. }, .. } = *shape;
+    if version != Version::V7 {
+        return unsupported();
+    }
     if head_size == 64 && width <= 4096 && [hidden, w, a, v, g].iter().all(|size| size.is_multiple_of(8)) {
         return Ok(());
     }

@@ -3,47 +3,101 @@
 use super::Stored;
 use crate::error::{ensure, invalid};
 use crate::shape::layer_of;
-use crate::{Ranks, Result, Shape, Tensor};
+use crate::{Ranks, Result, Shape, Tensor, TensorDesc, Version};
 
 /// The author's trainer saves these, though the first layer does not use them.
 const UNUSED: [&str; 3] = ["blocks.0.att.v0", "blocks.0.att.v1", "blocks.0.att.v2"];
 
-/// The shape, and whether low-rank matrices are stored `[inputs, outputs]`, as the author's trainer does.
-pub(super) fn shape(tensors: &Stored) -> Result<(Shape, bool)> {
-    check_version(tensors)?;
+/// The shape of a model that has the author's names, and whether its low-rank matrices are stored `[inputs, outputs]`,
+/// as his trainer does. An early RWKV-5 gets the tensors of 5.2.
+pub(super) fn shape(tensors: &mut Stored) -> Result<(Shape, bool)> {
+    let version = version(tensors)?;
     let [vocab, width] = axes(tensors, "emb.weight")?;
-    let [_, head_size] = axes(tensors, "blocks.0.att.r_k")?;
     let [hidden, _] = axes(tensors, "blocks.0.ffn.key.weight")?;
     let layers = tensors.keys().filter_map(|name| layer_of(name)).max().unwrap_or(0).saturating_add(1);
-
-    // A square matrix does not show which way it lies, so the others decide.
-    let inward = ["w1", "a1", "g1"].map(|name| axes(tensors, &format!("blocks.0.att.{name}")));
-    let transposed = inward.iter().flatten().all(|[first, _]| *first == width);
-    let rank = |name| axes(tensors, name).map(|axes| axes[usize::from(transposed)]);
-    let ranks = Ranks {
-        w: rank("blocks.0.att.w1")?,
-        a: rank("blocks.0.att.a1")?,
-        v: if layers > 1 { rank("blocks.1.att.v1")? } else { 8 },
-        g: rank("blocks.0.att.g1")?,
+    let heads = match version {
+        Version::V4 => width,
+        Version::V5_0 | Version::V5_1 => values(get(tensors, "blocks.0.att.time_decay")?),
+        Version::V5_2 | Version::V6 => heads(tensors, "blocks.0.att.time_faaaa")?,
+        Version::V7 => heads(tensors, "blocks.0.att.r_k")?,
     };
+    ensure!(heads > 0 && width.is_multiple_of(heads), "the width {width} cannot be shared by {heads} heads");
 
-    let shape = Shape { layers, width, hidden, vocab, head_size, ranks };
+    let (ranks, transposed) = ranks(tensors, version, width, layers)?;
+    let shape = Shape { version, layers, width, hidden, vocab, head_size: width / heads, ranks };
     shape.validate()?;
+    if matches!(version, Version::V5_0 | Version::V5_1) {
+        (0..layers).try_for_each(|layer| spread_over_channels(tensors, &shape, layer))?;
+    }
     check_tensors(tensors, &shape, transposed)?;
     Ok((shape, transposed))
 }
 
 pub(super) fn is_low_rank(name: &str) -> bool {
-    name.rsplit_once(".att.").is_some_and(|(_, last)| last.len() == 2 && last.ends_with(['1', '2']))
+    name.rsplit_once(".att.").is_some_and(|(_, last)| last.ends_with(['1', '2']))
 }
 
-fn check_version(tensors: &Stored) -> Result<()> {
-    let marks = [("r_k", 7), ("time_maa_x", 6), ("ln_x.weight", 5), ("time_first", 4)];
-    match marks.iter().find(|(mark, _)| tensors.contains_key(&format!("blocks.0.att.{mark}"))) {
-        Some((_, 7)) => Ok(()),
-        Some((_, version)) => Err(invalid!("it is an RWKV-{version} model, and Skein runs RWKV-7")),
+/// Transposes a low-rank matrix. Those of a stack are transposed one by one, and put one below the other.
+pub(super) fn transpose(tensor: &Tensor) -> Result<Tensor> {
+    let [count, rows, columns] = tensor.desc().shape[..] else { return tensor.transpose() };
+    let mut bytes = Vec::with_capacity(tensor.bytes().len());
+    for index in 0..count {
+        bytes.extend_from_slice(tensor.rows(index..index + 1)?.reshape(&[rows, columns])?.transpose()?.bytes());
+    }
+    Tensor::new(TensorDesc { shape: vec![count * columns, rows], ..tensor.desc().clone() }, bytes.into())
+}
+
+fn version(tensors: &Stored) -> Result<Version> {
+    let find = |part: &str| tensors.get(&format!("blocks.0.att.{part}"));
+    let decays_by_channel = || find("time_decay").map(values) == find("ln_x.weight").map(values);
+    let marks = [
+        ("r_k", Version::V7),
+        ("time_maa_x", Version::V6),
+        ("ln_x.weight", Version::V5_2),
+        ("time_first", Version::V4),
+    ];
+    match marks.into_iter().find(|(mark, _)| find(mark).is_some()) {
+        Some((_, Version::V5_2)) if !decays_by_channel() => {
+            Ok(if find("gate.weight").is_some() { Version::V5_1 } else { Version::V5_0 })
+        }
+        Some((_, version)) => Ok(version),
         None => Err(invalid!("its tensors do not have the names of an RWKV checkpoint, such as \"blocks.0.att.r_k\"")),
     }
+}
+
+fn ranks(tensors: &Stored, version: Version, width: usize, layers: usize) -> Result<(Ranks, bool)> {
+    let inward: &[&str] = match version {
+        Version::V7 => &["w1", "a1", "g1"],
+        Version::V6 => &["time_decay_w1", "time_maa_w1"],
+        _ => return Ok((Ranks::default(), false)),
+    };
+    let axes = |layer: usize, name: &str| axes(tensors, &format!("blocks.{layer}.att.{name}"));
+    // A square matrix does not show which way it lies, so the others decide.
+    let transposed = inward.iter().flat_map(|name| axes(0, name)).all(|[first, _]| first == width);
+    let rank = |layer, name| axes(layer, name).map(|axes| axes[usize::from(transposed)]);
+    let ranks = if version == Version::V6 {
+        Ranks { w: rank(0, "time_decay_w1")?, mix: rank(0, "time_maa_w1")? / 5, ..Ranks::default() }
+    } else {
+        let v = if layers > 1 { rank(1, "v1")? } else { 8 };
+        Ranks { w: rank(0, "w1")?, a: rank(0, "a1")?, v, g: rank(0, "g1")?, mix: 0 }
+    };
+    Ok((ranks, transposed))
+}
+
+/// Gives each channel its head's decay and bonus. The oldest files hold the bonus's logarithm, as `time_first`.
+fn spread_over_channels(tensors: &mut Stored, shape: &Shape, layer: usize) -> Result<()> {
+    let [decay, bonus, logarithm] =
+        ["time_decay", "time_faaaa", "time_first"].map(|part| format!("blocks.{layer}.att.{part}"));
+    let stored_bonus = if tensors.contains_key(&bonus) { &bonus } else { &logarithm };
+    for (stored, name) in [(&decay, &decay), (stored_bonus, &bonus)] {
+        let tensor = get(tensors, stored)?;
+        check_length(tensor, shape.heads())?;
+        let heads = tensor.to_f32().into_iter().map(|value| if stored == name { value } else { value.exp() });
+        let channels = heads.flat_map(|value| std::iter::repeat_n(value, shape.head_size)).collect();
+        tensors.remove(stored);
+        tensors.insert(name.clone(), Tensor::from_f32(name, &[shape.width], channels)?);
+    }
+    Ok(())
 }
 
 fn check_tensors(tensors: &Stored, shape: &Shape, transposed: bool) -> Result<()> {
@@ -52,17 +106,37 @@ fn check_tensors(tensors: &Stored, shape: &Shape, transposed: bool) -> Result<()
     }
     for (name, mut expected) in shape.tensors(0..shape.layers) {
         let tensor = get(tensors, &name)?;
-        if transposed && is_low_rank(&name) {
-            expected.reverse();
+        if name.ends_with("time_maa_w2") {
+            expected = vec![5, shape.width, shape.ranks.mix];
         }
-        if let [length] = expected[..] {
-            let values = tensor.bytes().len() / tensor.desc().dtype.size();
-            ensure!(values == length, "tensor {} should have {length} values", tensor.desc());
-        } else {
-            tensor.expect_shape(&expected)?;
+        match &mut expected[..] {
+            [length] => check_length(tensor, *length)?,
+            [.., outputs, inputs] if transposed && is_low_rank(&name) => {
+                std::mem::swap(outputs, inputs);
+                tensor.expect_shape(&expected)?;
+            }
+            _ => tensor.expect_shape(&expected)?,
         }
     }
     Ok(())
+}
+
+fn check_length(tensor: &Tensor, length: usize) -> Result<()> {
+    ensure!(values(tensor) == length, "tensor {} should have {length} values", tensor.desc());
+    Ok(())
+}
+
+fn values(tensor: &Tensor) -> usize {
+    tensor.bytes().len() / tensor.desc().dtype.size()
+}
+
+/// The first axis of a tensor that is `[heads, head size]`, perhaps with more axes of one.
+fn heads(tensors: &Stored, name: &str) -> Result<usize> {
+    let desc = get(tensors, name)?.desc();
+    match desc.shape[..] {
+        [heads, _] | [heads, _, 1] => Ok(heads),
+        _ => Err(invalid!("tensor {desc} should have two axes")),
+    }
 }
 
 fn get<'a>(tensors: &'a Stored, name: &str) -> Result<&'a Tensor> {

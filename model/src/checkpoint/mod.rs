@@ -21,7 +21,7 @@ use random::Random;
 /// A file's tensors by name, as they are stored.
 type Stored = BTreeMap<String, Tensor>;
 
-/// An RWKV-7 model whose tensors have all been checked against its shape. Clones share the weights.
+/// An RWKV model whose tensors have all been checked against its shape. Clones share the weights.
 #[derive(Clone)]
 pub struct Checkpoint {
     name: String,
@@ -61,8 +61,8 @@ impl Checkpoint {
         opened.map_err(|cause| invalid!("cannot load the model {spec:?}: {cause}"))
     }
 
-    fn from_tensors(name: &str, tensors: Stored) -> Result<Self> {
-        let (shape, low_rank_transposed) = detect::shape(&tensors)?;
+    fn from_tensors(name: &str, mut tensors: Stored) -> Result<Self> {
+        let (shape, low_rank_transposed) = detect::shape(&mut tensors)?;
         let source = Source::Stored { tensors: Arc::new(tensors), low_rank_transposed };
         Ok(Self { name: name.to_owned(), built_in: false, shape, source })
     }
@@ -128,7 +128,7 @@ impl Weights for Checkpoint {
         match &self.source {
             Source::Random(random) => random.tensor(name, &shape, rows),
             Source::Stored { tensors, low_rank_transposed: true } if detect::is_low_rank(name) => {
-                tensors[name].transpose()?.rows(rows)
+                detect::transpose(&tensors[name])?.rows(rows)
             }
             Source::Stored { tensors, .. } => tensors[name].clone().reshape(&shape)?.rows(rows),
         }
@@ -167,12 +167,6 @@ mod tests {
         assert!(missing.contains(r#""blocks.4.att.k_a" is missing"#), "{missing}");
         let misshapen = error_after(|tensors| tensors.extend([zeros("head.weight", &[192, 260])]));
         assert!(misshapen.contains("[192, 260]") && misshapen.contains("[260, 192]"), "{misshapen}");
-    }
-
-    #[test]
-    fn names_an_older_version() {
-        let error = error_after(|tensors| *tensors = [zeros("blocks.0.att.time_maa_x", &[4])].into());
-        assert!(error.contains("RWKV-6"), "{error}");
     }
 
     #[test]

@@ -11,7 +11,7 @@ use rayon::prelude::*;
 use crate::error::{ensure, invalid};
 use crate::sampling::mix;
 use crate::tensor::bytes_of;
-use crate::{DType, Ranks, Result, Shape, Tensor, TensorDesc};
+use crate::{DType, Ranks, Result, Shape, Tensor, TensorDesc, Version};
 
 /// Name, layers, width, ranks, and the share of zeros. Shares are those reported for the published 1.5b and 7.2b.
 const SIZES: [(&str, usize, usize, [usize; 4], f32); 6] = [
@@ -46,24 +46,33 @@ enum Distribution {
 impl Random {
     pub(super) const TYPICAL: Self = Self { zeros: 0.88 };
 
-    /// Parses `SIZE[,zeros=SHARE][,layers=COUNT]`.
+    /// Parses `SIZE[,zeros=SHARE][,layers=COUNT][,version=VERSION]`. Other versions get the layers and width of RWKV-7.
     pub(super) fn parse(spec: &str) -> Result<(Shape, Self)> {
         let mut parts = spec.split(',');
         let size = parts.next().unwrap_or_default();
         let Some(&(_, mut layers, width, [w, a, v, g], mut zeros)) = SIZES.iter().find(|known| known.0 == size) else {
             return Err(invalid!("the sizes are {}", SIZES.map(|known| known.0).join(", ")));
         };
+        let mut version = Version::V7;
         for part in parts {
-            let unknown = || invalid!("{part:?} is neither zeros=SHARE nor layers=COUNT");
+            let unknown = || invalid!("{part:?} is none of zeros=SHARE, layers=COUNT and version=4|5.0|5.1|5.2|6|7");
             match part.split_once('=') {
                 Some(("zeros", share)) => zeros = share.parse().map_err(|_| unknown())?,
                 Some(("layers", count)) => layers = count.parse().map_err(|_| unknown())?,
+                Some(("version", name)) => {
+                    version = Version::ALL.into_iter().find(|known| known.to_string() == name).ok_or_else(unknown)?;
+                }
                 _ => return Err(unknown()),
             }
         }
         ensure!((0.01..=0.99).contains(&zeros), "zeros must be from 0.01 to 0.99");
-        let ranks = Ranks { w, a, v, g };
-        let shape = Shape { layers, width, hidden: 4 * width, vocab: 65_536, head_size: 64, ranks };
+        let (hidden, head_size, ranks) = match version {
+            Version::V4 => (4 * width, 1, Ranks::default()),
+            Version::V6 => (7 * width / 2, 64, Ranks { w: 64, mix: 32, ..Ranks::default() }),
+            Version::V7 => (4 * width, 64, Ranks { w, a, v, g, mix: 0 }),
+            _ => (7 * width / 2, 64, Ranks::default()),
+        };
+        let shape = Shape { version, layers, width, hidden, vocab: 65_536, head_size, ranks };
         shape.validate()?;
         Ok((shape, Self { zeros }))
     }
@@ -95,13 +104,17 @@ impl Random {
                 Distribution::Centred { mean: -normal_quantile(self.zeros) / columns as f32, deviation: unit_gain }
             }
             "ffn.value.weight" => Distribution::Centred { mean: 0., deviation: 0.2 * unit_gain },
-            "ffn.x_k" => Distribution::Uniform { max: 0.05 },
+            "ffn.x_k" | "ffn.time_maa_k" => Distribution::Uniform { max: 0.05 },
+            "ffn.time_mix_k" => normal(0.975, 0.01),
+            "att.time_maa_w2" | "att.time_decay_w2" => normal(0., 0.2 * unit_gain),
             "att.output.weight" => normal(0., 0.2 * unit_gain),
-            "att.w0" => normal(-2., 1.),
+            "att.w0" | "att.time_decay" => normal(-2., 1.),
             "att.k_k" => normal(0.8, 0.1),
             "att.k_a" => normal(1., 0.1),
             "att.r_k" => normal(0., 0.1),
-            part if part.starts_with("att.x_") => Distribution::Uniform { max: 1. },
+            part if columns == 1 && [".x_", ".time_mix_", ".time_maa_"].iter().any(|mix| part.contains(mix)) => {
+                Distribution::Uniform { max: 1. }
+            }
             part if part.ends_with("bias") => normal(0., 0.02),
             _ if columns == 1 => normal(1., 0.02),
             _ => normal(0., unit_gain),

@@ -2,7 +2,7 @@
 
 use super::{Buffer, Field, Pick, Step};
 use crate::sampling::Sampler;
-use crate::{MatrixSource, Result, Tensor};
+use crate::{MatrixSource, Quant, Result, Tensor};
 
 /// Slots, ids and sizes are checked before they reach a back end.
 pub trait Backend: Sized {
@@ -13,7 +13,13 @@ pub trait Backend: Sized {
     const DEPTH: usize;
 
     fn load_vector(&mut self, values: Vec<f32>) -> Result<Self::Vector>;
-    fn load_matrix(&mut self, source: &MatrixSource<'_>, usage: MatrixUse) -> Result<Self::Matrix>;
+    /// With a `quant`, the matrix is kept as [`Quant::encode`] makes it. A table for lookups never has one.
+    fn load_matrix(
+        &mut self,
+        source: &MatrixSource<'_>,
+        usage: MatrixUse,
+        quant: Option<Quant>,
+    ) -> Result<Self::Matrix>;
 
     // These act on a slot after every job that was started, and before the next.
     fn reset(&mut self, slot: usize) -> Result<()>;
@@ -38,9 +44,17 @@ pub trait Backend: Sized {
     /// `sum = x + delta`.
     fn add(&mut self, x: Buffer, delta: Buffer, sum: Buffer) -> Result<()>;
 
-    /// Products that do not depend on each other, and that have the same number of rows.
+    fn blend(&mut self, blend: &Blend<'_, Self>) -> Result<()>;
+
+    /// `delta = delta · gate`, for each channel.
+    fn gate(&mut self, delta: Buffer, gate: Buffer) -> Result<()>;
+
+    /// Up to seven products that do not depend on each other, and that have the same number of rows. Some may be
+    /// quantised and others not.
     fn multiply(&mut self, products: &[Product<'_, Self>]) -> Result<()>;
 
+    fn wkv4(&mut self, wkv: &Wkv4<'_, Self>) -> Result<()>;
+    fn wkv6(&mut self, wkv: &Wkv6<'_, Self>) -> Result<()>;
     fn wkv7(&mut self, wkv: &Wkv7<'_, Self>) -> Result<()>;
 
     /// Samples or scores each pick, as its [`super::Emit`] says. The logits that the host reads stay unchanged.
@@ -99,9 +113,17 @@ pub enum NormKind {
 pub enum NormOutput<'a, B: Backend> {
     /// `normal` itself. A buffer with a row for each pick gets only those tokens.
     Plain(Buffer),
-    /// For each mix, `normal + (before - normal) · mix`, where `before` is the previous token's `normal`. The `shift`
-    /// field carries that from one step to the next.
+    /// For each of up to six mixes, `normal + (before - normal) · mix`, where `before` is the previous token's
+    /// `normal`. The `shift` field carries that from one step to the next.
     Mixed { shift: Field, mixes: &'a [(B::Vector, Buffer)] },
+}
+
+/// RWKV-6's token shift, whose shares differ from token to token. For each of the five parts `(mix, offset, output)`:
+/// `output = now + (before - now) · (mix + offset)`.
+pub struct Blend<'a, B: Backend> {
+    pub now: Buffer,
+    pub before: Buffer,
+    pub parts: &'a [(B::Vector, Buffer, Buffer)],
 }
 
 /// `output = activation(input · matrixᵀ)`, with f32 sums.
@@ -119,6 +141,54 @@ pub enum Activation {
     Sigmoid,
     /// `max(x, 0)²`. NaN stays NaN.
     ReluSquared,
+    /// `x · σ(x)`.
+    Silu,
+}
+
+/// RWKV-4's recurrence: for each channel, a decaying average of `v` weighted by `exp(k)`. Its numerator is `aa · exp(pp)`
+/// and its denominator `bb · exp(pp)`, so that nothing overflows. All three fields are f32, and so is `k`.
+///
+/// ```text
+/// if bb = 0: pp = -1e30                    (the state is empty)
+/// p = max(pp, bonus + k)                   old = exp(pp - p)        new = exp(bonus + k - p)
+/// output = r · (old · aa + new · v) / (old · bb + new)              (the product has made r a sigmoid)
+/// p = max(pp - exp(w0), k)                 old = exp(pp - exp(w0) - p)        new = exp(k - p)
+/// aa = old · aa + new · v                  bb = old · bb + new      pp = p
+/// ```
+pub struct Wkv4<'a, B: Backend> {
+    /// `aa`, `bb` and `pp`.
+    pub state: [Field; 3],
+    pub r: Buffer,
+    pub k: Buffer,
+    pub v: Buffer,
+    pub w0: &'a B::Vector,
+    pub bonus: &'a B::Vector,
+    pub output: Buffer,
+}
+
+/// The recurrence of RWKV-5 and 6, with its norm and gate. For each head, with its state `S[value, key]`:
+///
+/// ```text
+/// y = S r + Σ(r · k · bonus) · v
+/// S = S · diag(exp(-exp(w0 + w))) + v kᵀ
+/// output = (norm(y) · norm_weight + norm_bias) · g      with ε = 64e-5
+/// ```
+pub struct Wkv6<'a, B: Backend> {
+    /// 64 in published models, and 8 in some small ones.
+    pub head_size: usize,
+    pub state: Field,
+    pub r: Buffer,
+    pub k: Buffer,
+    pub v: Buffer,
+    /// Zero if absent, as in RWKV-5.
+    pub w: Option<Buffer>,
+    /// One if absent, as in RWKV-5.0.
+    pub g: Option<Buffer>,
+    pub w0: &'a B::Vector,
+    pub bonus: &'a B::Vector,
+    pub norm_weight: &'a B::Vector,
+    pub norm_bias: &'a B::Vector,
+    pub output: Buffer,
 }
 
 /// RWKV-7's recurrence with all the element-wise work around it. For each head, with its state `S[value, key]`:

@@ -58,12 +58,12 @@ pub enum Phase {
     Head,
 }
 
-/// A part of each slot's state. Its `id` is its index in [`Layout::fields`].
+/// A part of each slot's state, all zeros when empty. Its `id` is its index in [`Layout::fields`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Field {
     pub id: usize,
     pub len: usize,
-    /// Whether this is a WKV state, which is stored in the chosen state type. Other fields are f32.
+    /// Whether this is a matrix-valued WKV state, which is stored in the chosen type. Other fields are f32.
     pub is_wkv: bool,
 }
 

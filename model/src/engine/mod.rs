@@ -1,20 +1,27 @@
 //! One stage of a pipeline: a range of layers, a table of state slots, and the steps that run through them.
 //!
-//! [`Plan`] lays out a stage's buffers and state. [`Stage`] loads its weights into a [`Backend`], and runs the layer of
-//! `rwkv7.rs` on it. Workers see only the [`Engine`] trait.
+//! [`Plan`] lays out a stage's buffers and state. [`Stage`] loads its weights into a [`Backend`], and runs `layer.rs`
+//! on it, with the time mix of `rwkv4.rs`, `rwkv6.rs` or `rwkv7.rs`. Workers see only the [`Engine`] trait.
 
 mod backend;
+mod layer;
 mod layout;
 mod outputs;
+mod parts;
 mod plan;
+mod rwkv4;
+mod rwkv6;
 mod rwkv7;
+mod scratch;
 mod stage;
 mod step;
 
-pub use backend::{Activation, Backend, Finished, Job, MatrixUse, Norm, NormKind, NormOutput, Product, Wkv7};
+pub use backend::{
+    Activation, Backend, Blend, Finished, Job, MatrixUse, Norm, NormKind, NormOutput, Product, Wkv4, Wkv6, Wkv7,
+};
 pub use layout::{Buffer, Capacity, Field, Layout, Per, Phase, Precision};
 pub use plan::{Costs, Footprint, Plan};
-pub use stage::{CROSSING, Stage};
+pub use stage::Stage;
 pub use step::{Command, Emit, Mask, Output, Pick, Row, Step, Want};
 
 use crate::{Result, Tensor};
@@ -44,8 +51,7 @@ pub trait Engine {
     /// Empties every slot.
     fn clear(&mut self) -> Result<()>;
 
-    /// A slot's state after every submitted step, in f32. Each layer has `state.{layer}.att_shift` `[width]`,
-    /// `state.{layer}.wkv` `[head, value, key]` and `state.{layer}.ffn_shift` `[width]`, in that order.
+    /// A slot's state after every submitted step, layer by layer, as [`crate::Shape::state_tensors`] lists it.
     fn read_state(&mut self, slot: u32) -> Result<Vec<Tensor>>;
 
     /// Replaces a slot's state, given whole and in any order. One that is invalid changes nothing.

@@ -2,17 +2,19 @@
 
 use std::ops::Range;
 
-use super::rwkv7::{LayerState, Scratch};
-use super::{Capacity, Layout};
+use super::scratch::Scratch;
+use super::{Capacity, Field, Layout};
 use crate::error::ensure;
-use crate::{Result, Shape};
+use crate::{Quant, Result, Shape};
 
 pub struct Plan {
     pub(super) shape: Shape,
     pub(super) layers: Range<usize>,
     pub(super) layout: Layout,
     pub(super) scratch: Scratch,
-    pub(super) states: Vec<LayerState>,
+    /// For each layer, a field for each of its state tensors.
+    pub(super) states: Vec<Vec<Field>>,
+    pub(super) quant: Option<Quant>,
 }
 
 impl Plan {
@@ -30,8 +32,18 @@ impl Plan {
         let sampled_vocab = (layers.end == shape.layers).then_some(shape.vocab);
         let mut layout = Layout { capacity, sampled_vocab, buffers: Vec::new(), fields: Vec::new() };
         let scratch = Scratch::plan(&shape, &mut layout);
-        let states = layers.clone().map(|_| LayerState::plan(&shape, &mut layout)).collect();
-        Ok(Self { shape, layers, layout, scratch, states })
+        let mut field = |(_, axes): (String, Vec<usize>)| layout.add_field(axes.iter().product(), axes.len() > 1);
+        let states = layers.clone().map(|layer| shape.state_tensors(layer).into_iter().map(&mut field).collect());
+        Ok(Self { states: states.collect(), shape, layers, layout, scratch, quant: None })
+    }
+
+    /// The same stage, with its large matrices quantised as they load.
+    pub fn with_quant(self, quant: Option<Quant>) -> Self {
+        Self { quant, ..self }
+    }
+
+    pub fn quant(&self) -> Option<Quant> {
+        self.quant
     }
 
     pub fn shape(&self) -> &Shape {
@@ -57,6 +69,7 @@ impl Plan {
 
 /// How one back end spends bytes.
 pub struct Costs {
+    /// Of a matrix that is not quantised.
     pub matrix_value: usize,
     pub wkv_value: usize,
     /// One slot's sampler.
@@ -78,14 +91,15 @@ pub struct Footprint {
 }
 
 impl Footprint {
-    pub fn new(shape: Shape, capacity: Capacity, costs: &Costs) -> Result<Self> {
+    pub fn new(shape: Shape, quant: Option<Quant>, capacity: Capacity, costs: &Costs) -> Result<Self> {
         let last = shape.layers.saturating_sub(1);
         let Plan { layout, .. } = Plan::new(shape, last..last + 1, capacity)?;
-        let bytes = |tensors: Vec<(String, Vec<usize>)>| {
-            let size =
-                |axes: &[usize]| if let [length] = axes { length * 4 } else { axes[0] * axes[1] * costs.matrix_value };
-            tensors.iter().map(|(_, axes)| size(axes) as u64).sum()
+        let size = |(name, axes): (String, Vec<usize>)| match (&axes[..], quant.and_then(|quant| quant.of(&name))) {
+            (&[rows, columns], Some(quant)) => quant.bytes(rows, columns),
+            (&[rows, columns], None) => rows * columns * costs.matrix_value,
+            _ => 4 * axes[0],
         };
+        let bytes = |tensors: Vec<_>| tensors.into_iter().map(size).sum::<usize>() as u64;
         let state = layout.fields.iter().map(|field| field.len * if field.is_wkv { costs.wkv_value } else { 4 });
         Ok(Self {
             embedding: bytes(shape.embedding_tensors()),

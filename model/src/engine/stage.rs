@@ -2,14 +2,12 @@
 
 use std::collections::VecDeque;
 
-use super::rwkv7::{Embedding, Head, Layer, Loader};
+use super::layer::{Embedding, Head, Layer};
+use super::parts::Loader;
 use super::{Backend, Command, Emit, Engine, Field, Finished, Job, Output, Plan, Row, Step, Want, outputs};
 use crate::error::{ensure, invalid};
 use crate::sampling::Sampler;
 use crate::{DType, Result, Tensor, Weights};
-
-/// The tensors that cross a cut between stages, in order. Each is f32 `[tokens, width]`, so a cut loses nothing.
-pub const CROSSING: [&str; 2] = ["residual", "v_first"];
 
 pub struct Stage<B: Backend> {
     plan: Plan,
@@ -33,17 +31,17 @@ struct Submitted {
 impl<B: Backend> Stage<B> {
     /// Loads the planned layers into a back end that was made for the plan's layout.
     pub fn load(plan: Plan, mut backend: B, weights: &dyn Weights) -> Result<Self> {
-        let loader = &mut Loader { backend: &mut backend, weights };
+        let loader = &mut Loader { backend: &mut backend, weights, quant: plan.quant, prefix: String::new() };
         let embedding = plan.is_first().then(|| Embedding::load(loader)).transpose()?;
         let layers = (plan.layers.clone().zip(&plan.states))
-            .map(|(index, state)| Layer::load(loader, index, &plan.scratch, *state))
+            .map(|(index, state)| Layer::load(loader, index, &plan.scratch, state))
             .collect::<Result<_>>()?;
         let head = plan.scratch.head.map(|path| Head::load(loader, path)).transpose()?;
         Ok(Self { plan, embedding, layers, head, backend, in_flight: VecDeque::new() })
     }
 
     fn check_inputs(&self, step: &Step, inputs: &[Tensor]) -> Result<()> {
-        let expected = if self.plan.is_first() || step.rows.is_empty() { &[][..] } else { &CROSSING };
+        let expected = if self.plan.is_first() || step.rows.is_empty() { &[][..] } else { self.plan.shape.crossing() };
         let names: Vec<&str> = inputs.iter().map(|input| input.desc().name.as_str()).collect();
         ensure!(names == expected, "this stage takes the tensors {expected:?}, not {names:?}");
         for input in inputs {
@@ -78,9 +76,9 @@ impl<B: Backend> Stage<B> {
             return Ok(submitted);
         }
 
-        let inputs: Vec<_> = [scratch.x, scratch.v_first].into_iter().zip(inputs).collect();
+        let inputs: Vec<_> = [scratch.x].into_iter().chain(scratch.v_first()).zip(inputs).collect();
         let mut outputs = match scratch.head {
-            None => vec![(scratch.x_between, tokens), (scratch.v_first, tokens)],
+            None => [scratch.x_between].into_iter().chain(scratch.v_first()).map(|buffer| (buffer, tokens)).collect(),
             Some(head) => Vec::from_iter((read_picks > 0).then_some((head.output, read_picks))),
         };
         outputs.extend(tap.map(|_| (scratch.tap, tokens)));
@@ -112,13 +110,13 @@ impl<B: Backend> Stage<B> {
             return Ok(Output { hidden, ..outputs::collect(&step.rows, &step.targets, emitted, &logits, vocab)? });
         }
         let tensor = |(name, values): (&str, Vec<f32>)| Tensor::from_f32(name, &[values.len() / width, width], values);
-        let tensors = CROSSING.into_iter().zip(outputs).map(tensor).collect::<Result<_>>()?;
+        let tensors = self.plan.shape.crossing().iter().copied().zip(outputs).map(tensor).collect::<Result<_>>()?;
         Ok(Output { hidden, tensors, ..Output::default() })
     }
 
     fn state_tensors(&self) -> Vec<(Field, String, Vec<usize>)> {
-        let layers = self.plan.layers.clone().zip(&self.plan.states);
-        layers.flat_map(|(layer, state)| state.tensors(&self.plan.shape, layer)).collect()
+        let tensors = self.plan.layers().flat_map(|layer| self.plan.shape.state_tensors(layer));
+        self.plan.layout.fields.iter().zip(tensors).map(|(&field, (name, shape))| (field, name, shape)).collect()
     }
 }
 

@@ -1,11 +1,11 @@
 //! Messages to and from `skein-model`'s types. The engine checks what they mean; this checks that they are whole.
 
 use skein_model::sampling::Sampling;
-use skein_model::{self as model, Ranks, Shape, engine};
+use skein_model::{self as model, Ranks, Shape, Version, engine};
 use tonic::Status;
 
 use super::command::Action;
-use super::{Command, DType, Footprint, Mask, ModelShape, Reset, SetSampler, Step, StepResult, Want};
+use super::{Command, DType, Footprint, Mask, ModelShape, Quant, Reset, SetSampler, Step, StepResult, Want};
 
 const WANTS: [(Want, engine::Want); 7] = [
     (Want::Unspecified, engine::Want::Nothing),
@@ -144,20 +144,47 @@ impl From<Shape> for ModelShape {
             rank_a: shape.ranks.a as u32,
             rank_v: shape.ranks.v as u32,
             rank_g: shape.ranks.g as u32,
+            rank_mix: shape.ranks.mix as u32,
+            version: shape.version.to_string(),
         }
     }
 }
 
-impl From<ModelShape> for Shape {
-    fn from(shape: ModelShape) -> Self {
-        let [w, a, v, g] = [shape.rank_w, shape.rank_a, shape.rank_v, shape.rank_g].map(|rank| rank as usize);
-        Self {
+impl TryFrom<ModelShape> for Shape {
+    type Error = Status;
+
+    fn try_from(shape: ModelShape) -> Result<Self, Status> {
+        let version = Version::ALL.into_iter().find(|version| version.to_string() == shape.version);
+        let [w, a, v, g, mix] =
+            [shape.rank_w, shape.rank_a, shape.rank_v, shape.rank_g, shape.rank_mix].map(|rank| rank as usize);
+        Ok(Self {
+            version: version.ok_or_else(|| Status::invalid_argument("the model has an unknown RWKV version"))?,
             layers: shape.layers as usize,
             width: shape.width as usize,
             hidden: shape.hidden as usize,
             vocab: shape.vocab as usize,
             head_size: shape.head_size as usize,
-            ranks: Ranks { w, a, v, g },
+            ranks: Ranks { w, a, v, g, mix },
+        })
+    }
+}
+
+impl From<Option<model::Quant>> for Quant {
+    fn from(quant: Option<model::Quant>) -> Self {
+        match quant {
+            None => Self::Unspecified,
+            Some(model::Quant::Int8) => Self::Int8,
+            Some(model::Quant::Nf4) => Self::Nf4,
+        }
+    }
+}
+
+impl Quant {
+    pub fn known(self) -> Option<model::Quant> {
+        match self {
+            Self::Unspecified => None,
+            Self::Int8 => Some(model::Quant::Int8),
+            Self::Nf4 => Some(model::Quant::Nf4),
         }
     }
 }

@@ -97,5 +97,6 @@ pub(super) fn activation_code(activation: Activation) -> u32 {
         Activation::Tanh => 1,
         Activation::Sigmoid => 2,
         Activation::ReluSquared => 3,
+        Activation::Silu => 4,
     }
 }

@@ -1,0 +1,117 @@
+//! The weights that layers are made of, and how they reach a back end.
+
+use super::scratch::{LowRankPath, Path};
+use super::{Activation, Backend, Buffer, MatrixUse, Norm, NormKind, NormOutput, Product};
+use crate::{Quant, Result, Version, Weights};
+
+/// Moves named weights onto a back end.
+pub(super) struct Loader<'a, B> {
+    pub(super) backend: &'a mut B,
+    pub(super) weights: &'a dyn Weights,
+    pub(super) quant: Option<Quant>,
+    /// What every name begins with, such as `blocks.3.`.
+    pub(super) prefix: String,
+}
+
+/// A token shift's shares of the previous token, each with the buffer that it fills.
+pub(super) type Mixes<B> = Vec<(<B as Backend>::Vector, Buffer)>;
+
+impl<B: Backend> Loader<'_, B> {
+    pub(super) fn vector(&mut self, name: &str) -> Result<B::Vector> {
+        self.backend.load_vector(self.weights.vector(&self.name(name))?)
+    }
+
+    pub(super) fn affine(&mut self, name: &str) -> Result<Affine<B>> {
+        Ok(Affine { weight: self.vector(&format!("{name}.weight"))?, bias: self.vector(&format!("{name}.bias"))? })
+    }
+
+    /// The previous token's share in one of a block's inputs. RWKV-4 and 5 store the present token's.
+    pub(super) fn mix(&mut self, block: &str, input: &str) -> Result<B::Vector> {
+        match self.weights.shape().version {
+            Version::V7 => self.vector(&format!("{block}.x_{input}")),
+            Version::V6 => self.vector(&format!("{block}.time_maa_{input}")),
+            _ => {
+                let present = self.weights.vector(&self.name(&format!("{block}.time_mix_{input}")))?;
+                self.backend.load_vector(present.iter().map(|share| 1. - share).collect())
+            }
+        }
+    }
+
+    pub(super) fn matrix(&mut self, name: &str, usage: MatrixUse) -> Result<B::Matrix> {
+        let name = self.name(name);
+        self.backend.load_matrix(&self.weights.matrix(&name)?, usage, self.quant.and_then(|quant| quant.of(&name)))
+    }
+
+    pub(super) fn linear(&mut self, name: &str, path: Path, activation: Activation) -> Result<Linear<B>> {
+        Ok(Linear { matrix: self.matrix(name, MatrixUse::Dense)?, path, activation })
+    }
+
+    /// A block's matrix whose input comes from the token shift. The mix, named by its initial, is added to `mixes`.
+    pub(super) fn shifted(
+        &mut self,
+        block: &str,
+        name: &str,
+        path: Path,
+        activation: Activation,
+        mixes: &mut Mixes<B>,
+    ) -> Result<Linear<B>> {
+        mixes.push((self.mix(block, &name[..1])?, path.input));
+        self.linear(&format!("{block}.{name}.weight"), path, activation)
+    }
+
+    /// The two halves of a low-rank pair, `{name}1` and `{name}2`. They hold `count` pairs, of which this is one.
+    pub(super) fn low_rank(
+        &mut self,
+        name: &str,
+        (index, count): (usize, usize),
+        LowRankPath { input, middle, output }: LowRankPath,
+        between: Activation,
+    ) -> Result<(Linear<B>, Linear<B>)> {
+        let mut half = |number: u8, input, output, activation| -> Result<_> {
+            let source = self.weights.matrix(&self.name(&format!("{name}{number}")))?.part(index, count);
+            let matrix = self.backend.load_matrix(&source, MatrixUse::Dense, None)?;
+            Ok(Linear { matrix, path: Path { input, output }, activation })
+        };
+        Ok((half(1, input, middle, between)?, half(2, middle, output, Activation::None)?))
+    }
+
+    fn name(&self, name: &str) -> String {
+        format!("{}{name}", self.prefix)
+    }
+}
+
+/// A matrix, wired to its buffers.
+pub(super) struct Linear<B: Backend> {
+    pub(super) matrix: B::Matrix,
+    pub(super) path: Path,
+    pub(super) activation: Activation,
+}
+
+pub(super) fn multiply<'a, B: Backend + 'a>(
+    backend: &mut B,
+    linears: impl IntoIterator<Item = &'a Linear<B>>,
+) -> Result<()> {
+    let product = |linear: &'a Linear<B>| {
+        let &Linear { ref matrix, path: Path { input, output }, activation } = linear;
+        Product { matrix, input, activation, output }
+    };
+    backend.multiply(&linears.into_iter().map(product).collect::<Vec<_>>())
+}
+
+/// A layer norm's weights.
+pub(super) struct Affine<B: Backend> {
+    pub(super) weight: B::Vector,
+    pub(super) bias: B::Vector,
+}
+
+impl<B: Backend> Affine<B> {
+    pub(super) fn norm<'a>(
+        &'a self,
+        x: Buffer,
+        delta: Option<Buffer>,
+        sum: Option<Buffer>,
+        output: NormOutput<'a, B>,
+    ) -> Norm<'a, B> {
+        Norm { kind: NormKind::Layer, x, delta, sum, weight: &self.weight, bias: &self.bias, output }
+    }
+}

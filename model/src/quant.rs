@@ -1,0 +1,205 @@
+//! Quantised matrices, defined once for every back end.
+//!
+//! A row is cut into blocks of [`BLOCK`] inputs, and its last block is padded with zeros. A block has one f16 scale, its
+//! weight of the largest magnitude. Each weight is a code for a level from -1 to 1: `weight = scale · level(code)`.
+
+use std::fmt;
+use std::ops::Range;
+
+use half::f16;
+use rayon::prelude::*;
+
+use crate::error::invalid;
+use crate::shape::layer_of;
+use crate::{Result, Shape, Tensor, Weights};
+
+/// The weights that share a scale.
+pub const BLOCK: usize = 64;
+
+/// The 4-bit NormalFloat levels of QLoRA (Dettmers et al., 2023): quantiles of a normal distribution, with an exact zero.
+#[rustfmt::skip]
+pub const NF4_LEVELS: [f32; 16] = [
+    -1.0, -0.696_192_8, -0.525_073_05, -0.394_917_5, -0.284_441_38, -0.184_773_43, -0.091_050_036, 0.0,
+    0.079_580_3, 0.160_930_2, 0.246_112_3, 0.337_915_24, 0.440_709_83, 0.562_617, 0.722_956_84, 1.0,
+];
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Quant {
+    /// A code is a signed byte, and its level is `code / 127`.
+    Int8,
+    /// A code is an index into [`NF4_LEVELS`]. Two share a byte, the earlier one in the low half.
+    Nf4,
+}
+
+impl Quant {
+    /// The format of the named tensor in a model that is quantised this way. The embedding and the low-rank matrices
+    /// have none, and the head, whose errors reach the logits undamped, is never below int8.
+    pub fn of(self, name: &str) -> Option<Self> {
+        const LARGE: [&str; 5] =
+            [".receptance.weight", ".key.weight", ".value.weight", ".gate.weight", ".output.weight"];
+        match layer_of(name) {
+            Some(_) => LARGE.iter().any(|end| name.ends_with(end)).then_some(self),
+            None => (name == "head.weight").then_some(Self::Int8),
+        }
+    }
+
+    /// The bytes of one block's codes.
+    pub const fn block_bytes(self) -> usize {
+        match self {
+            Self::Int8 => BLOCK,
+            Self::Nf4 => BLOCK / 2,
+        }
+    }
+
+    /// The bytes of a matrix's codes and scales.
+    pub fn bytes(self, rows: usize, columns: usize) -> usize {
+        rows * columns.div_ceil(BLOCK) * (self.block_bytes() + size_of::<f16>())
+    }
+
+    /// Quantises a matrix, or some of its rows. A block that is not finite gets a scale of NaN.
+    pub fn encode(self, matrix: &Tensor) -> Result<Quantised> {
+        let [rows, columns @ 1..=usize::MAX] = matrix.desc().shape[..] else {
+            return Err(invalid!("tensor {} is no matrix", matrix.desc()));
+        };
+        let blocks = columns.div_ceil(BLOCK);
+        let (mut codes, mut scales) = (vec![0; rows * blocks * self.block_bytes()], vec![f16::ZERO; rows * blocks]);
+        let encoded = codes.par_chunks_mut(blocks * self.block_bytes()).zip(scales.par_chunks_mut(blocks));
+        encoded.enumerate().with_min_len(16).try_for_each(|(row, (codes, scales))| {
+            let mut weights = matrix.rows(row..row + 1)?.to_f32();
+            weights.resize(blocks * BLOCK, 0.);
+            let codes = codes.chunks_mut(self.block_bytes());
+            for ((weights, codes), scale) in weights.as_chunks().0.iter().zip(codes).zip(scales) {
+                *scale = self.encode_block(weights, codes);
+            }
+            Ok(())
+        })?;
+        Ok(Quantised { quant: self, rows, columns, codes, scales })
+    }
+
+    fn encode_block(self, weights: &[f32; BLOCK], codes: &mut [u8]) -> f16 {
+        // With the sign moved to the lowest bit, floats order by magnitude as integers do, and NaN comes last.
+        let largest = weights.iter().fold(0, |largest, weight| weight.to_bits().rotate_left(1).max(largest));
+        let largest = f32::from_bits(largest.rotate_right(1));
+        let scale = if largest.is_finite() { f16::from_f32(largest.clamp(-65_504., 65_504.)) } else { f16::NAN };
+        let inverse = if scale.to_f32().abs() > 0. { scale.to_f32().recip() } else { 0. };
+        match self {
+            Self::Int8 => {
+                // Adding 1.5 · 2²³ leaves the nearest integer in the lowest bits.
+                let code = |weight: f32| ((weight * inverse).clamp(-1., 1.) * 127. + 12_582_912.).to_bits() as u8;
+                codes.iter_mut().zip(weights).for_each(|(byte, &weight)| *byte = code(weight));
+            }
+            Self::Nf4 => {
+                let (levels, mut nearest) = (weights.map(|weight| weight * inverse), [0u32; BLOCK]);
+                for border in NF4_LEVELS.array_windows().map(|[below, above]| (below + above) / 2.) {
+                    nearest.iter_mut().zip(&levels).for_each(|(code, &level)| *code += u32::from(level > border));
+                }
+                codes.iter_mut().zip(nearest.as_chunks().0).for_each(|(byte, [a, b])| *byte = (a | b << 4) as u8);
+            }
+        }
+        scale
+    }
+}
+
+impl fmt::Display for Quant {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Int8 => "int8",
+            Self::Nf4 => "nf4",
+        })
+    }
+}
+
+/// A quantised matrix. Both its parts are row-major, and a back end may repack them.
+pub struct Quantised {
+    pub quant: Quant,
+    pub rows: usize,
+    pub columns: usize,
+    /// `[rows, blocks, block_bytes]`.
+    pub codes: Vec<u8>,
+    /// `[rows, blocks]`.
+    pub scales: Vec<f16>,
+}
+
+impl Quantised {
+    /// The blocks of each row.
+    pub fn blocks(&self) -> usize {
+        self.columns.div_ceil(BLOCK)
+    }
+
+    #[inline]
+    pub fn code(&self, row: usize, column: usize) -> u8 {
+        let index = row * self.blocks() * BLOCK + column;
+        match self.quant {
+            Quant::Int8 => self.codes[index],
+            Quant::Nf4 => self.codes[index / 2] >> (index % 2 * 4) & 15,
+        }
+    }
+
+    /// The weights that the codes stand for, `[rows, columns]`.
+    pub fn to_f32(&self) -> Vec<f32> {
+        let weight = |row: usize, column: usize| {
+            let level = match self.quant {
+                Quant::Int8 => f32::from(self.code(row, column).cast_signed()) / 127.,
+                Quant::Nf4 => NF4_LEVELS[usize::from(self.code(row, column))],
+            };
+            self.scales[row * self.blocks() + column / BLOCK].to_f32() * level
+        };
+        (0..self.rows).flat_map(|row| (0..self.columns).map(move |column| weight(row, column))).collect()
+    }
+}
+
+/// A model with the weights that quantising leaves it, in f32: what the reference runs to check a quantised engine.
+pub struct Rounded<'a>(pub &'a dyn Weights, pub Option<Quant>);
+
+impl Weights for Rounded<'_> {
+    fn shape(&self) -> &Shape {
+        self.0.shape()
+    }
+
+    fn read(&self, name: &str, rows: Range<usize>) -> Result<Tensor> {
+        let tensor = self.0.read(name, rows)?;
+        let Some(quant) = self.1.and_then(|quant| quant.of(name)) else { return Ok(tensor) };
+        Tensor::from_f32(name, &tensor.desc().shape, quant.encode(&tensor)?.to_f32())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn encode(quant: Quant, rows: usize, weights: &[f32]) -> Quantised {
+        quant.encode(&Tensor::from_f32("m", &[rows, weights.len() / rows], weights.to_vec()).unwrap()).unwrap()
+    }
+
+    #[test]
+    fn has_the_layout_that_back_ends_read() {
+        let weights = [-2., 0.5, 2., 0., 0.25, 0., -0.125, 0.];
+        let (int8, nf4) = (encode(Quant::Int8, 2, &weights), encode(Quant::Nf4, 2, &weights));
+        assert_eq!(int8.scales, [-2., 0.25].map(f16::from_f32));
+        assert_eq!((&int8.codes[..5], int8.codes[64], int8.codes.len()), (&[127, 224, 129, 0, 0][..], 127, 128));
+        assert_eq!((&nf4.codes[..3], &nf4.codes[32..34]), (&[0x4f, 0x70, 0x77][..], &[0x7f, 0x72][..]));
+        assert_eq!(nf4.codes.len() + 2 * nf4.scales.len(), Quant::Nf4.bytes(2, 4));
+    }
+
+    #[test]
+    fn each_weight_gets_its_nearest_level() {
+        let weights: Vec<f32> = (0..3 * 200).map(|index| (index as f32).sin() * (index / 50) as f32).collect();
+        let int8_levels: Vec<f32> = (-127..=127).map(|code| code as f32 / 127.).collect();
+        for (quant, levels) in [(Quant::Int8, &int8_levels[..]), (Quant::Nf4, &NF4_LEVELS)] {
+            let encoded = encode(quant, 3, &weights);
+            for (index, (weight, rounded)) in weights.iter().zip(encoded.to_f32()).enumerate() {
+                let scale = encoded.scales[index / 200 * 4 + index % 200 / BLOCK].to_f32();
+                let best = levels.iter().map(|level| (scale * level - weight).abs()).fold(f32::MAX, f32::min);
+                assert!((rounded - weight).abs() <= best + 1e-5, "{quant} {index}");
+            }
+        }
+    }
+
+    #[test]
+    fn zeros_stay_zero_and_damage_stays_visible() {
+        for quant in [Quant::Int8, Quant::Nf4] {
+            let rounded = encode(quant, 4, &[0., 0., 1e-30, 0., 1., f32::NAN, f32::INFINITY, 1.]).to_f32();
+            assert!(rounded[..4] == [0.; 4] && rounded[4..].iter().all(|weight| weight.is_nan()), "{rounded:?}");
+        }
+    }
+}
