@@ -1,9 +1,10 @@
 //! Every back end against the plain reference, in the batches that choose each of its kernels.
 
 use skein_model::engine::{Capacity, Command, Engine, Mask, Output, Plan, Row, Step, Want};
+use skein_model::quant::Rounded;
 use skein_model::reference::{self, relative_error};
 use skein_model::sampling::{Biases, Sampler, Sampling, mix, ranked};
-use skein_model::{Checkpoint, DType, Weights};
+use skein_model::{Checkpoint, DType, Quant, Shape, Version, Weights};
 use skein_worker::{BackendChoice, Device};
 
 use crate::support::device;
@@ -12,6 +13,9 @@ use crate::support::models::{changed_tiny, ids, path, tiny};
 on_every_backend!(
     ragged_batches_match,
     a_wide_model_matches,
+    older_versions_match,
+    quantised_matrices_match,
+    quantising_barely_moves_the_loss,
     draws_follow_the_sampling_rule,
     a_copied_slot_ranks_like_its_source,
     hidden_vectors_are_the_residual_stream,
@@ -21,9 +25,19 @@ on_every_backend!(
 );
 
 fn load(device: &Device, model: &Checkpoint, slots: usize, state: Option<DType>) -> Box<dyn Engine> {
+    load_quantised(device, model, slots, state, None)
+}
+
+fn load_quantised(
+    device: &Device,
+    model: &Checkpoint,
+    slots: usize,
+    state: Option<DType>,
+    quant: Option<Quant>,
+) -> Box<dyn Engine> {
     let shape = *model.shape();
     let plan = Plan::new(shape, 0..shape.layers, Capacity { slots, tokens: 2048, picks: 1024 }).unwrap();
-    device.load(plan, state, model).unwrap()
+    device.load(plan.with_quant(quant), state, model).unwrap()
 }
 
 fn step(rows: impl IntoIterator<Item = (usize, Vec<u32>, Want)>) -> Step {
@@ -40,9 +54,15 @@ fn tolerance(device: &Device) -> f64 {
 }
 
 /// Each batch is the lengths of its rows. It runs as a step, and then every row decodes twice.
-fn check_batches(device: &Device, model: &Checkpoint, state: Option<DType>, batches: &[Vec<usize>]) {
+fn check_batches(
+    device: &Device,
+    model: &Checkpoint,
+    state: Option<DType>,
+    quant: Option<Quant>,
+    batches: &[Vec<usize>],
+) {
     let (vocab, slots) = (model.shape().vocab, batches.iter().map(Vec::len).max().unwrap());
-    let mut engine = load(device, model, slots, state);
+    let mut engine = load_quantised(device, model, slots, state, quant);
     let (mut sequences, mut results) = (Vec::new(), Vec::new());
     for (lengths, seed) in batches.iter().zip(0u32..) {
         let token = |row: usize, at: usize| mix(mix(seed << 16 | row as u32) ^ at as u32) % vocab as u32;
@@ -62,13 +82,26 @@ fn check_batches(device: &Device, model: &Checkpoint, state: Option<DType>, batc
             results.push((lengths.len(), row, logits[row * vocab..][..vocab].to_vec()));
         }
     }
-    let expected = reference::forward(model, &sequences, 1).unwrap().logits;
+    let expected = reference::forward(&Rounded(model, quant), &sequences, 1).unwrap().logits;
     let errors = results
         .iter()
         .zip(expected)
         .map(|((rows, row, logits), expected)| (rows, row, relative_error(logits, &expected[0])));
-    let wrong: Vec<_> = errors.filter(|(.., error)| error.is_nan() || *error > tolerance(device)).collect();
-    assert!(wrong.is_empty(), "(rows in the batch, row, error): {wrong:?}");
+    // The CPU gives quantised matrices 16-bit inputs, where the reference has f32.
+    let limit = if quant.is_some() { tolerance(device).max(2e-4) } else { tolerance(device) };
+    let wrong: Vec<_> = errors.filter(|(.., error)| error.is_nan() || *error > limit).collect();
+    assert!(wrong.is_empty(), "{:?}, {quant:?}, (rows in the batch, row, error): {wrong:?}", model.shape());
+}
+
+/// Of every token but the first, with each stream reading the same text.
+fn mean_loss(engine: &mut dyn Engine, text: &[u32], chunk: usize, streams: usize) -> f64 {
+    let (scored, mut total) = (text.len() - 1, 0.);
+    for (tokens, targets) in text[..scored].chunks(chunk).zip(text[1..].chunks(chunk)) {
+        let rows = (0..streams).map(|slot| (slot, tokens.to_vec(), Want::Score));
+        let logprobs = engine.run(&Step { targets: targets.repeat(streams), ..step(rows) }, &[]).unwrap().logprobs;
+        total -= logprobs.into_iter().map(f64::from).sum::<f64>();
+    }
+    total / (scored * streams) as f64
 }
 
 async fn ragged_batches_match(device: Device) {
@@ -76,7 +109,7 @@ async fn ragged_batches_match(device: Device) {
     batches.extend([vec![2], vec![1, 3], vec![15, 16, 17, 1], vec![1, 200, 1, 33, 2, 1], vec![5; 100]]);
     let model = Checkpoint::open("tests/fixtures/shapes/v7-3heads.pth").unwrap();
     for state in [None, Some(DType::F32)] {
-        check_batches(&device, &model, state, &batches);
+        check_batches(&device, &model, state, None, &batches);
     }
 }
 
@@ -88,7 +121,71 @@ async fn a_wide_model_matches(device: Device) {
         batches.push(vec![1, 300, 1]);
     }
     let size = if device.backend() == "cpu" { "0.1b" } else { "2.9b" };
-    check_batches(&device, &Checkpoint::open(&format!("random:{size},layers=2,zeros=0.6")).unwrap(), None, &batches);
+    check_batches(
+        &device,
+        &Checkpoint::open(&format!("random:{size},layers=2,zeros=0.6")).unwrap(),
+        None,
+        None,
+        &batches,
+    );
+}
+
+/// A few rows of one token, more of them, and prompts.
+fn small_batches() -> Vec<Vec<usize>> {
+    vec![vec![1], vec![1; 3], vec![1; 7], vec![1; 12], vec![1; 20], vec![1, 37, 2, 1]]
+}
+
+fn fixture(name: &str) -> Checkpoint {
+    Checkpoint::open(&format!("tests/fixtures/shapes/{name}.pth")).unwrap()
+}
+
+/// Random weights in the proportions of a published model, with a small vocabulary. Only CUDA has kernels that
+/// a small model does not reach, and the speed for a large one.
+fn random(device: &Device, version: Version, large_width: usize) -> Checkpoint {
+    let shape = *Checkpoint::open(&format!("random:0.1b,layers=2,version={version}")).unwrap().shape();
+    let width = if device.backend() == "cuda" { large_width } else { 320 };
+    Checkpoint::random(Shape { width, hidden: width * shape.hidden / shape.width, vocab: 300, ..shape }).unwrap()
+}
+
+async fn older_versions_match(device: Device) {
+    let small_heads = Checkpoint::random(Shape { version: Version::V5_0, head_size: 8, ..*fixture("v5.2").shape() });
+    // The largest RWKV-4 is wider than any later model.
+    let wide = [random(&device, Version::V4, 5120), random(&device, Version::V6, 2560)];
+    for model in ["v4", "v5.2", "v6"].map(fixture).into_iter().chain([small_heads.unwrap()]).chain(wide) {
+        check_batches(&device, &model, None, None, &small_batches());
+    }
+    check_batches(&device, &fixture("v6"), Some(DType::F32), None, &[vec![1; 70], vec![150, 1]]);
+}
+
+/// The reference gets the rounded weights, so this measures the kernels and not the format.
+async fn quantised_matrices_match(device: Device) {
+    for quant in [Quant::Int8, Quant::Nf4] {
+        // The rows of this RWKV-6's channel mix end within a block.
+        for model in [fixture("v6"), random(&device, Version::V7, 2560)] {
+            let mut batches = small_batches();
+            batches.extend((device.backend() == "cuda").then(|| vec![1, 300, 1]));
+            check_batches(&device, &model, None, Some(quant), &batches);
+        }
+    }
+}
+
+async fn quantising_barely_moves_the_loss(device: Device) {
+    let prose = ids(&include_str!("../LICENSE").split_whitespace().collect::<Vec<_>>().join(" "));
+    let loss = |quant| mean_loss(&mut *load_quantised(&device, &tiny(), 1, None, quant), &prose[..=2048], 128, 1);
+    let [plain, int8, nf4] = [None, Some(Quant::Int8), Some(Quant::Nf4)].map(loss);
+    println!("the mean loss of {plain:.4} moved by {:.1e} with int8, and {:.1e} with nf4", int8 - plain, nf4 - plain);
+    assert!(int8 != plain && (int8 - plain).abs() <= 0.002 && nf4 != int8 && (nf4 - plain).abs() <= 0.05);
+}
+
+/// Its low-rank matrices and its vectors count too.
+#[test]
+fn a_quantised_layer_takes_a_half_or_a_quarter() {
+    for size in ["0.1b", "0.4b", "1.5b", "2.9b", "7.2b", "13.3b"] {
+        let shape = *Checkpoint::open(&format!("random:{size}")).unwrap().shape();
+        let bytes = |quant| Device::cuda_footprint(shape, quant, None).unwrap().layer as f64;
+        let [int8, nf4] = [Quant::Int8, Quant::Nf4].map(|quant| bytes(Some(quant)) / bytes(None));
+        assert!(int8 <= 0.55 && nf4 <= 0.32, "{size}: {int8} and {nf4}");
+    }
 }
 
 /// One slot samples, and the plain sampler draws from the logits of a twin.
@@ -194,7 +291,7 @@ async fn g12_a_huge_residual_stays_finite(device: Device) {
     let plan = Plan::new(*model.shape(), 0..3, device.max_step()).unwrap();
     let output = device.load(plan, None, &model).unwrap().run(&step([(0, ids("Hi"), Want::Nothing)]), &[]).unwrap();
     assert!(output.tensors[0].to_f32().iter().any(|value| value.abs() > 65_504.));
-    check_batches(&device, &model, None, &[vec![1], vec![40, 1]]);
+    check_batches(&device, &model, None, None, &[vec![1], vec![40, 1]]);
 }
 
 async fn a_slot_that_was_not_finite_is_clean_after_a_reset(device: Device) {
@@ -220,14 +317,8 @@ async fn a_slot_that_was_not_finite_is_clean_after_a_reset(device: Device) {
 
 async fn f16_state_holds_over_a_long_context(device: Device) {
     let text: Vec<u32> = ids(include_str!("../model/tiny/README.md")).into_iter().cycle().take(16_385).collect();
-    let mean_loss = |device: &Device, state, chunk: usize, streams: usize| {
-        let (mut engine, mut total) = (load(device, &tiny(), streams, Some(state)), 0.);
-        for (tokens, targets) in text[..16_384].chunks(chunk).zip(text[1..].chunks(chunk)) {
-            let rows = (0..streams).map(|slot| (slot, tokens.to_vec(), Want::Score));
-            let logprobs = engine.run(&Step { targets: targets.repeat(streams), ..step(rows) }, &[]).unwrap().logprobs;
-            total -= logprobs.into_iter().map(f64::from).sum::<f64>();
-        }
-        total / (16_384 * streams) as f64
+    let mean_loss = |device: &Device, state, chunk, streams| {
+        mean_loss(&mut *load(device, &tiny(), streams, Some(state)), &text, chunk, streams)
     };
     static EXACT: std::sync::OnceLock<f64> = std::sync::OnceLock::new();
     let exact = *EXACT.get_or_init(|| mean_loss(&self::device(BackendChoice::Cpu), DType::F32, 128, 1));

@@ -1,5 +1,5 @@
 //! Holds each path against the reference, at the model's own width and the case's own batch size. The reference is
-//! slow, so it runs the first layers only, and a sample of the batch's rows.
+//! slow, so it runs the first layers only, and a sample of the batch's rows. With `--quant` it gets the rounded weights.
 
 use anyhow::{Result, ensure};
 use skein_model::engine::{Engine, Output, Row, Step, Want};
@@ -39,7 +39,12 @@ impl Rig {
         let expected = reference::forward(&Rounded(&rig.model, self.quant), &sequences, 1)?;
 
         let all_f32 = self.device.backend() == "cpu" && self.state_dtype != Some(DType::F16);
-        let tolerance = if all_f32 { 2e-5 } else { 5e-3 };
+        let tolerance = match (all_f32, self.quant) {
+            (true, None) => 2e-5,
+            // Quantised matrices get 16-bit inputs.
+            (true, Some(_)) => 2e-4,
+            (false, _) => 5e-3,
+        };
         let mut expected_logits = expected.logits.iter();
         let mut errors = vec![0.; cases.len()];
         for ((case, samples), worst) in cases.iter().zip(samples).zip(&mut errors) {

@@ -16,12 +16,18 @@ use crate::{Result, Shape, Tensor, Weights};
 /// The weights that share a scale.
 pub const BLOCK: usize = 64;
 
-/// The 4-bit NormalFloat levels of QLoRA (Dettmers et al., 2023): quantiles of a normal distribution, with an exact zero.
-#[rustfmt::skip]
-pub const NF4_LEVELS: [f32; 16] = [
-    -1.0, -0.696_192_8, -0.525_073_05, -0.394_917_5, -0.284_441_38, -0.184_773_43, -0.091_050_036, 0.0,
-    0.079_580_3, 0.160_930_2, 0.246_112_3, 0.337_915_24, 0.440_709_83, 0.562_617, 0.722_956_84, 1.0,
-];
+/// The 4-bit NormalFloat levels of QLoRA (Dettmers et al., 2023), which are quantiles of a normal distribution, each as
+/// the nearest int8 code. So a table of 16 bytes turns nf4 into int8, and the two can share their products.
+pub const NF4_CODES: [i8; 16] = [-127, -88, -67, -50, -36, -23, -12, 0, 10, 20, 31, 43, 56, 71, 92, 127];
+
+pub const NF4_LEVELS: [f32; 16] = {
+    let (mut levels, mut index) = ([0.; 16], 0);
+    while index < 16 {
+        levels[index] = NF4_CODES[index] as f32 / 127.;
+        index += 1;
+    }
+    levels
+};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Quant {

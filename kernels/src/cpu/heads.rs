@@ -23,7 +23,7 @@ impl<'a> Head<'a> {
     }
 }
 
-/// `scan` advances a head's state, and gives the output of each of its tokens.
+/// `scan` advances a head's state, and gives the output of each of its tokens. It is [vectorised](super::Simd::vectorise).
 pub(super) fn run(
     cpu: &mut Cpu,
     field: Field,
@@ -44,7 +44,13 @@ pub(super) fn run(
         }
     }
     let work = 8 * size * size * cpu.tokens.len() / cpu.rows.len();
-    let results: Vec<_> = heads.par_iter_mut().with_min_len(items_per_task(work)).map(&scan).collect();
+    let scan = |head: &mut Head<'_>| {
+        cpu.simd.vectorise(
+            #[inline(always)]
+            || scan(head),
+        )
+    };
+    let results: Vec<_> = heads.par_iter_mut().with_min_len(items_per_task(work)).map(scan).collect();
     for (head, result) in heads.iter().zip(results) {
         for (token, y) in head.tokens.clone().zip(result.chunks(size)) {
             output[token * to.width..][head.channels.clone()].copy_from_slice(y);

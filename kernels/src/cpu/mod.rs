@@ -1,12 +1,18 @@
-//! The CPU back end. Matrices stay as the checkpoint stores them, and all arithmetic is f32.
+//! The CPU back end. Arithmetic is f32, but for the products of quantised matrices, which take 16-bit inputs.
 //!
 //! Every value is summed in an order that depends on neither the batch nor the thread count. So with f32 state, results
 //! are the same for any split, batch and chunking.
 
-mod dot;
 mod heads;
+mod math;
 mod matmul;
+#[allow(unsafe_code)]
+mod matrix;
 mod norm;
+#[allow(unsafe_code)]
+mod panel;
+#[allow(unsafe_code)]
+mod simd;
 mod slots;
 mod wkv4;
 mod wkv6;
@@ -16,20 +22,23 @@ use std::mem;
 
 use rayon::prelude::*;
 use skein_model::engine::{
-    Backend, Blend, Buffer, Capacity, Costs, Emit, Field, Finished, Job, Layout, Mask, MatrixUse, Norm, Output, Per,
-    Pick, Product, Row, Step, Wkv4, Wkv6, Wkv7,
+    Backend, Blend, Buffer, Capacity, Costs, Emit, Field, Finished, Job, Layout, Mask, MatrixUse, Norm, Output, Pass,
+    Per, Pick, Product, Row, Step, Wkv4, Wkv6, Wkv7,
 };
 use skein_model::sampling::{Sampler, log_probability};
 use skein_model::{DType, Error, MatrixSource, Quant, Result, Shape};
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
-use matmul::Matrix;
+use matrix::{Arena, Matrix};
+use simd::Simd;
 use slots::Slot;
 
 /// Products reach their full speed well below this, and a longer step would only keep other streams waiting.
 pub(crate) const MAX_STEP: Capacity = Capacity { slots: 1, tokens: 128, picks: 128 };
 
 pub(crate) struct Cpu {
+    simd: Simd,
+    arena: Arena,
     buffers: Vec<Vec<f32>>,
     slots: Vec<Slot>,
     rows: Vec<Row>,
@@ -43,6 +52,8 @@ pub(crate) struct Cpu {
 impl Cpu {
     pub(crate) fn new(layout: &Layout, state: DType) -> Self {
         Self {
+            simd: Simd::detect(),
+            arena: Arena::default(),
             buffers: vec![Vec::new(); layout.buffers.len()],
             slots: vec![Slot::new(layout.fields.len(), state); layout.capacity.slots],
             rows: Vec::new(),
@@ -81,8 +92,8 @@ impl Backend for Cpu {
         Ok(values)
     }
 
-    fn load_matrix(&mut self, source: &MatrixSource<'_>, _: MatrixUse, quant: Option<Quant>) -> Result<Matrix> {
-        Matrix::load(source, quant)
+    fn load_matrix(&mut self, source: &MatrixSource<'_>, usage: MatrixUse, quant: Option<Quant>) -> Result<Matrix> {
+        Matrix::load(&mut self.arena, source, usage, quant)
     }
 
     fn reset(&mut self, slot: usize) -> Result<()> {
@@ -111,7 +122,7 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn start(&mut self, job: &Job<'_>, pass: &dyn Fn(&mut Self) -> Result<()>) -> Result<()> {
+    fn start(&mut self, job: &Job<'_>, pass: &Pass<'_, Self>) -> Result<()> {
         self.rows.clone_from(&job.step.rows);
         self.picks = job.picks.to_vec();
         self.masks.clone_from(&job.step.masks);
@@ -123,7 +134,8 @@ impl Backend for Cpu {
         for (buffer, tensor) in job.inputs {
             self.buffers[buffer.id] = tensor.to_f32();
         }
-        pass(self)?;
+        // On one of the pool's own threads, an operation is shared out without putting its caller to sleep.
+        rayon::scope(|_| pass(self))?;
         let outputs =
             job.outputs.iter().map(|&(buffer, rows)| self.read(buffer)[..rows * buffer.width].to_vec()).collect();
         self.finished = Some(Finished { emitted: mem::take(&mut self.emitted), outputs });
@@ -166,8 +178,7 @@ impl Backend for Cpu {
     }
 
     fn multiply(&mut self, products: &[Product<'_, Self>]) -> Result<()> {
-        matmul::run(self, products);
-        Ok(())
+        matmul::run(self, products)
     }
 
     fn wkv4(&mut self, wkv: &Wkv4<'_, Self>) -> Result<()> {
@@ -218,7 +229,7 @@ pub(crate) fn costs(shape: &Shape, stored: DType, state: DType) -> Costs {
 }
 
 pub(crate) fn name() -> String {
-    format!("{} threads, {}", rayon::current_num_threads(), dot::Simd::detect().name())
+    format!("{} threads, {}", rayon::current_num_threads(), Simd::detect().name())
 }
 
 /// The memory that this process could take, within its container's limit.

@@ -3,7 +3,7 @@
 use skein_model::engine::{Field, Norm, NormKind, NormOutput, Per};
 
 use super::Cpu;
-use super::dot::dot;
+use super::math::{dot, sum};
 
 pub(super) fn run(cpu: &mut Cpu, norm: &Norm<'_, Cpu>) {
     let width = norm.x.width;
@@ -34,10 +34,11 @@ pub(super) fn run(cpu: &mut Cpu, norm: &Norm<'_, Cpu>) {
     }
 }
 
+#[inline(always)]
 pub(super) fn normalize(values: &mut [f32], kind: NormKind, epsilon: f32, weight: &[f32], bias: &[f32]) {
     let count = values.len() as f32;
     if kind == NormKind::Layer {
-        let mean = values.iter().sum::<f32>() / count;
+        let mean = sum(values) / count;
         values.iter_mut().for_each(|value| *value -= mean);
     }
     let scale = (dot(values, values) / count + epsilon).sqrt().recip();

@@ -3,24 +3,31 @@
 use skein_model::engine::{NormKind, Wkv7};
 
 use super::Cpu;
-use super::dot::dot;
 use super::heads::{self, Head};
-use super::matmul::sigmoid;
+use super::math::{dot, exp, sigmoid, sum};
 use super::norm::normalize;
 
 pub(super) fn run(cpu: &mut Cpu, wkv: &Wkv7<'_, Cpu>) {
     if wkv.value_residual.is_none() {
         cpu.buffers[wkv.v_first.id] = cpu.read(wkv.v).to_vec();
     }
-    heads::run(cpu, wkv.state, wkv.head_size, wkv.output, |head| scan(head, wkv));
+    heads::run(
+        cpu,
+        wkv.state,
+        wkv.head_size,
+        wkv.output,
+        #[inline(always)]
+        |head| scan(head, wkv),
+    );
 }
 
+#[inline(always)]
 fn scan(head: &mut Head<'_>, wkv: &Wkv7<'_, Cpu>) -> Vec<f32> {
     let size = wkv.head_size;
     let [w0, a0, k_k, k_a, r_k, weight, bias] =
         [wkv.w0, wkv.a0, wkv.k_k, wkv.k_a, wkv.r_k, wkv.norm_weight, wkv.norm_bias]
             .map(|all| &all[head.channels.clone()]);
-    let [mut decay, mut kappa, mut removal, mut key, mut value] = [(); 5].map(|()| vec![0f32; size]);
+    let [mut decay, mut kappa, mut removal, mut key, mut value, mut bonus] = [(); 6].map(|()| vec![0f32; size]);
     let mut output = vec![0.; head.tokens.len() * size];
 
     for (token, y) in head.tokens.clone().zip(output.chunks_mut(size)) {
@@ -29,15 +36,15 @@ fn scan(head: &mut Head<'_>, wkv: &Wkv7<'_, Cpu>) -> Vec<f32> {
 
         (0..size).for_each(|c| kappa[c] = k[c] * k_k[c]);
         let length = dot(&kappa, &kappa).sqrt().max(1e-12);
-        let mut bonus = 0.;
         for c in 0..size {
             let rate = sigmoid(a0[c] + a[c]);
-            decay[c] = (-(-0.5f32).exp() * sigmoid(w0[c] + w[c])).exp();
+            decay[c] = exp(-(-0.5f32).exp() * sigmoid(w0[c] + w[c]));
             kappa[c] /= length;
             removal[c] = kappa[c] * rate;
             key[c] = k[c] * (1. + (rate - 1.) * k_a[c]);
-            bonus += r[c] * key[c] * r_k[c];
+            bonus[c] = r[c] * key[c] * r_k[c];
         }
+        let bonus = sum(&bonus);
         value.copy_from_slice(v);
         if let Some((v0, gate)) = wkv.value_residual {
             let (v0, gate) = (&v0[head.channels.clone()], read(gate));

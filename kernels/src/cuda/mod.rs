@@ -18,8 +18,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use skein_model::engine::{
-    Backend, Blend, Buffer, Capacity, Costs, Field, Finished, Job, Layout, MatrixUse, Norm, Plan, Product, Wkv4, Wkv6,
-    Wkv7,
+    Backend, Blend, Buffer, Capacity, Costs, Field, Finished, Job, Layout, MatrixUse, Norm, Pass, Plan, Product, Wkv4,
+    Wkv6, Wkv7,
 };
 use skein_model::sampling::Sampler;
 use skein_model::{DType, Error, MatrixSource, Quant, Ranks, Result, Shape, Version};
@@ -73,7 +73,7 @@ impl Cuda {
         })
     }
 
-    fn replay(&mut self, tap: Option<usize>, pass: &dyn Fn(&mut Self) -> Result<()>) -> Result<()> {
+    fn replay(&mut self, tap: Option<usize>, pass: &Pass<'_, Self>) -> Result<()> {
         let bucket = (self.tables.tokens.len, self.tables.picks.len, tap);
         if !self.graphs.contains_key(&bucket) {
             self.stream.begin_recording()?;
@@ -125,7 +125,7 @@ impl Backend for Cuda {
         self.slots.write(&self.stream, slot, field, values)
     }
 
-    fn start(&mut self, job: &Job<'_>, pass: &dyn Fn(&mut Self) -> Result<()>) -> Result<()> {
+    fn start(&mut self, job: &Job<'_>, pass: &Pass<'_, Self>) -> Result<()> {
         if self.uploader.is_some() {
             self.stream.drain()?;
             self.uploader = None;

@@ -6,8 +6,8 @@ use crate::{MatrixSource, Quant, Result, Tensor};
 
 /// Slots, ids and sizes are checked before they reach a back end.
 pub trait Backend: Sized {
-    type Vector;
-    type Matrix;
+    type Vector: Sync;
+    type Matrix: Sync;
 
     /// How many jobs may be unpolled at once.
     const DEPTH: usize;
@@ -31,7 +31,7 @@ pub trait Backend: Sized {
 
     /// Starts a job. `pass` calls the operations below: the same ones for every job of the same [`Job::tap`], but for
     /// the head, which a job without picks skips. So a back end may record them once and replay them.
-    fn start(&mut self, job: &Job<'_>, pass: &dyn Fn(&mut Self) -> Result<()>) -> Result<()>;
+    fn start(&mut self, job: &Job<'_>, pass: &Pass<'_, Self>) -> Result<()>;
 
     /// The oldest job's results, if it has finished.
     fn poll(&mut self) -> Result<Option<Finished>>;
@@ -60,6 +60,8 @@ pub trait Backend: Sized {
     /// Samples or scores each pick, as its [`super::Emit`] says. The logits that the host reads stay unchanged.
     fn emit(&mut self, logits: Buffer) -> Result<()>;
 }
+
+pub type Pass<'a, B> = dyn Fn(&mut B) -> Result<()> + Sync + 'a;
 
 /// A step that has rows, as one stage runs it.
 pub struct Job<'a> {

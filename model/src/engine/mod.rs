@@ -17,7 +17,7 @@ mod stage;
 mod step;
 
 pub use backend::{
-    Activation, Backend, Blend, Finished, Job, MatrixUse, Norm, NormKind, NormOutput, Product, Wkv4, Wkv6, Wkv7,
+    Activation, Backend, Blend, Finished, Job, MatrixUse, Norm, NormKind, NormOutput, Pass, Product, Wkv4, Wkv6, Wkv7,
 };
 pub use layout::{Buffer, Capacity, Field, Layout, Per, Phase, Precision};
 pub use plan::{Costs, Footprint, Plan};

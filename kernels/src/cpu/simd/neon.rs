@@ -1,0 +1,80 @@
+//! NEON, as every 64-bit Arm processor has it.
+#![allow(unsafe_op_in_unsafe_fn)]
+
+use std::arch::aarch64::*;
+use std::arch::asm;
+
+use super::{Element, Vector};
+
+impl Vector for float32x4_t {
+    const LANES: usize = 4;
+    /// The first of each pair, and then the second.
+    type Pairs = int16x8_t;
+    type Sums = int32x4_t;
+
+    #[inline(always)]
+    unsafe fn splat(value: f32) -> Self {
+        vdupq_n_f32(value)
+    }
+
+    #[inline(always)]
+    unsafe fn load(element: Element, from: *const u8) -> Self {
+        match element {
+            Element::F32 => vreinterpretq_f32_u8(vld1q_u8(from)),
+            Element::F16 => {
+                let values;
+                asm!("fcvtl {:v}.4s, {:v}.4h", out(vreg) values, in(vreg) vld1_u8(from), options(pure, nomem, nostack));
+                values
+            }
+            Element::Bf16 => vreinterpretq_f32_u32(vshll_n_u16(vreinterpret_u16_u8(vld1_u8(from)), 16)),
+            Element::I8 => {
+                let bytes = vreinterpret_s8_u32(vdup_n_u32(from.cast::<u32>().read_unaligned()));
+                vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(bytes))))
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, to: *mut f32) {
+        vst1q_f32(to, self);
+    }
+
+    #[inline(always)]
+    unsafe fn add_product(self, left: Self, right: Self) -> Self {
+        vfmaq_f32(self, left, right)
+    }
+
+    #[inline(always)]
+    unsafe fn load_pairs(from: *const u8) -> int16x8_t {
+        vmovl_s8(vtbl1_s8(vld1_s8(from.cast()), vcreate_s8(u64::from_le_bytes([0, 2, 4, 6, 1, 3, 5, 7]))))
+    }
+
+    #[inline(always)]
+    unsafe fn no_sums() -> int32x4_t {
+        vdupq_n_s32(0)
+    }
+
+    #[inline(always)]
+    unsafe fn add_pairs(sums: int32x4_t, pairs: int16x8_t, input: [i16; 2]) -> int32x4_t {
+        let input = vreinterpret_s16_s32(vdup_n_s32(bytemuck::cast(input)));
+        vmlal_high_lane_s16(vmlal_lane_s16(sums, vget_low_s16(pairs), input, 0), pairs, input, 1)
+    }
+
+    #[inline(always)]
+    unsafe fn from_sums(sums: int32x4_t) -> Self {
+        vcvtq_f32_s32(sums)
+    }
+
+    #[inline(always)]
+    unsafe fn look_up(table: &[i8; 16], halves: &[u8; 32]) -> [u8; 64] {
+        let (table, uint8x16x2_t(first, second)) = (vld1q_s8(table.as_ptr()), vld1q_u8_x2(halves.as_ptr()));
+        let half = vdupq_n_u8(15);
+        let indices = [vandq_u8(first, half), vandq_u8(second, half), vshrq_n_u8(first, 4), vshrq_n_u8(second, 4)];
+        std::mem::transmute(indices.map(|indices| vqtbl1q_s8(table, indices)))
+    }
+
+    #[inline(always)]
+    unsafe fn prefetch(address: *const u8) {
+        asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
+    }
+}
