@@ -14,7 +14,10 @@ fn the_readmes_command_counts_and_says_once_that_it_is_a_demonstration() {
     let finished = run_with(command.env_remove("SKEIN_BACKEND"), b"");
     assert_eq!(finished.stdout, counting(30) + "\n");
     assert_eq!(finished.stderr.matches("demonstration").count(), 1);
-    let has_gpu = run(&["doctor", "--json"]).json()["devices"][0]["state"] == "ok";
+    let report = run(&["doctor", "--json"]).json();
+    let has_gpu = report["devices"].as_array().unwrap().iter().any(|device| {
+        device["state"] == "ok" && device["backend"] != "cpu" && !device["detail"].to_string().contains("on the CPU")
+    });
     assert_eq!(finished.stderr.contains("running on the CPU, because"), !has_gpu);
 }
 

@@ -5,7 +5,7 @@ use skein_proto::cluster::coordinator_service_client::CoordinatorServiceClient;
 use skein_proto::cluster::{PROTOCOL, RegisterRequest};
 use skein_sdk::v1::GenerateRequest;
 use skein_sdk::v1::generate_request::Prompt;
-use skein_worker::Device;
+use skein_worker::{Device, WgpuPath};
 use tonic::transport::{Channel, Endpoint};
 use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_check_response::ServingStatus;
@@ -15,13 +15,31 @@ use tonic_reflection::pb::v1::server_reflection_client::ServerReflectionClient;
 use tonic_reflection::pb::v1::server_reflection_request::MessageRequest;
 
 use crate::support::process::{Server, run};
-use crate::support::{ask, assert_mentions, counting, greedy, until};
+use crate::support::{any_wgpu, ask, assert_mentions, counting, device, greedy, on_gpu, until};
 
 on_every_backend!(three_worker_processes_give_every_recorded_reply);
 
 async fn three_worker_processes_give_every_recorded_reply(device: Device) {
+    check_replies([device.backend(); 3]).await
+}
+
+#[tokio::test]
+async fn wgpu_and_cpu_workers_share_a_pipeline() {
+    if any_wgpu().is_some() {
+        check_replies(["cpu", "wgpu", "cpu"]).await
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs a GPU"]
+async fn gpu_cuda_wgpu_and_cpu_workers_share_a_pipeline() {
+    device(on_gpu(WgpuPath::Portable));
+    check_replies(["cuda", "wgpu", "cpu"]).await
+}
+
+async fn check_replies(backends: [&str; 3]) {
     let server = Server::start(&["serve", "--stages", "3"]);
-    let _workers = [(); 3].map(|()| server.worker(&["--backend", device.backend(), "--memory", "4GiB"]));
+    let _workers = backends.map(|backend| server.worker(&["--backend", backend, "--memory", "4GiB"]));
     let client = server.ready().await;
 
     let replies: Vec<Value> = serde_json::from_str(include_str!("../model/tiny/replies.json")).unwrap();
@@ -34,6 +52,7 @@ async fn three_worker_processes_give_every_recorded_reply(device: Device) {
 
     let status = run(&["status", "--server", &server.address, "--json"]).json();
     let layers: Vec<_> = status["workers"].as_array().unwrap().iter().map(|worker| &worker["layers"]).collect();
+    assert!(backends.iter().all(|&name| status["workers"].as_array().unwrap().iter().any(|it| it["backend"] == name)));
     let mut layers: Vec<[u32; 2]> = serde_json::from_value(json!(layers)).unwrap();
     layers.sort();
     assert_eq!(

@@ -33,7 +33,7 @@ const DEMO_NOTE: &str = "This is the built-in demonstration model. It can count 
 #[derive(Args)]
 #[command(next_help_heading = "Device")]
 pub(crate) struct DeviceArgs {
-    /// What to compute on. `auto` takes CUDA if it can, and otherwise says why it takes the CPU
+    /// What to compute on. `auto` takes CUDA, or else says why it takes a GPU through WGPU, or else the CPU
     #[arg(long, value_enum, default_value_t = Backend::Auto)]
     backend: Backend,
 
@@ -54,6 +54,7 @@ pub(crate) struct DeviceArgs {
 enum Backend {
     Auto,
     Cuda,
+    Wgpu,
     Cpu,
 }
 
@@ -63,6 +64,7 @@ impl DeviceArgs {
         let choice = match self.backend {
             Backend::Auto => BackendChoice::Auto,
             Backend::Cuda => BackendChoice::Cuda,
+            Backend::Wgpu => BackendChoice::WGPU,
             Backend::Cpu => BackendChoice::Cpu,
         };
         let device = match &self.simulate {

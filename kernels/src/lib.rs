@@ -8,9 +8,10 @@ mod simulated;
 #[cfg(test)]
 mod tests;
 
+use std::fmt;
 use std::sync::Arc;
 
-use skein_model::engine::{Capacity, Engine, Footprint, Plan, Stage};
+use skein_model::engine::{Capacity, Costs, Engine, Footprint, Plan, Processor, Stage};
 use skein_model::{DType, Quant, Result, Shape, Weights};
 
 use cpu::Cpu;
@@ -18,124 +19,134 @@ use cuda::{Cuda, Gpu};
 use simulated::Simulated;
 pub use simulated::Simulation;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum BackendChoice {
-    /// CUDA if it works, and otherwise the CPU, with a warning that says why.
-    Auto,
-    Cuda,
-    /// CUDA with only the kernels that every card has, so that one Hopper card can test them too.
-    PortableCuda,
-    Cpu,
+/// This machine's cores and memory.
+pub struct Host;
+
+impl Host {
+    /// The memory that this process could take, within its container's limit.
+    pub fn available_memory() -> Result<u64> {
+        cpu::free_memory()
+    }
 }
 
-/// Something to compute on. Clones share it.
-#[derive(Clone)]
-pub struct Device(Kind);
+/// An NVIDIA card.
+pub struct Card(Arc<Gpu>);
 
-#[derive(Clone)]
-enum Kind {
-    Cpu,
-    Cuda(Arc<Gpu>),
-    Simulated(Simulation),
-}
-
-impl Device {
-    /// `index` chooses among GPUs. Opening one compiles the kernels for it, unless they are cached.
-    pub fn open(choice: BackendChoice, index: usize) -> Result<Self> {
-        let cuda = |portable| Gpu::open(index, portable).map(|gpu| Kind::Cuda(Arc::new(gpu)));
-        Ok(Self(match choice {
-            BackendChoice::Cpu => Kind::Cpu,
-            BackendChoice::Cuda => cuda(false)?,
-            BackendChoice::PortableCuda => cuda(true)?,
-            // Whoever names a card does not mean the CPU.
-            BackendChoice::Auto if index > 0 => cuda(false)?,
-            BackendChoice::Auto => cuda(false).unwrap_or_else(|why| {
-                tracing::warn!("running on the CPU, because {why}. `--backend cpu` silences this.");
-                Kind::Cpu
-            }),
-        }))
+impl Card {
+    /// Compiles the kernels, unless they are cached. `portable` keeps to those that every card has.
+    pub fn open(index: usize, portable: bool) -> Result<Self> {
+        Gpu::open(index, portable).map(|gpu| Self(Arc::new(gpu)))
     }
 
-    pub fn simulated(simulation: Simulation) -> Self {
-        Self(Kind::Simulated(simulation))
-    }
-
-    pub fn cuda_count() -> usize {
+    pub fn count() -> usize {
         Gpu::count().unwrap_or(0)
     }
 
-    /// What a model would take on any NVIDIA card. This needs none.
-    pub fn cuda_footprint(shape: Shape, quant: Option<Quant>, state: Option<DType>) -> Result<Footprint> {
+    /// What a model would take on any card. This needs none.
+    pub fn footprint(shape: Shape, quant: Option<Quant>, state: Option<DType>) -> Result<Footprint> {
         Footprint::new(shape, quant, cuda::MAX_STEP, &cuda::costs(&shape, state.unwrap_or(DType::F16))?)
     }
+}
 
-    pub fn backend(&self) -> &'static str {
-        match self.0 {
-            Kind::Cpu => "cpu",
-            Kind::Cuda(_) => "cuda",
-            Kind::Simulated(_) => "simulated",
-        }
+impl Processor for Host {
+    fn backend(&self) -> &'static str {
+        "cpu"
     }
 
-    pub fn name(&self) -> String {
-        match &self.0 {
-            Kind::Cpu => cpu::name(),
-            Kind::Cuda(gpu) => gpu.name.clone(),
-            Kind::Simulated(simulation) => format!("a simulated device, {:?} a layer", simulation.layer),
-        }
+    fn free_memory(&self) -> Result<Option<u64>> {
+        Ok(None)
     }
 
-    pub fn free_memory(&self) -> Result<u64> {
-        match &self.0 {
-            Kind::Cpu => cpu::free_memory(),
-            Kind::Cuda(gpu) => gpu.memory().map(|(free, _)| free),
-            Kind::Simulated(_) => Ok(1 << 40),
-        }
+    fn max_step(&self) -> Capacity {
+        cpu::MAX_STEP
     }
 
-    /// All that is in use on a GPU, by any process.
-    pub fn used_gpu_memory(&self) -> Result<Option<u64>> {
-        let Kind::Cuda(gpu) = &self.0 else { return Ok(None) };
-        gpu.memory().map(|(free, total)| Some(total - free))
+    fn state_dtype(&self) -> DType {
+        DType::F32
     }
 
-    /// The largest step that is worth running, with one slot.
-    pub fn max_step(&self) -> Capacity {
-        if let Kind::Cpu = self.0 { cpu::MAX_STEP } else { cuda::MAX_STEP }
+    fn costs(&self, shape: &Shape, stored: DType, state: DType) -> Result<Costs> {
+        Ok(cpu::costs(shape, stored, state))
     }
 
-    /// What a model whose matrices are `stored` would take here. Fails if it cannot run here.
-    pub fn footprint(
-        &self,
-        shape: Shape,
-        stored: DType,
-        quant: Option<Quant>,
-        state: Option<DType>,
-    ) -> Result<Footprint> {
-        match self.0 {
-            Kind::Cuda(_) => Self::cuda_footprint(shape, quant, state),
-            _ => Footprint::new(shape, quant, self.max_step(), &cpu::costs(&shape, stored, self.state_dtype(state))),
-        }
+    fn load(self: Arc<Self>, plan: Plan, state: DType, weights: &dyn Weights) -> Result<Box<dyn Engine>> {
+        let backend = Cpu::new(plan.layout(), state);
+        Ok(Box::new(Stage::load(plan, backend, weights)?))
+    }
+}
+
+impl Processor for Card {
+    fn backend(&self) -> &'static str {
+        "cuda"
     }
 
-    /// The engine belongs to the calling thread.
-    pub fn load(&self, plan: Plan, state: Option<DType>, weights: &dyn Weights) -> Result<Box<dyn Engine>> {
-        let state = self.state_dtype(state);
-        Ok(match &self.0 {
-            Kind::Cpu => {
-                let backend = Cpu::new(plan.layout(), state);
-                Box::new(Stage::load(plan, backend, weights)?)
-            }
-            Kind::Cuda(gpu) => {
-                let backend = Cuda::new(gpu.clone(), &plan, state)?;
-                Box::new(Stage::load(plan, backend, weights)?)
-            }
-            Kind::Simulated(simulation) => Box::new(Simulated::load(*simulation, plan)),
-        })
+    fn free_memory(&self) -> Result<Option<u64>> {
+        self.0.memory().map(|(free, _)| Some(free))
     }
 
-    /// On a GPU, the state is most of the traffic of a large batch, and f16 halves it.
-    fn state_dtype(&self, asked: Option<DType>) -> DType {
-        asked.unwrap_or(if let Kind::Cuda(_) = self.0 { DType::F16 } else { DType::F32 })
+    fn used_memory(&self) -> Result<Option<u64>> {
+        self.0.memory().map(|(free, total)| Some(total - free))
+    }
+
+    fn max_step(&self) -> Capacity {
+        cuda::MAX_STEP
+    }
+
+    fn state_dtype(&self) -> DType {
+        DType::F16
+    }
+
+    fn costs(&self, shape: &Shape, _: DType, state: DType) -> Result<Costs> {
+        cuda::costs(shape, state)
+    }
+
+    fn load(self: Arc<Self>, plan: Plan, state: DType, weights: &dyn Weights) -> Result<Box<dyn Engine>> {
+        let backend = Cuda::new(self.0.clone(), &plan, state)?;
+        Ok(Box::new(Stage::load(plan, backend, weights)?))
+    }
+}
+
+/// It takes a card's steps, and counts bytes as the CPU does.
+impl Processor for Simulation {
+    fn backend(&self) -> &'static str {
+        "simulated"
+    }
+
+    fn free_memory(&self) -> Result<Option<u64>> {
+        Ok(Some(1 << 40))
+    }
+
+    fn max_step(&self) -> Capacity {
+        cuda::MAX_STEP
+    }
+
+    fn state_dtype(&self) -> DType {
+        Host.state_dtype()
+    }
+
+    fn costs(&self, shape: &Shape, stored: DType, state: DType) -> Result<Costs> {
+        Host.costs(shape, stored, state)
+    }
+
+    fn load(self: Arc<Self>, plan: Plan, _: DType, _: &dyn Weights) -> Result<Box<dyn Engine>> {
+        Ok(Box::new(Simulated::load(*self, plan)))
+    }
+}
+
+impl fmt::Display for Host {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&cpu::name())
+    }
+}
+
+impl fmt::Display for Card {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.name)
+    }
+}
+
+impl fmt::Display for Simulation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "a simulated device, {:?} a layer", self.layer)
     }
 }

@@ -1,1 +1,87 @@
-//! Skein's WGPU back end.
+//! Skein's WGPU back end, for any GPU that has a Vulkan driver: f16 or quantised matrices, and f32 sums and residual
+//! stream.
+//!
+//! This crate is internal to Skein: its items change with the `skein` binary. Programs use `skein-sdk`.
+
+mod backend;
+mod budget;
+mod downloads;
+mod features;
+mod gpu;
+mod ops;
+mod recorder;
+mod scratch;
+mod slots;
+mod tables;
+#[cfg(test)]
+mod tests;
+mod tuning;
+mod weights;
+mod wgsl;
+
+use std::sync::Arc;
+
+use skein_model::engine::{Capacity, Costs, Engine, Layout, Plan, Processor, Stage};
+use skein_model::{DType, Error, Result, Shape, Version, Weights};
+
+use backend::Wgpu;
+pub use features::Path;
+pub use gpu::{Gpu, Options};
+use scratch::Scratch;
+use slots::Slots;
+use tables::Tables;
+
+/// For uploads, pipelines, and the rounding of rows and allocations.
+const OVERHEAD_BYTES: usize = 256 << 20;
+
+impl Processor for Gpu {
+    fn backend(&self) -> &'static str {
+        "wgpu"
+    }
+
+    fn free_memory(&self) -> Result<Option<u64>> {
+        let unknown = || Error::Failed(format!("cannot tell how much memory is free on {self}; pass --memory"));
+        self.is_card().then(|| budget::of(&self.adapter).map(|(free, _)| free).ok_or_else(unknown)).transpose()
+    }
+
+    fn used_memory(&self) -> Result<Option<u64>> {
+        Ok(budget::of(&self.adapter).filter(|_| self.is_card()).map(|(free, total)| total - free))
+    }
+
+    fn max_step(&self) -> Capacity {
+        if self.features.binding_limit >= 1 << 30 { tuning::LARGE_STEP } else { tuning::SMALL_STEP }
+    }
+
+    fn state_dtype(&self) -> DType {
+        DType::F16
+    }
+
+    fn costs(&self, shape: &Shape, _: DType, state: DType) -> Result<Costs> {
+        fn scratch<const F16: bool>(layout: &Layout) -> usize {
+            Scratch::bytes(layout, F16) + Tables::bytes(layout) + OVERHEAD_BYTES
+        }
+        check_shape(shape)?;
+        let scratch = if self.features.f16 { scratch::<true> } else { scratch::<false> };
+        Ok(Costs { matrix_value: 2, wkv_value: state.size(), sampler: Slots::sampler_bytes(shape.vocab), scratch })
+    }
+
+    fn load(self: Arc<Self>, plan: Plan, state: DType, weights: &dyn Weights) -> Result<Box<dyn Engine>> {
+        check_shape(plan.shape())?;
+        let backend = Wgpu::new(self, &plan, state)?;
+        Ok(Box::new(Stage::load(plan, backend, weights)?))
+    }
+}
+
+/// Every published RWKV passes.
+fn check_shape(shape: &Shape) -> Result<()> {
+    let mut sizes =
+        [shape.width, shape.hidden].into_iter().chain(shape.named_ranks().into_iter().map(|(_, rank)| rank));
+    let has_heads = shape.version == Version::V4 || [8, 16, 32, 64].contains(&shape.head_size);
+    if has_heads && shape.width <= 16_384 && sizes.all(|size| size.is_multiple_of(8)) {
+        return Ok(());
+    }
+    Err(Error::Invalid(format!(
+        "the WGPU shaders need heads of 8, 16, 32 or 64, a width of at most 16,384, and other sizes that are multiples \
+         of 8, but the model is {shape:?}; use --backend cpu"
+    )))
+}

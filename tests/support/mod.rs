@@ -11,37 +11,69 @@ use skein_sdk::v1::generate_request::Prompt;
 use skein_sdk::v1::{Chat, ChatMessage, GenerateRequest, Role, Sampling};
 use skein_worker::{BackendChoice, Device};
 
-/// Makes a test for each back end out of an `async fn(Device)`.
+/// Makes a test for each back end out of an `async fn(Device)`. One that is marked `+ wgpu` is quick enough to run on
+/// any WGPU adapter, lavapipe included.
 macro_rules! on_every_backend {
-    ($($check:ident),+ $(,)?) => {$(
+    ($($check:ident $(+ $wgpu:ident)?),+ $(,)?) => {$(
         mod $check {
-            use skein_worker::BackendChoice;
-            use crate::support::device;
+            use skein_worker::{BackendChoice, WgpuPath};
+            use crate::support::{device, on_gpu};
 
             #[tokio::test(flavor = "multi_thread")]
             async fn cpu() {
                 super::$check(device(BackendChoice::Cpu)).await
             }
 
-            #[tokio::test(flavor = "multi_thread")]
-            #[ignore = "needs a GPU"]
-            async fn gpu() {
-                super::$check(device(BackendChoice::Cuda)).await
-            }
+            $(#[tokio::test(flavor = "multi_thread")]
+            async fn $wgpu() {
+                let Some(device) = crate::support::any_wgpu() else { return };
+                super::$check(device).await
+            })?
 
-            #[tokio::test(flavor = "multi_thread")]
-            #[ignore = "needs a GPU"]
-            async fn gpu_portable() {
-                super::$check(device(BackendChoice::PortableCuda)).await
-            }
+            on_every_backend!(@gpu $check:
+                gpu = BackendChoice::Cuda,
+                gpu_portable = BackendChoice::PortableCuda,
+                gpu_wgpu_portable = on_gpu(WgpuPath::Portable),
+                gpu_wgpu_f16 = on_gpu(WgpuPath::F16),
+                gpu_wgpu_subgroups = on_gpu(WgpuPath::Subgroups),
+                gpu_wgpu_matrices = on_gpu(WgpuPath::Matrices)
+            );
+        }
+    )+};
+    (@gpu $check:ident: $($name:ident = $choice:expr),+) => {$(
+        #[tokio::test(flavor = "multi_thread")]
+        #[ignore = "needs a GPU"]
+        async fn $name() {
+            super::$check(device($choice)).await
         }
     )+};
 }
 
 /// Opened once for all tests, so that the kernels are compiled once.
+fn open(choice: BackendChoice) -> skein_model::Result<Device> {
+    static OPENED: std::sync::Mutex<Vec<(BackendChoice, Device)>> = std::sync::Mutex::new(Vec::new());
+    let mut opened = OPENED.lock().unwrap();
+    if let Some((_, device)) = opened.iter().find(|(known, _)| *known == choice) {
+        return Ok(device.clone());
+    }
+    Device::open(choice, 0).inspect(|device| opened.push((choice, device.clone())))
+}
+
 pub(crate) fn device(choice: BackendChoice) -> Device {
-    static OPENED: [std::sync::OnceLock<Device>; 4] = [const { std::sync::OnceLock::new() }; 4];
-    OPENED[choice as usize].get_or_init(|| Device::open(choice, 0).unwrap()).clone()
+    open(choice).unwrap()
+}
+
+pub(crate) fn on_gpu(path: skein_worker::WgpuPath) -> BackendChoice {
+    BackendChoice::Wgpu(skein_worker::WgpuOptions { path: Some(path), ..Default::default() })
+}
+
+/// Without an adapter, the test says that it is skipped.
+pub(crate) fn any_wgpu() -> Option<Device> {
+    let skip = |why: &skein_model::Error| {
+        assert!(std::env::var_os("SKEIN_TEST_NO_SKIPS").is_none(), "{why}");
+        let _ = writeln!(std::io::stderr(), "SKIPPED: {why} (see CONTRIBUTING.md)");
+    };
+    open(BackendChoice::WGPU).inspect_err(skip).ok()
 }
 
 /// A file of the conformance data that is not kept in this repository. Without it, the test says that it is skipped.

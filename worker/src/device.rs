@@ -6,7 +6,6 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use skein_kernels::Device;
 use skein_model::engine::{self, Capacity, Engine, Plan, Row, Want};
 use skein_model::{Checkpoint, DType, Error, Quant, Result, Shape, Tensor, Weights};
 use skein_proto::cluster::status_of;
@@ -14,6 +13,7 @@ use tokio::runtime::Handle;
 use tokio::sync::{mpsc, oneshot};
 use tonic::Status;
 
+use crate::Device;
 use crate::runner::{Channels, Runner};
 use crate::telemetry::Telemetry;
 use crate::weights::Metered;

@@ -6,6 +6,7 @@
 mod assignment;
 mod cache;
 mod device;
+mod hardware;
 mod membership;
 mod parking;
 mod runner;
@@ -16,7 +17,7 @@ mod weights;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use skein_kernels::{BackendChoice, Device, Simulation};
+pub use skein_kernels::Simulation;
 use skein_model::Weights;
 use skein_monitor::Monitor;
 use skein_proto::cluster::coordinator_service_client::CoordinatorServiceClient;
@@ -24,6 +25,7 @@ use skein_proto::cluster::worker_service_server::WorkerServiceServer;
 use skein_proto::cluster::{self, RegisterRequest};
 use skein_proto::security::Guard;
 use skein_proto::transport::{self, Connection, Keepalive, Link};
+pub use skein_shaders::{Options as WgpuOptions, Path as WgpuPath};
 use tokio::net::TcpListener;
 use tonic::service::Routes;
 use tonic::service::interceptor::InterceptedService;
@@ -31,6 +33,7 @@ use tonic::transport::server::TcpIncoming;
 
 pub use cache::Cache;
 use device::DeviceThread;
+pub use hardware::{BackendChoice, Device};
 use service::Service;
 use telemetry::Telemetry;
 

@@ -9,6 +9,7 @@ mod layout;
 mod outputs;
 mod parts;
 mod plan;
+mod processor;
 mod rwkv4;
 mod rwkv6;
 mod rwkv7;
@@ -21,6 +22,7 @@ pub use backend::{
 };
 pub use layout::{Buffer, Capacity, Field, Layout, Per, Phase, Precision};
 pub use plan::{Costs, Footprint, Plan};
+pub use processor::Processor;
 pub use stage::Stage;
 pub use step::{Command, Emit, Mask, Output, Pick, Row, Step, Want};
 

@@ -1,0 +1,187 @@
+//! One stage on an adapter. A step uploads its tables, and is then one submission of the shaders in `ops/`.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use skein_model::engine::{
+    Backend, Blend, Buffer, Capacity, Field, Finished, Job, MatrixUse, Norm, Pass, Plan, Product, Wkv4, Wkv6, Wkv7,
+};
+use skein_model::sampling::Sampler;
+use skein_model::{DType, MatrixSource, Quant, Result};
+
+use crate::downloads::Downloads;
+use crate::recorder::Recorder;
+use crate::scratch::offset;
+use crate::weights::{Format, Matrix, Weights};
+use crate::{Gpu, Scratch, Slots, Tables, ops, tuning};
+
+pub(crate) struct Wgpu {
+    pub(crate) gpu: Arc<Gpu>,
+    pub(crate) weights: Weights,
+    pub(crate) scratch: Scratch,
+    pub(crate) slots: Slots,
+    pub(crate) tables: Tables,
+    downloads: Downloads,
+    capacity: Capacity,
+    is_compiled: bool,
+    /// Last, so that it waits for the device when the other buffers have been dropped.
+    pub(crate) recorder: Recorder,
+}
+
+impl Wgpu {
+    pub(crate) fn new(gpu: Arc<Gpu>, plan: &Plan, state: DType) -> Result<Self> {
+        gpu.checked(|| {
+            let (scratch, tables) = (Scratch::new(&gpu, plan.layout())?, Tables::new(&gpu, plan.layout())?);
+            Ok(Self {
+                gpu: gpu.clone(),
+                capacity: plan.layout().capacity,
+                weights: Weights::new(&gpu, plan)?,
+                slots: Slots::new(&gpu, plan, state)?,
+                downloads: Downloads::default(),
+                recorder: Recorder::new(gpu.clone(), tables.memory.clone(), scratch.memory.clone()),
+                is_compiled: false,
+                scratch,
+                tables,
+            })
+        })
+    }
+
+    fn checked<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        self.gpu.clone().checked(|| work(self))
+    }
+
+    /// Records the pass for a step of each size and runs none, so that no later step waits for the compiler.
+    fn compile(&mut self, pass: &Pass<'_, Self>) -> Result<()> {
+        for size in tuning::STEP_SIZES {
+            (self.tables.tokens, self.tables.picks) = (size.min(self.capacity.tokens), size.min(self.capacity.picks));
+            let passed = pass(self);
+            self.recorder.discard();
+            passed?;
+        }
+        self.is_compiled = true;
+        Ok(())
+    }
+}
+
+impl Backend for Wgpu {
+    /// Its start among the vectors.
+    type Vector = u32;
+    type Matrix = Matrix;
+
+    /// The next step is recorded while this one runs.
+    const DEPTH: usize = 2;
+
+    fn load_vector(&mut self, values: Vec<f32>) -> Result<u32> {
+        self.gpu.checked(|| Ok(self.weights.load_vector(&self.gpu, &values)))
+    }
+
+    fn load_matrix(&mut self, source: &MatrixSource<'_>, usage: MatrixUse, quant: Option<Quant>) -> Result<Matrix> {
+        let format = Format::new(usage, quant, source.columns);
+        self.gpu.checked(|| self.weights.load_matrix(&self.gpu, source, format, || self.recorder.finish()))
+    }
+
+    fn reset(&mut self, slot: usize) -> Result<()> {
+        self.slots.reset(self.recorder.encoder(), slot);
+        Ok(())
+    }
+
+    fn copy(&mut self, slot: usize, from: usize) -> Result<()> {
+        self.slots.copy(self.recorder.encoder(), slot, from);
+        Ok(())
+    }
+
+    fn set_sampler(&mut self, slot: usize, sampler: Sampler) -> Result<()> {
+        self.gpu.checked(|| {
+            self.slots.set_sampler(&self.gpu, slot, &sampler);
+            let (at, last) = (offset(self.scratch.last_sampled + slot as u32), sampler.last.unwrap_or(u32::MAX));
+            self.gpu.queue.write_buffer(&self.scratch.memory, at, &last.to_le_bytes());
+            Ok(())
+        })
+    }
+
+    fn read_field(&mut self, slot: usize, field: Field) -> Result<Vec<f32>> {
+        let download = self.gpu.checked(|| {
+            let download = self.downloads.start(&self.gpu, self.recorder.encoder(), &[self.slots.locate(slot, field)]);
+            self.recorder.finish().map(|()| download)
+        })?;
+        self.downloads.take(download, |bytes| self.slots.decode(field, bytes))
+    }
+
+    fn write_field(&mut self, slot: usize, field: Field, values: &[f32]) -> Result<()> {
+        self.gpu.checked(|| {
+            // The write would overtake a reset or a copy that is only recorded.
+            self.recorder.submit();
+            let (buffer, at, _) = self.slots.locate(slot, field);
+            self.gpu.queue.write_buffer(buffer, at, &self.slots.encode(field, values));
+            Ok(())
+        })
+    }
+
+    fn start(&mut self, job: &Job<'_>, pass: &Pass<'_, Self>) -> Result<()> {
+        self.checked(|wgpu| {
+            if !wgpu.is_compiled {
+                wgpu.compile(pass)?;
+            }
+            wgpu.tables.upload(&wgpu.gpu, job);
+            for &(buffer, tensor) in job.inputs {
+                let at = offset(wgpu.scratch.rows(buffer).start);
+                wgpu.gpu.queue.write_buffer(&wgpu.scratch.memory, at, tensor.bytes());
+            }
+            pass(wgpu)?;
+            wgpu.downloads.push_job(&wgpu.gpu, wgpu.recorder.encoder(), &wgpu.scratch, job);
+            wgpu.recorder.submit();
+            Ok(())
+        })
+    }
+
+    fn poll(&mut self) -> Result<Option<Finished>> {
+        if self.downloads.is_waiting() {
+            // The caller spins, on a core that a software adapter needs.
+            if self.gpu.kind == wgpu::DeviceType::Cpu {
+                std::thread::sleep(Duration::from_micros(200));
+            }
+            self.gpu.poll(wgpu::PollType::Poll)?;
+        }
+        self.downloads.pop_job()
+    }
+
+    fn embed(&mut self, table: &Matrix, output: Buffer) -> Result<()> {
+        ops::embed(self, table, output)
+    }
+
+    fn norm(&mut self, norm: &Norm<'_, Self>) -> Result<()> {
+        ops::norm(self, norm)
+    }
+
+    fn add(&mut self, x: Buffer, delta: Buffer, sum: Buffer) -> Result<()> {
+        ops::add(self, x, delta, sum)
+    }
+
+    fn blend(&mut self, blend: &Blend<'_, Self>) -> Result<()> {
+        ops::blend(self, blend)
+    }
+
+    fn gate(&mut self, delta: Buffer, gate: Buffer) -> Result<()> {
+        ops::gate(self, delta, gate)
+    }
+
+    fn multiply(&mut self, products: &[Product<'_, Self>]) -> Result<()> {
+        ops::multiply(self, products)
+    }
+
+    fn wkv4(&mut self, wkv: &Wkv4<'_, Self>) -> Result<()> {
+        ops::wkv4(self, wkv)
+    }
+
+    fn wkv6(&mut self, wkv: &Wkv6<'_, Self>) -> Result<()> {
+        ops::wkv6(self, wkv)
+    }
+
+    fn wkv7(&mut self, wkv: &Wkv7<'_, Self>) -> Result<()> {
+        ops::wkv7(self, wkv)
+    }
+
+    fn emit(&mut self, logits: Buffer) -> Result<()> {
+        ops::emit(self, logits)
+    }
+}

@@ -1,0 +1,104 @@
+//! What comes back from the device. Each step in flight has a buffer of its own, so the host never waits to submit.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, OnceLock};
+
+use skein_model::engine::{Buffer, Finished, Job};
+use skein_model::{Error, Result};
+use wgpu::{BufferUsages, CommandEncoder};
+
+use crate::Gpu;
+use crate::scratch::{Scratch, offset};
+
+#[derive(Default)]
+pub(crate) struct Downloads {
+    /// Each grows to the largest download that it has served.
+    idle: Vec<wgpu::Buffer>,
+    jobs: VecDeque<Awaited>,
+}
+
+struct Awaited {
+    download: Download,
+    picks: usize,
+    outputs: Vec<(Buffer, usize)>,
+}
+
+pub(crate) struct Download {
+    buffer: wgpu::Buffer,
+    bytes: usize,
+    arrived: Arc<OnceLock<Result<(), wgpu::BufferAsyncError>>>,
+}
+
+impl Downloads {
+    /// Records the copy of a job's results.
+    pub(crate) fn push_job(&mut self, gpu: &Gpu, encoder: &mut CommandEncoder, scratch: &Scratch, job: &Job<'_>) {
+        let emitted = (&scratch.memory, offset(scratch.emitted), 4 * job.picks.len().max(1));
+        let outputs = job
+            .outputs
+            .iter()
+            .map(|&(buffer, rows)| (&scratch.memory, offset(scratch.rows(buffer).start), rows * row_bytes(buffer)));
+        let download = self.start(gpu, encoder, &outputs.chain([emitted]).collect::<Vec<_>>());
+        self.jobs.push_back(Awaited { download, picks: job.picks.len(), outputs: job.outputs.to_vec() });
+    }
+
+    pub(crate) fn is_waiting(&self) -> bool {
+        self.jobs.front().is_some_and(|job| job.download.arrived.get().is_none())
+    }
+
+    /// The oldest job's results, if they have arrived.
+    pub(crate) fn pop_job(&mut self) -> Result<Option<Finished>> {
+        let arrived = self.jobs.pop_front_if(|job| job.download.arrived.get().is_some());
+        let Some(Awaited { download, picks, outputs }) = arrived else { return Ok(None) };
+        self.take(download, |mut bytes| {
+            let mut output = |(buffer, rows): (Buffer, usize)| {
+                let own;
+                (own, bytes) = bytes.split_at(rows * row_bytes(buffer));
+                let mut values = vec![0f32; rows * buffer.width];
+                for (to, from) in values.chunks_mut(buffer.width).zip(own.chunks(row_bytes(buffer))) {
+                    bytemuck::cast_slice_mut(to).copy_from_slice(&from[..4 * buffer.width]);
+                }
+                values
+            };
+            let outputs = outputs.into_iter().map(&mut output).collect();
+            Some(Finished { emitted: bytemuck::pod_collect_to_vec(&bytes[..4 * picks]), outputs })
+        })
+    }
+
+    /// Records copies of some bytes of some buffers, end to end.
+    pub(crate) fn start(
+        &mut self,
+        gpu: &Gpu,
+        encoder: &mut CommandEncoder,
+        sources: &[(&wgpu::Buffer, u64, usize)],
+    ) -> Download {
+        let bytes: usize = sources.iter().map(|(.., bytes)| bytes).sum();
+        let buffer = self.idle.pop().filter(|buffer| buffer.size() >= bytes as u64).unwrap_or_else(|| {
+            gpu.buffer("download", bytes.next_power_of_two(), BufferUsages::MAP_READ | BufferUsages::COPY_DST)
+        });
+        let mut end = 0;
+        for &(source, at, bytes) in sources {
+            encoder.copy_buffer_to_buffer(source, at, &buffer, end, bytes as u64);
+            end += bytes as u64;
+        }
+        let arrived = Arc::new(OnceLock::new());
+        let signal = arrived.clone();
+        encoder.map_buffer_on_submit(&buffer, wgpu::MapMode::Read, ..end, move |result| drop(signal.set(result)));
+        Download { buffer, bytes, arrived }
+    }
+
+    /// Reads a download whose commands have finished.
+    pub(crate) fn take<T>(&mut self, download: Download, read: impl FnOnce(&[u8]) -> T) -> Result<T> {
+        let failed = |error: &dyn std::error::Error| Error::Failed(format!("WGPU cannot read the device: {error}"));
+        // Another engine's thread may be about to run the callback.
+        download.arrived.wait().as_ref().map_err(|error| failed(error))?;
+        let value = read(&download.buffer.get_mapped_range(..download.bytes as u64).map_err(|error| failed(&error))?);
+        download.buffer.unmap();
+        self.idle.push(download.buffer);
+        Ok(value)
+    }
+}
+
+/// Of an f32 buffer, whose rows are whole octets.
+fn row_bytes(buffer: Buffer) -> usize {
+    4 * buffer.width.next_multiple_of(8)
+}

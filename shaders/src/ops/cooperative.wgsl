@@ -1,0 +1,56 @@
+// The sums of tiled.wgsl in cooperative matrices of MATRIX × MATRIX, with f16 operands and f32 sums. A team of TEAM
+// threads has DOWN of them along the tokens, and ACROSS along the rows. A team is one subgroup, or several that agree.
+
+#if LARGE_MATRIX
+alias Inputs = coop_mat16x16<f16, A>;
+alias Weights = coop_mat16x16<f16, B>;
+alias Sums = coop_mat16x16<f32, C>;
+#else
+alias Inputs = coop_mat8x8<f16, A>;
+alias Weights = coop_mat8x8<f16, B>;
+alias Sums = coop_mat8x8<f32, C>;
+#end
+
+const TEAMS = THREADS / TEAM;
+const TEAMS_DOWN = TOKENS / (DOWN * MATRIX);
+var<private> sums: array<Sums, DOWN * ACROSS>;
+var<workgroup> results: array<vec4f, TEAMS * MATRIX * MATRIX / 4>;
+
+// A team's first token and row in the tile.
+fn block_of(team: u32) -> vec2u { return vec2u(team % TEAMS_DOWN * DOWN, team / TEAMS_DOWN * ACROSS) * MATRIX; }
+
+fn accumulate(thread: u32) {
+    let block = block_of(thread / TEAM);
+    each step in STEPS {
+        const k = step * MATRIX;
+        var rows: array<Weights, ACROSS>;
+        each a in ACROSS {
+#if TRANSPOSED
+            rows[a] = coopLoadT<Weights>(&matrix[k * LINE_STRIDE + (block.y + a * MATRIX) / 4], LINE_STRIDE);
+#else
+            rows[a] = coopLoad<Weights>(&matrix[(block.y + a * MATRIX) * LINE_STRIDE + k / 4], LINE_STRIDE);
+#end
+        }
+        each d in DOWN {
+            let x = coopLoadT<Inputs>(&inputs[(block.x + d * MATRIX) * INPUT_STRIDE + k / 4], INPUT_STRIDE);
+            each a in ACROSS { sums[d * ACROSS + a] = coopMultiplyAdd(x, rows[a], sums[d * ACROSS + a]); }
+        }
+    }
+}
+
+// Which thread holds which sum is the driver's secret, so they pass through the group's memory, a matrix at a time.
+fn finish_tile(part: Part, corner: vec2u, thread: u32) {
+    const OCTETS = MATRIX * MATRIX / 8;
+    let first = corner + block_of(thread / OCTETS) + vec2u(thread % OCTETS / (MATRIX / 8), thread % (MATRIX / 8) * 8);
+    each d in DOWN {
+        each a in ACROSS {
+            coopStoreT(sums[d * ACROSS + a], &results[thread / TEAM * 2 * OCTETS], MATRIX / 4);
+            workgroupBarrier();
+            if thread < TEAMS * OCTETS {
+                let values = Eight(results[2 * thread], results[2 * thread + 1]);
+                finish(part, first.x + d * MATRIX, (first.y + a * MATRIX) / 8, values);
+            }
+            workgroupBarrier();
+        }
+    }
+}

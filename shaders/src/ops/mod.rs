@@ -1,0 +1,28 @@
+//! The operations. Each `.rs` file lays out the parameters of the `.wgsl` files beside it, and dispatches them.
+
+mod channels;
+mod emit;
+mod multiply;
+mod norm;
+mod wkv;
+
+pub(crate) use channels::{add, blend, embed, gate};
+pub(crate) use emit::emit;
+#[cfg(test)]
+pub(crate) use multiply::choose;
+pub(crate) use multiply::multiply;
+pub(crate) use norm::norm;
+pub(crate) use wkv::{wkv4, wkv6, wkv7};
+
+/// The most outputs of a norm or a blend.
+const MAX_MIXES: usize = 6;
+
+macro_rules! sources {
+    ($($name:literal)+) => { &[$(($name, include_str!(concat!($name, ".wgsl")))),+] };
+}
+
+/// Every `.wgsl` file, by name.
+pub(crate) const SOURCES: &[(&str, &str)] = sources!(
+    "blend" "combine" "common" "cooperative" "embed" "emit" "heads" "matvec" "memory" "norm" "product" "sparse" "tiled"
+    "wkv4" "wkv6" "wkv7"
+);

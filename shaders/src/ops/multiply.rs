@@ -1,0 +1,127 @@
+//! Chooses the shader for a group of products, and gathers their pieces into as few dispatches as it can.
+
+use bytemuck::{Pod, Zeroable};
+use skein_model::engine::{Activation, Per, Product};
+use skein_model::quant::NF4_LEVELS;
+use skein_model::{Quant, Result};
+
+use crate::Wgpu;
+use crate::features::Features;
+use crate::recorder::Bound;
+use crate::scratch::Rows;
+use crate::tuning::{self, Tile};
+use crate::weights::{BAND, Format, MAX_SPARSE_INPUTS, Piece};
+use crate::wgsl::Shader;
+
+const MAX_PARTS: usize = 8;
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Parameters {
+    parts: [Part; MAX_PARTS],
+    nf4_levels: [f32; 16],
+    is_per_pick: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Part {
+    input: Rows,
+    output: Rows,
+    start: u32,
+    stride: u32,
+    activation: u32,
+    first_group: u32,
+}
+
+pub(crate) fn multiply(wgpu: &mut Wgpu, products: &[Product<'_, Wgpu>]) -> Result<()> {
+    let pieces = products.iter().flat_map(|product| product.matrix.pieces.iter().map(move |piece| (product, piece)));
+    let mut pieces: Vec<_> = pieces.collect();
+    // A dispatch has one format, and binds one page.
+    while let Some(&(first, Piece { page, .. })) = pieces.first() {
+        let belongs = |(product, piece): &mut (&Product<'_, Wgpu>, &Piece)| {
+            product.matrix.format == first.matrix.format && piece.page == *page
+        };
+        dispatch(wgpu, &pieces.extract_if(.., belongs).take(MAX_PARTS).collect::<Vec<_>>())?;
+    }
+    Ok(())
+}
+
+fn dispatch(wgpu: &mut Wgpu, pieces: &[(&Product<'_, Wgpu>, &Piece)]) -> Result<()> {
+    let (Product { matrix, input, .. }, Piece { page, .. }) = pieces[0];
+    let tokens = wgpu.tables.count(input.per);
+    let inputs = pieces.iter().fold(0, |most, (product, _)| product.input.width.max(most));
+    let (shader, [group_tokens, group_rows]) = choose(&wgpu.gpu.features, matrix.format, tokens, inputs);
+
+    let mut parameters = Parameters {
+        parts: [Part { first_group: u32::MAX, ..Zeroable::zeroed() }; MAX_PARTS],
+        nf4_levels: NF4_LEVELS,
+        is_per_pick: (input.per == Per::Pick).into(),
+    };
+    let mut groups = 0;
+    for (part, (product, piece)) in parameters.parts.iter_mut().zip(pieces) {
+        *part = Part {
+            input: wgpu.scratch.rows(product.input),
+            output: wgpu.scratch.rows(product.output).columns(&piece.rows),
+            start: piece.start,
+            stride: product.matrix.stride,
+            activation: product.activation as u32,
+            first_group: groups as u32,
+        };
+        groups += piece.rows.len().div_ceil(group_rows);
+    }
+    // Tokens go along x, so that the groups which read the same weights run together.
+    let grid = [tokens.div_ceil(group_tokens), groups, 1];
+    wgpu.recorder.dispatch(&shader, &parameters, Bound { weights: Some(page), states: None }, grid)
+}
+
+/// A shader, and the tokens and rows that one of its groups takes.
+pub(crate) fn choose(features: &Features, format: Format, tokens: usize, inputs: usize) -> (Shader, [usize; 2]) {
+    let (shader, group) = if tokens > tuning::FEW_TOKENS {
+        let (shader, Tile { tokens, rows, depth, threads }) = tiled(features, tokens);
+        let shader = shader.with([
+            ("TOKENS", tokens),
+            ("ROWS", rows),
+            ("DEPTH", depth),
+            ("THREADS", threads),
+            ("INPUT_LOADS", tokens * depth / 8 / threads),
+            ("WEIGHT_LOADS", rows * depth / 8 / threads),
+            ("TRANSPOSED", (format == Format::Transposed).into()),
+        ]);
+        (shader, [tokens, rows])
+    } else if format == Format::Transposed {
+        let threads = features.threads(inputs / 8, tuning::SPARSE_THREADS);
+        let constants = [("THREADS", threads), ("LOADS", tuning::SPARSE_LOADS), ("MAX_INPUTS", MAX_SPARSE_INPUTS)];
+        (Shader::new("sparse").with(constants), [1, BAND])
+    } else {
+        let tuning::Matvec { tokens, threads, lanes, loads } = tuning::matvec(tokens, inputs);
+        let constants = [("TOKENS", tokens), ("THREADS", threads), ("LANES", lanes), ("LOADS", loads)];
+        (Shader::new("matvec").with(constants), [tokens, 4 * threads / lanes])
+    };
+    let shader = shader.with([
+        ("MAX_PARTS", MAX_PARTS),
+        ("BAND", BAND),
+        ("INT8", (format == Format::Quantised(Quant::Int8)).into()),
+        ("NF4", (format == Format::Quantised(Quant::Nf4)).into()),
+        ("TANH", Activation::Tanh as usize),
+        ("SIGMOID", Activation::Sigmoid as usize),
+        ("RELU_SQUARED", Activation::ReluSquared as usize),
+        ("SILU", Activation::Silu as usize),
+    ]);
+    (shader, group)
+}
+
+fn tiled(features: &Features, tokens: usize) -> (Shader, Tile) {
+    let Some(matrices) = features.matrices else { return (Shader::new("tiled"), tuning::plain_tile(features.f16)) };
+    let tuning::MatrixTile { teams, each: [down, across], steps } = tuning::matrix_tile(tokens);
+    let shader = Shader::new("tiled").with([
+        ("MATRIX", matrices.size),
+        ("LARGE_MATRIX", (matrices.size == 16).into()),
+        ("TEAM", matrices.team),
+        ("DOWN", down),
+        ("ACROSS", across),
+        ("STEPS", steps),
+    ]);
+    let [tokens, rows, depth] = [teams[0] * down, teams[1] * across, steps].map(|count| count * matrices.size);
+    (shader, Tile { tokens, rows, depth, threads: teams[0] * teams[1] * matrices.team })
+}

@@ -1,0 +1,59 @@
+//! The recurrences. Each has one shader for rows of any length.
+
+use bytemuck::{Pod, Zeroable};
+use skein_model::engine::{Field, Wkv4, Wkv6, Wkv7};
+use skein_model::{DType, Result};
+
+use super::channels::over_channels;
+use crate::Wgpu;
+use crate::recorder::Bound;
+use crate::scratch::Rows;
+use crate::slots::Bank;
+use crate::wgsl::Shader;
+
+/// Each shader's parameters are its buffers, its state and its vectors, in the order in which it names them.
+#[repr(C, packed)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Parameters<const BUFFERS: usize, State, const VECTORS: usize>([Rows; BUFFERS], State, [u32; VECTORS]);
+
+pub(crate) fn wkv4(wgpu: &mut Wgpu, &Wkv4 { state, r, k, v, w0, bonus, output }: &Wkv4<'_, Wgpu>) -> Result<()> {
+    let (shader, grid) = over_channels("wkv4", r, wgpu.tables.rows);
+    let buffers = [r, k, v, output].map(|buffer| wgpu.scratch.rows(buffer));
+    let [aa, bb, pp] = state.map(|field| wgpu.slots.field(field));
+    // The fields of a layer share their buffers.
+    aa.zip(bb).zip(pp).try_for_each(|(((states, aa), (_, bb)), (_, pp))| {
+        let bound = Bound { weights: Some(&wgpu.weights.vectors), states: Some(states) };
+        wgpu.recorder.dispatch(&shader, &Parameters(buffers, [aa, bb, pp], [*w0, *bonus]), bound, grid)
+    })
+}
+
+pub(crate) fn wkv6(wgpu: &mut Wgpu, wkv: &Wkv6<'_, Wgpu>) -> Result<()> {
+    let buffers = [Some(wkv.r), Some(wkv.k), Some(wkv.v), wkv.w, wkv.g, Some(wkv.output)];
+    let buffers = buffers.map(|buffer| wgpu.scratch.rows(buffer));
+    let vectors = [*wkv.w0, *wkv.bonus, *wkv.norm_weight, *wkv.norm_bias];
+    heads(wgpu, "wkv6", wkv.head_size, wkv.state, |bank| Parameters(buffers, bank, vectors))
+}
+
+pub(crate) fn wkv7(wgpu: &mut Wgpu, wkv: &Wkv7<'_, Wgpu>) -> Result<()> {
+    let (v0, v_gate) = wkv.value_residual.unzip();
+    let [r, k, v, w, a, g, v_first] = [wkv.r, wkv.k, wkv.v, wkv.w, wkv.a, wkv.g, wkv.v_first].map(Some);
+    let buffers = [r, k, v, w, a, g, v_first, v_gate, Some(wkv.output)].map(|buffer| wgpu.scratch.rows(buffer));
+    let vectors = [wkv.w0, wkv.a0, v0.unwrap_or(&0), wkv.k_k, wkv.k_a, wkv.r_k, wkv.norm_weight, wkv.norm_bias];
+    heads(wgpu, "wkv7", wkv.head_size, wkv.state, |bank| Parameters(buffers, bank, vectors.map(|vector| *vector)))
+}
+
+fn heads<P: Pod>(
+    wgpu: &mut Wgpu,
+    name: &'static str,
+    size: usize,
+    state: Field,
+    parameters: impl Fn(Bank) -> P,
+) -> Result<()> {
+    let is_f16 = wgpu.slots.wkv_dtype == DType::F16;
+    let constants = [("HEAD", size), ("QUADS", size / 4), ("OCTETS", size / 8), ("F16_STATE", is_f16.into())];
+    let (shader, grid) = (Shader::new(name).with(constants), [state.len / (size * size), wgpu.tables.rows, 1]);
+    wgpu.slots.field(state).try_for_each(|(states, bank)| {
+        let bound = Bound { weights: Some(&wgpu.weights.vectors), states: Some(states) };
+        wgpu.recorder.dispatch(&shader, &parameters(bank), bound, grid)
+    })
+}

@@ -1,0 +1,170 @@
+//! Collects a step's commands for one submission. Every shader has the same five bindings, and all that differs between
+//! steps is in the tables. So a dispatch's bind group is made once, and found again by what it holds.
+
+use std::collections::HashMap;
+use std::sync::{Arc, PoisonError};
+use std::time::Duration;
+
+use bytemuck::Pod;
+use skein_model::Result;
+use wgpu::{BindGroup, Buffer, BufferBindingType, CommandEncoder, ComputePipeline};
+
+use crate::Gpu;
+use crate::gpu::ready;
+use crate::wgsl::Shader;
+
+/// The longest wait for the device. A step is never waited for, but polled.
+const PATIENCE: Duration = Duration::from_secs(600);
+
+pub(crate) struct Recorder {
+    gpu: Arc<Gpu>,
+    layout: wgpu::BindGroupLayout,
+    tables: Buffer,
+    scratch: Buffer,
+    /// For a dispatch that has no weights, and for one that has no state.
+    unused: [Buffer; 2],
+    /// Those of the device's that this engine has used. Finding one here takes no lock.
+    pipelines: HashMap<Shader, ComputePipeline>,
+    bind_groups: HashMap<(Vec<u8>, Buffer, Buffer), BindGroup>,
+    dispatches: Vec<(ComputePipeline, BindGroup, [u32; 3])>,
+    encoder: Option<CommandEncoder>,
+}
+
+/// What a dispatch binds beside its parameters, the tables and the scratch buffers.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Bound<'a> {
+    pub(crate) weights: Option<&'a Buffer>,
+    pub(crate) states: Option<&'a Buffer>,
+}
+
+impl Recorder {
+    pub(crate) fn new(gpu: Arc<Gpu>, tables: Buffer, scratch: Buffer) -> Self {
+        let [read, write] = [true, false].map(|read_only| BufferBindingType::Storage { read_only });
+        let entry = |(ty, binding)| wgpu::BindGroupLayoutEntry {
+            binding,
+            visibility: wgpu::ShaderStages::COMPUTE,
+            ty: wgpu::BindingType::Buffer { ty, has_dynamic_offset: false, min_binding_size: None },
+            count: None,
+        };
+        let types = [read, read, write, read, write];
+        let entries: Vec<_> = types.into_iter().zip(0..).map(entry).collect();
+        Self {
+            layout: gpu
+                .device
+                .create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label: None, entries: &entries }),
+            tables,
+            scratch,
+            unused: [(); 2].map(|()| gpu.storage("unused", 0)),
+            pipelines: HashMap::new(),
+            bind_groups: HashMap::new(),
+            dispatches: Vec::new(),
+            encoder: None,
+            gpu,
+        }
+    }
+
+    pub(crate) fn dispatch(
+        &mut self,
+        shader: &Shader,
+        parameters: &impl Pod,
+        bound: Bound<'_>,
+        grid: [usize; 3],
+    ) -> Result<()> {
+        let pipeline = match self.pipelines.get(shader) {
+            Some(pipeline) => pipeline.clone(),
+            None => self.compile(shader)?,
+        };
+        let (weights, states) = (bound.weights.unwrap_or(&self.unused[0]), bound.states.unwrap_or(&self.unused[1]));
+        let key = (bytemuck::bytes_of(parameters).to_vec(), weights.clone(), states.clone());
+        let bind_group = self.bind_groups.entry(key).or_insert_with_key(|(bytes, weights, states)| {
+            let parameters = self.gpu.storage("parameters", bytes.len());
+            self.gpu.queue.write_buffer(&parameters, 0, bytes);
+            let buffers = [&parameters, &self.tables, &self.scratch, weights, states].into_iter().zip(0..);
+            let entry =
+                |(buffer, binding)| wgpu::BindGroupEntry { binding, resource: Buffer::as_entire_binding(buffer) };
+            let entries: Vec<_> = buffers.map(entry).collect();
+            let descriptor = wgpu::BindGroupDescriptor { label: None, layout: &self.layout, entries: &entries };
+            self.gpu.device.create_bind_group(&descriptor)
+        });
+        self.dispatches.push((pipeline, bind_group.clone(), grid.map(|groups| groups as u32)));
+        Ok(())
+    }
+
+    /// Drops the dispatches that are not yet encoded. Their pipelines and bind groups stay.
+    pub(crate) fn discard(&mut self) {
+        self.dispatches.clear();
+    }
+
+    /// For commands that follow all that has been recorded.
+    pub(crate) fn encoder(&mut self) -> &mut CommandEncoder {
+        let encoder = self.encoder.get_or_insert_with(|| self.gpu.device.create_command_encoder(&Default::default()));
+        if !self.dispatches.is_empty() {
+            let mut pass = encoder.begin_compute_pass(&Default::default());
+            for (pipeline, bind_group, [x, y, z]) in self.dispatches.drain(..) {
+                pass.set_pipeline(&pipeline);
+                pass.set_bind_group(0, &bind_group, &[]);
+                pass.dispatch_workgroups(x, y, z);
+            }
+        }
+        encoder
+    }
+
+    /// The queue's own writes come before the commands of the submission that follows them.
+    pub(crate) fn submit(&mut self) -> Option<wgpu::SubmissionIndex> {
+        self.encoder();
+        self.gpu.queue.submit(self.encoder.take().map(CommandEncoder::finish))
+    }
+
+    /// Submits, and waits for the device.
+    pub(crate) fn finish(&mut self) -> Result<()> {
+        let submission_index = self.submit();
+        self.gpu.poll(wgpu::PollType::Wait { submission_index, timeout: Some(PATIENCE) })
+    }
+
+    fn compile(&mut self, shader: &Shader) -> Result<ComputePipeline> {
+        let mut shared = self.gpu.pipelines.lock().unwrap_or_else(PoisonError::into_inner);
+        if !shared.contains_key(shader) {
+            shared.insert(shader.clone(), self.gpu.checked(|| Ok(self.create_pipeline(shader)))?);
+        }
+        self.pipelines.insert(shader.clone(), shared[shader].clone());
+        Ok(shared[shader].clone())
+    }
+
+    fn create_pipeline(&self, shader: &Shader) -> ComputePipeline {
+        tracing::debug!("compiling {shader:?}");
+        let (device, label) = (&self.gpu.device, Some(shader.name));
+        let source = wgpu::ShaderSource::Wgsl(shader.clone().with(self.gpu.features.constants()).source().into());
+        // SAFETY: every loop ends, no divisor is zero, and the indices follow from a step that has been validated.
+        #[allow(unsafe_code)]
+        let module = unsafe {
+            let checks = wgpu::ShaderRuntimeChecks::unchecked();
+            device.create_shader_module_trusted(wgpu::ShaderModuleDescriptor { label, source }, checks)
+        };
+        for message in ready(module.get_compilation_info()).messages {
+            tracing::error!("{shader:?}: {}", message.message);
+        }
+        let layout =
+            wgpu::PipelineLayoutDescriptor { label, bind_group_layouts: &[Some(&self.layout)], immediate_size: 0 };
+        device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+            label,
+            layout: Some(&device.create_pipeline_layout(&layout)),
+            module: &module,
+            entry_point: None,
+            compilation_options: wgpu::PipelineCompilationOptions {
+                constants: &[],
+                zero_initialize_workgroup_memory: false,
+            },
+            cache: None,
+        })
+    }
+}
+
+/// A buffer is freed only once the device is seen to be done with it, and the next engine may need the room.
+impl Drop for Recorder {
+    fn drop(&mut self) {
+        self.discard();
+        if !std::thread::panicking() {
+            let _ = self.finish();
+        }
+    }
+}

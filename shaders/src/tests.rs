@@ -1,0 +1,211 @@
+//! Every shader on every path against the reference, on whatever adapter there is. The system tests take the best path
+//! through gRPC, and every path at real widths on a GPU.
+
+use std::io::Write;
+
+use skein_model::engine::{
+    Backend, Command, Job, MatrixUse, Norm, NormKind, NormOutput, Per, Precision, Row, Step, Want,
+};
+use skein_model::quant::Rounded;
+use skein_model::reference::{self, relative_error};
+use skein_model::sampling::{Sampler, Sampling, log_probability, mix};
+use skein_model::{Checkpoint, Quant, Tensor};
+use wgpu::naga;
+
+use super::*;
+use crate::features::{Features, Matrices};
+use crate::weights::Format;
+
+/// Less than the matrices of any model here, or than the states or the samplers of its slots.
+const SMALL_BINDING: usize = 400 << 10;
+const SLOTS: usize = 64;
+
+/// Without an adapter that has the path, the test says that it is skipped.
+fn open(path: Path, binding_limit: Option<usize>) -> Option<Arc<Gpu>> {
+    let opened = Gpu::open(0, Options { allow_software: true, path: Some(path), binding_limit });
+    if let Err(why) = &opened {
+        let needs_a_gpu = path == Path::Matrices && Gpu::count() > 0;
+        assert!(needs_a_gpu || std::env::var_os("SKEIN_TEST_NO_SKIPS").is_none(), "{why}");
+        // The test runner would swallow `eprintln!`.
+        let _ = writeln!(std::io::stderr(), "SKIPPED: {why} (see CONTRIBUTING.md)");
+    }
+    opened.ok().map(Arc::new)
+}
+
+fn fixture(name: &str) -> Checkpoint {
+    Checkpoint::open(&format!("../tests/fixtures/shapes/{name}.pth")).unwrap()
+}
+
+fn load(gpu: &Arc<Gpu>, model: &Checkpoint, quant: Option<Quant>, state: DType, tokens: usize) -> Box<dyn Engine> {
+    let plan = Plan::new(*model.shape(), 0..model.shape().layers, Capacity { slots: SLOTS, tokens, picks: tokens });
+    gpu.clone().load(plan.unwrap().with_quant(quant), state, model).unwrap()
+}
+
+/// Each step is the lengths of its rows, which go on from the steps before. Every logit is checked.
+fn check(gpu: &Arc<Gpu>, model: &Checkpoint, quant: Option<Quant>, state: DType, steps: &[&[u32]]) {
+    let most = steps.iter().map(|lengths| lengths.iter().sum::<u32>()).max().unwrap();
+    let (mut engine, vocab) = (load(gpu, model, quant, state, most as usize), model.shape().vocab);
+    let rows = steps.iter().map(|lengths| lengths.len()).max().unwrap();
+    let (mut sequences, mut logits) = (vec![Vec::new(); rows], vec![Vec::<f32>::new(); rows]);
+    for lengths in steps {
+        let mut step = Step::default();
+        for ((&len, sequence), row) in lengths.iter().zip(&mut sequences).zip(0..) {
+            step.rows.push(Row { slot: row * 21 % SLOTS as u32, len, want: Want::Logits });
+            for _ in 0..len {
+                sequence.push(mix(row << 16 | sequence.len() as u32) % vocab as u32);
+                step.tokens.extend(sequence.last());
+            }
+        }
+        let mut output = engine.run(&step, &[]).unwrap().tensors[0].to_f32();
+        lengths.iter().zip(&mut logits).for_each(|(&len, own)| own.extend(output.drain(..len as usize * vocab)));
+    }
+
+    let expected = reference::forward(&Rounded(model, quant), &sequences, usize::MAX).unwrap().logits;
+    let is_all_f32 = !gpu.features.f16 && state == DType::F32;
+    let (all, one) = if is_all_f32 { (2e-5, 1e-4) } else { (5e-3, 1e-2) };
+    let context = format!("RWKV-{}, {quant:?}, {state} state on {gpu}", model.shape().version);
+    for (row, (logits, expected)) in logits.iter().zip(expected).enumerate() {
+        for (position, (logits, expected)) in logits.chunks(vocab).zip(&expected).enumerate() {
+            let error = relative_error(logits, expected);
+            assert!(error <= one, "{context}: position {position} of row {row} is off by {error:e}");
+        }
+        let error = relative_error(logits, &expected.concat());
+        assert!(error <= all, "{context}: row {row} is off by {error:e}");
+    }
+}
+
+/// For each size of matvec.wgsl, and then for tiles.
+const STEPS: &[&[u32]] = &[&[1], &[2, 1], &[1, 9, 1], &[17, 1, 3, 1], &[1]];
+
+#[test]
+fn the_portable_path_matches_in_f32_within_small_bindings() {
+    let Some(gpu) = open(Path::Portable, Some(SMALL_BINDING)) else { return };
+    for name in ["v4", "v5.2", "v6", "v7-3heads"] {
+        check(&gpu, &fixture(name), None, DType::F32, STEPS);
+    }
+    check(&gpu, &fixture("v7"), Some(Quant::Nf4), DType::F32, STEPS);
+}
+
+#[test]
+fn the_f16_path_matches() {
+    let Some(gpu) = open(Path::F16, None) else { return };
+    check(&gpu, &fixture("v7"), None, DType::F16, &[&[1], &[70, 1]]);
+    check(&gpu, &fixture("v7"), Some(Quant::Int8), DType::F16, &[&[1], &[20]]);
+}
+
+#[test]
+fn the_subgroup_path_matches() {
+    let Some(gpu) = open(Path::Subgroups, None) else { return };
+    check(&gpu, &fixture("v6"), None, DType::F16, STEPS);
+    // Wide enough for the wide teams of matvec.wgsl, and for several rounds of each loop.
+    let shape = Shape { layers: 2, width: 576, hidden: 4168, ..*fixture("v7").shape() };
+    let model = Checkpoint::random(shape).unwrap();
+    check(&gpu, &model, None, DType::F16, &STEPS[..3]);
+    check(&gpu, &model, Some(Quant::Nf4), DType::F16, &STEPS[..1]);
+}
+
+#[test]
+fn every_tile_of_cooperative_matrices_matches() {
+    let Some(gpu) = open(Path::Matrices, None) else { return };
+    check(&gpu, &fixture("v7").first_layers(1), None, DType::F16, &[&[17, 20], &[3, 70], &[50; 8]]);
+    check(&gpu, &fixture("v7").first_layers(1), Some(Quant::Nf4), DType::F16, &[&[17, 20]]);
+}
+
+/// Lavapipe's matrices are 8 × 8, so it cannot run what cards do.
+#[test]
+fn tiles_of_large_matrices_are_valid_and_fit() {
+    for team in [32, 64] {
+        let matrices = Some(Matrices { size: 16, team });
+        let features = Features { f16: true, subgroup: 32, matrices, max_threads: 1024, binding_limit: 1 << 30 };
+        for tokens in tuning::STEP_SIZES.into_iter().filter(|&tokens| tokens > tuning::FEW_TOKENS) {
+            for format in [Format::Plain, Format::Transposed, Format::Quantised(Quant::Nf4)] {
+                let source = ops::choose(&features, format, tokens, 4096).0.with(features.constants()).source();
+                let module = naga::front::wgsl::parse_str(&source).unwrap();
+                let (flags, capabilities) = (naga::valid::ValidationFlags::all(), naga::valid::Capabilities::all());
+                naga::valid::Validator::new(flags, capabilities).validate(&module).unwrap();
+
+                let shared = module.global_variables.iter().filter(|(_, it)| it.space == naga::AddressSpace::WorkGroup);
+                let bytes: u32 = shared.map(|(_, it)| module.types[it.ty].inner.size(module.to_ctx())).sum();
+                assert!(bytes as usize <= tuning::MATRIX_TILE_BYTES, "{tokens} tokens take {bytes} bytes");
+            }
+        }
+    }
+}
+
+/// The slots lie in different banks, and one goes on from a copy of the other's state, taken through the host.
+#[test]
+fn the_portable_path_samples_scores_and_moves_state() {
+    let Some(gpu) = open(Path::Portable, Some(SMALL_BINDING)) else { return };
+    let mut engine = load(&gpu, &fixture("v7-3heads"), None, DType::F32, 4);
+    let row = |slot, want| Row { slot, len: 1, want };
+    engine.run(&Step { rows: vec![row(30, Want::Nothing)], tokens: vec![5], ..Step::default() }, &[]).unwrap();
+    let (sampling, history) = (Sampling { top_p: 0.8, seed: 3, ..Sampling::PRESET }, vec![7, 9]);
+    let mut plain = Sampler::new(sampling, &history);
+    let set_sampler = Command::SetSampler { slot: 63, sampling, biases: [].into(), history };
+    let commands = vec![Command::Copy { slot: 63, from: 30 }, Command::Reset { slot: 0 }, set_sampler];
+    engine.run(&Step { commands, ..Step::default() }, &[]).unwrap();
+    let state = engine.read_state(30).unwrap();
+    engine.write_state(0, &state).unwrap();
+
+    for _ in 0..8 {
+        let (rows, last) =
+            (vec![row(63, Want::Sample), row(30, Want::Logits), row(0, Want::Score)], plain.last.unwrap());
+        let step = Step { rows, tokens: vec![Step::LAST_SAMPLED, last, last], targets: vec![258], ..Step::default() };
+        let output = engine.run(&step, &[]).unwrap();
+        let logits = output.tensors[0].to_f32();
+        assert_eq!(Some(output.tokens[0]), plain.sample(&logits, None));
+        assert!(relative_error(&output.logprobs, &[log_probability(&logits, 258)]) < 2e-5);
+    }
+}
+
+#[test]
+fn has_an_rms_norm_for_any_width_and_a_checked_lookup() {
+    // A thread of the norm takes two octets.
+    const WIDTH: usize = 2112;
+    let Some(gpu) = open(Path::Portable, None) else { return };
+    let model: &dyn Weights = &Checkpoint::random(Shape { width: WIDTH, ..*fixture("v7").shape() }).unwrap();
+    let plan = Plan::new(*model.shape(), 0..1, Capacity { slots: 1, tokens: 2, picks: 1 }).unwrap();
+    let mut wgpu = Wgpu::new(gpu, &plan, DType::F16).unwrap();
+    let full = plan.layout().buffers.iter().filter(|it| (it.precision, it.per) == (Precision::Full, Per::Token));
+    let [x, embedded, normal] = *full.copied().collect::<Vec<_>>().first_chunk().unwrap();
+    let table = wgpu.load_matrix(&model.matrix("emb.weight").unwrap(), MatrixUse::Lookup, None).unwrap();
+    let [weight, bias] = &[2., 0.5].map(|value| wgpu.load_vector(vec![value; WIDTH]).unwrap());
+
+    let input = Tensor::from_f32("x", &[2, WIDTH], [1., 7.].repeat(WIDTH)).unwrap();
+    let rows = vec![Row { slot: 0, len: 2, want: Want::Nothing }];
+    let (step, outputs) = (&Step { rows, tokens: vec![258, 259], ..Step::default() }, &[(embedded, 2), (normal, 2)]);
+    let pass = |wgpu: &mut Wgpu| {
+        wgpu.embed(&table, embedded)?;
+        let output = NormOutput::Plain(normal);
+        wgpu.norm(&Norm { kind: NormKind::Rms, x, delta: None, sum: None, weight, bias, output })
+    };
+    wgpu.start(&Job { step, picks: &[], inputs: &[(x, &input)], outputs, tap: None }, &pass).unwrap();
+    let outputs = std::iter::repeat_with(|| wgpu.poll().unwrap()).flatten().next().unwrap().outputs;
+
+    let (last_row, beyond) = outputs[0].split_at(WIDTH);
+    assert!(relative_error(last_row, &model.read("emb.weight", 258..259).unwrap().to_f32()) < 1e-6);
+    assert!(beyond.iter().all(|value| value.is_nan()));
+    assert!(relative_error(&outputs[1], &[0.9, 3.3].repeat(WIDTH)) < 1e-6);
+}
+
+#[test]
+fn names_what_it_cannot_hold() {
+    let Some(gpu) = open(Path::Portable, Some(SMALL_BINDING)) else { return };
+    let model = fixture("v7");
+    let refusal = |shape: Shape, tokens| {
+        let plan = Plan::new(shape, 0..1, Capacity { slots: 1, tokens, picks: 1 }).unwrap();
+        gpu.clone().load(plan, DType::F16, &model).err().unwrap().to_string()
+    };
+    assert!(refusal(*model.shape(), 4096).contains("a step of 4096 tokens would take"));
+    assert!(refusal(Shape { head_size: 128, ..*model.shape() }, 1).contains("use --backend cpu"));
+}
+
+#[test]
+fn knows_how_much_memory_is_free() {
+    let Some(gpu) = open(Path::Portable, None) else { return };
+    // Older drivers do not say, which only matters for a card.
+    match budget::of(&gpu.adapter) {
+        Some((free, total)) => assert!(0 < free && free <= total),
+        None => assert_eq!(gpu.free_memory().is_err(), gpu.is_card()),
+    }
+}

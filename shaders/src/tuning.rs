@@ -1,0 +1,80 @@
+//! Every number that trades one kind of speed for another. None changes a result by more than rounding.
+//!
+//! They are worked out for an H100, from its 132 multiprocessors and the 2 MB of loads that must be in flight to keep its
+//! memory busy. Thread counts are powers of two.
+
+use skein_model::engine::Capacity;
+
+/// The largest step, where a binding holds 1 GiB and where it does not. Scratch is one binding, of up to 0.5 MB a token.
+pub(crate) const LARGE_STEP: Capacity = Capacity { slots: 1, tokens: 2048, picks: 1024 };
+pub(crate) const SMALL_STEP: Capacity = Capacity { slots: 1, tokens: 256, picks: 256 };
+
+/// Up to this many tokens, a product only streams its weights. Beyond, it goes by tiles.
+pub(crate) const FEW_TOKENS: usize = 16;
+
+/// A number of tokens for each choice below, so that every shader can be compiled before the first step.
+pub(crate) const STEP_SIZES: [usize; 6] = [1, 2, 5, FEW_TOKENS + 1, 65, 385];
+
+pub(crate) const CHANNEL_THREADS: usize = 64;
+/// These three are upper bounds. A small model or an adapter's limits make them less.
+pub(crate) const NORM_THREADS: usize = 512;
+pub(crate) const SPARSE_THREADS: usize = 512;
+pub(crate) const EMIT_THREADS: usize = 1024;
+/// Loads in flight in each thread.
+pub(crate) const SPARSE_LOADS: usize = 8;
+pub(crate) const EMIT_LOADS: usize = 4;
+
+/// `threads / lanes` must be 2, 4 or 8, and `threads × tokens` at most 1,024.
+pub(crate) struct Matvec {
+    pub(crate) tokens: usize,
+    pub(crate) threads: usize,
+    /// The threads that share four rows.
+    pub(crate) lanes: usize,
+    /// Of each row, in each thread.
+    pub(crate) loads: usize,
+}
+
+pub(crate) fn matvec(tokens: usize, inputs: usize) -> Matvec {
+    let (tokens, loads) = match tokens {
+        1 => (1, 4),
+        2..=4 => (4, 2),
+        _ => (8, 2),
+    };
+    // The second halves of the low-rank pairs have too few inputs for a wide team.
+    let narrow = Matvec { tokens, threads: 64, lanes: 8, loads: 2 };
+    if inputs <= 512 { narrow } else { Matvec { tokens, threads: 128, lanes: 64, loads } }
+}
+
+/// A group's outputs, and the inputs that it holds at a time.
+pub(crate) struct Tile {
+    pub(crate) tokens: usize,
+    pub(crate) rows: usize,
+    pub(crate) depth: usize,
+    pub(crate) threads: usize,
+}
+
+/// Without cooperative matrices, a thread has 32 outputs. A tile fits the 16 KiB that every adapter gives a group.
+pub(crate) fn plain_tile(is_f16: bool) -> Tile {
+    Tile { tokens: 64, rows: 64, depth: if is_f16 { 32 } else { 16 }, threads: 128 }
+}
+
+/// A tile in cooperative matrices, along the tokens and along the rows. It must fit [`MATRIX_TILE_BYTES`].
+pub(crate) struct MatrixTile {
+    pub(crate) teams: [usize; 2],
+    /// The matrices of each team.
+    pub(crate) each: [usize; 2],
+    /// The depth.
+    pub(crate) steps: usize,
+}
+
+/// With matrices of 16 × 16.
+pub(crate) const MATRIX_TILE_BYTES: usize = 48 << 10;
+
+/// Fewer tokens get smaller tiles, so that there are enough groups, and deeper ones, so that enough loads are in flight.
+pub(crate) fn matrix_tile(tokens: usize) -> MatrixTile {
+    match tokens {
+        ..=64 => MatrixTile { teams: [2, 2], each: [1, 1], steps: 16 },
+        65..=384 => MatrixTile { teams: [2, 4], each: [2, 1], steps: 8 },
+        _ => MatrixTile { teams: [2, 4], each: [4, 2], steps: 2 },
+    }
+}
