@@ -11,6 +11,7 @@ use std::{env, fs, ptr};
 
 use cudarc::nvrtc::{result, sys};
 use rayon::prelude::*;
+use skein_model::quant::NF4_CODES;
 use skein_model::{Error, Result};
 
 use super::ops::{HEADERS, SOURCES, Source};
@@ -33,10 +34,13 @@ impl Target {
     }
 
     fn options(self) -> Vec<String> {
+        let [low, high]: [u64; 2] = bytemuck::cast(NF4_CODES);
         vec![
             format!("--gpu-architecture=sm_{}{}", self.capability, if self.is_hopper() { "a" } else { "" }),
             format!("-DHOPPER={}", u8::from(self.is_hopper())),
             format!("-DPORTABLE={}", u8::from(self.portable)),
+            format!("-DNF4_LOW={low:#x}ull"),
+            format!("-DNF4_HIGH={high:#x}ull"),
             "--std=c++17".into(),
             "--device-as-default-execution-space".into(),
             "--ftz=true".into(),

@@ -1,4 +1,4 @@
-//! The CUDA back end: f16 matrices and activations, f32 sums and residual stream.
+//! The CUDA back end: f16 or quantised matrices, f16 activations, f32 sums and residual stream.
 //!
 //! A step uploads its tables, and then launches the operations of `ops/` in order on one stream. A step of single
 //! tokens is padded to a bucket, whose launches are recorded once as a graph and then replayed.
@@ -8,6 +8,7 @@ mod compile;
 mod driver;
 mod gpu;
 mod libraries;
+mod matrix;
 mod ops;
 mod scratch;
 mod slots;
@@ -22,11 +23,12 @@ use skein_model::engine::{
     Wkv6, Wkv7,
 };
 use skein_model::sampling::Sampler;
-use skein_model::{DType, Error, MatrixSource, Quant, Ranks, Result, Shape, Version};
+use skein_model::{DType, Error, MatrixSource, Quant, Result, Shape, Version};
 
 use driver::{Graph, Memory, Stream};
 pub(crate) use gpu::Gpu;
-use ops::{Matrix, Multiplier, Recurrence, Uploader};
+use matrix::Matrix;
+use ops::{Multiplier, Recurrence, Uploader};
 use scratch::Scratch;
 use slots::Slots;
 use tables::Tables;
@@ -65,7 +67,7 @@ impl Cuda {
             slots: Slots::new(plan, state, &stream)?,
             tables: Tables::new(layout, Recurrence::piece_tokens(&gpu))?,
             transfers: Transfers::new(Self::DEPTH, layout)?,
-            multiplier: Multiplier::new()?,
+            multiplier: Multiplier::new(layout)?,
             recurrence: Recurrence::new(plan, &stream)?,
             uploader: None,
             stream,
@@ -98,9 +100,13 @@ impl Backend for Cuda {
     }
 
     fn load_matrix(&mut self, source: &MatrixSource<'_>, usage: MatrixUse, quant: Option<Quant>) -> Result<Matrix> {
-        quant.map_or(Ok(()), |_| unsupported())?;
-        let uploader = self.uploader.take().map_or_else(Uploader::new, Ok)?;
-        let matrix = self.uploader.insert(uploader).load(&self.gpu, &self.stream, source, usage)?;
+        let matrix = Matrix::new(source, usage, quant)?;
+        if let Some(quant) = quant {
+            matrix.quantise(&self.stream, source, quant)?;
+        } else {
+            let uploader = self.uploader.take().map_or_else(Uploader::new, Ok)?;
+            self.uploader.insert(uploader).fill(&self.gpu, &self.stream, source, &matrix)?;
+        }
         self.multiplier.note_loaded(&matrix);
         Ok(matrix)
     }
@@ -155,20 +161,20 @@ impl Backend for Cuda {
         ops::multiply(self, products)
     }
 
-    fn blend(&mut self, _: &Blend<'_, Self>) -> Result<()> {
-        unsupported()
+    fn blend(&mut self, blend: &Blend<'_, Self>) -> Result<()> {
+        ops::blend(self, blend)
     }
 
-    fn gate(&mut self, _: Buffer, _: Buffer) -> Result<()> {
-        unsupported()
+    fn gate(&mut self, delta: Buffer, gate: Buffer) -> Result<()> {
+        ops::gate(self, delta, gate)
     }
 
-    fn wkv4(&mut self, _: &Wkv4<'_, Self>) -> Result<()> {
-        unsupported()
+    fn wkv4(&mut self, wkv: &Wkv4<'_, Self>) -> Result<()> {
+        ops::wkv4(self, wkv)
     }
 
-    fn wkv6(&mut self, _: &Wkv6<'_, Self>) -> Result<()> {
-        unsupported()
+    fn wkv6(&mut self, wkv: &Wkv6<'_, Self>) -> Result<()> {
+        ops::wkv6(self, wkv)
     }
 
     fn wkv7(&mut self, wkv: &Wkv7<'_, Self>) -> Result<()> {
@@ -182,25 +188,24 @@ impl Backend for Cuda {
 
 pub(crate) fn costs(shape: &Shape, state: DType) -> Result<Costs> {
     check_shape(shape)?;
-    let scratch = |layout: &Layout| Scratch::bytes(layout) + OVERHEAD_BYTES;
+    let scratch = |layout: &Layout| Scratch::bytes(layout) + Multiplier::widened_bytes(layout) + OVERHEAD_BYTES;
     Ok(Costs { matrix_value: 2, wkv_value: state.size(), sampler: Slots::sampler_bytes(shape.vocab), scratch })
 }
 
-fn unsupported() -> Result<()> {
-    Err(Error::Invalid("the CUDA kernels run only RWKV-7 in f16; use --backend cpu".into()))
-}
-
-/// Every published RWKV-7 passes.
+/// Every published model passes.
 fn check_shape(shape: &Shape) -> Result<()> {
-    let Shape { version, width, hidden, head_size, ranks: Ranks { w, a, v, g, .. }, .. } = *shape;
-    if version != Version::V7 {
-        return unsupported();
-    }
-    if head_size == 64 && width <= 4096 && [hidden, w, a, v, g].iter().all(|size| size.is_multiple_of(8)) {
+    let (heads, max_width): (&[_], _) = match shape.version {
+        Version::V4 => (&[1], 5120),
+        Version::V7 => (&[64], 4096),
+        _ => (&[8, 64], 4096),
+    };
+    let mut inner_sizes = shape.named_ranks().into_iter().map(|(_, rank)| rank).chain([shape.hidden]);
+    let is_aligned = shape.width.is_multiple_of(64) && inner_sizes.all(|size| size.is_multiple_of(8));
+    if is_aligned && heads.contains(&shape.head_size) && shape.width <= max_width {
         return Ok(());
     }
     Err(Error::Invalid(format!(
-        "the CUDA kernels need heads of 64, a width of at most 4096, and other sizes that are multiples of 8, but the \
-         model is {shape:?}; use --backend cpu"
+        "the CUDA kernels need a head size in {heads:?}, a width that is a multiple of 64 up to {max_width}, and other \
+         sizes that are multiples of 8, but the model is {shape:?}; use --backend cpu"
     )))
 }

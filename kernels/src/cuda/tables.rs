@@ -28,6 +28,13 @@ pub(super) struct Table {
     pub(super) len: usize,
 }
 
+/// `Rows` of common.cuh.
+#[repr(C)]
+pub(super) struct Rows {
+    pieces: Address,
+    tokens: Address,
+}
+
 impl Tables {
     pub(super) fn new(layout: &Layout, piece_tokens: usize) -> Result<Self> {
         let (memory, capacity, none) = (Memory::new(Self::bytes(layout))?, layout.capacity, Table::default());
@@ -56,6 +63,11 @@ impl Tables {
 
     pub(super) fn rows(&self, per: Per) -> usize {
         if per == Per::Token { self.tokens.len } else { self.picks.len }
+    }
+
+    /// The singles and the runs, which lie end to end, and how many they are.
+    pub(super) fn all_rows(&self) -> (Rows, usize) {
+        (Rows { pieces: self.singles.address, tokens: self.tokens.address }, self.singles.len + self.runs.len)
     }
 
     pub(super) fn pack(&mut self, job: &Job<'_>, results: Address) -> Vec<Entry> {

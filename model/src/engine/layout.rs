@@ -8,6 +8,8 @@ pub struct Layout {
     pub capacity: Capacity,
     /// The vocabulary's size, if this stage samples.
     pub sampled_vocab: Option<usize>,
+    /// The most quantised weights in one call of [`super::Backend::multiply`] within a layer.
+    pub quantised_group: usize,
     pub buffers: Vec<Buffer>,
     pub fields: Vec<Field>,
 }

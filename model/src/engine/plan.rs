@@ -30,7 +30,8 @@ impl Plan {
             "a stage has 1 to 65,535 slots, tokens and picks, not {capacity:?}"
         );
         let sampled_vocab = (layers.end == shape.layers).then_some(shape.vocab);
-        let mut layout = Layout { capacity, sampled_vocab, buffers: Vec::new(), fields: Vec::new() };
+        let mut layout =
+            Layout { capacity, sampled_vocab, quantised_group: 0, buffers: Vec::new(), fields: Vec::new() };
         let scratch = Scratch::plan(&shape, &mut layout);
         let mut field = |(_, axes): (String, Vec<usize>)| layout.add_field(axes.iter().product(), axes.len() > 1);
         let states = layers.clone().map(|layer| shape.state_tensors(layer).into_iter().map(&mut field).collect());
@@ -39,7 +40,10 @@ impl Plan {
 
     /// The same stage, with its large matrices quantised as they load.
     pub fn with_quant(self, quant: Option<Quant>) -> Self {
-        Self { quant, ..self }
+        let Shape { width, hidden, .. } = self.shape;
+        // A time mix has up to four square matrices on its way in, and a channel mix its key and one.
+        let quantised_group = quant.map_or(0, |_| width * (4 * width).max(hidden + width));
+        Self { quant, layout: Layout { quantised_group, ..self.layout }, ..self }
     }
 
     pub fn quant(&self) -> Option<Quant> {
@@ -93,7 +97,7 @@ pub struct Footprint {
 impl Footprint {
     pub fn new(shape: Shape, quant: Option<Quant>, capacity: Capacity, costs: &Costs) -> Result<Self> {
         let last = shape.layers.saturating_sub(1);
-        let Plan { layout, .. } = Plan::new(shape, last..last + 1, capacity)?;
+        let Plan { layout, .. } = Plan::new(shape, last..last + 1, capacity)?.with_quant(quant);
         let size = |(name, axes): (String, Vec<usize>)| match (&axes[..], quant.and_then(|quant| quant.of(&name))) {
             (&[rows, columns], Some(quant)) => quant.bytes(rows, columns),
             (&[rows, columns], None) => rows * columns * costs.matrix_value,

@@ -1,4 +1,6 @@
-// values = activation(values), after a product by cuBLASLt, which has none of these. Reads and writes 2 bytes a value.
+// values = activation(values), for SiLU, and after a product by cuBLASLt, which has no activation.
+//
+// Reads and writes 2 bytes a value.
 
 struct Activate {
     f16* values;
@@ -12,6 +14,9 @@ KERNEL activate_in_place(Activate p) {
     u64 index = blockIdx.x * blockDim.x + threadIdx.x;
     if (index >= p.eights) return;
     Eight values = load8(p.values + 8 * index);
-    activate(p.activation, values);
+    if (p.activation == SILU)
+        EACH(i, 8) values[i] *= sigmoid(values[i]);
+    else
+        activate(p.activation, values);
     store8(p.values + 8 * index, values);
 }

@@ -10,12 +10,12 @@ use std::ptr;
 
 use cudarc::cublaslt::result::{self as lt, CublasError};
 use cudarc::cublaslt::sys::{self, cudaDataType_t as Type};
-use skein_model::engine::Activation;
 use skein_model::{Error, Result};
 
-use super::multiply::{Product, activation_code};
+use super::activate;
+use super::multiply::Product;
 use crate::cuda::Cuda;
-use crate::cuda::driver::{Address, Grid, Memory};
+use crate::cuda::driver::{Address, Memory};
 use crate::cuda::scratch::{is_f32, stride};
 
 /// What NVIDIA recommends for Hopper.
@@ -36,20 +36,13 @@ struct Problem {
     is_f32: bool,
 }
 
-#[repr(C)]
-struct Activate {
-    values: Address,
-    eights: u32,
-    activation: u32,
-}
-
 impl Blas {
     pub(super) fn new() -> Result<Self> {
         Ok(Self { workspace: Memory::new(WORKSPACE_BYTES)?, plans: RefCell::default() })
     }
 
     pub(super) fn launch(&self, cuda: &Cuda, product: &Product<'_>, tokens: usize) -> Result<()> {
-        let &Product { matrix, input, activation, output } = product;
+        let &Product { matrix, input, output, .. } = product;
         let problem = Problem {
             rows: matrix.rows as u64,
             k: matrix.columns as u64,
@@ -88,12 +81,7 @@ impl Blas {
             )
         };
         launched.map_err(blas_error)?;
-        if activation == Activation::None {
-            return Ok(());
-        }
-        let eights = tokens * stride(output) / 8;
-        let parameter = Activate { values, eights: eights as u32, activation: activation_code(activation) };
-        cuda.stream.launch(cuda.gpu.kernel("activate_in_place")?, Grid::new(eights.div_ceil(256), 256), &parameter)
+        activate::launch(cuda, product, tokens)
     }
 }
 

@@ -25,6 +25,18 @@ struct alignas(16) Pick {
     u32 token, slot, want, target;
 };
 
+// All the rows and pieces, for kernels that take a row whole.
+struct Rows {
+    const Row* pieces;
+    const Token* tokens;
+    // The row that begins with this piece. Its `len` is 0 if there is none.
+    __device__ Row whole(u32 index) const {
+        Row row = pieces[index];
+        row.len = row.len > 0 && !row.follows ? tokens[row.first].len : 0;
+        return row;
+    }
+};
+
 // A slot's sampler, as slots.rs writes it. `biased` entries follow it, and then `seen` more.
 struct Sampler {
     float temperature, top_p, log_min_p, presence, frequency, decay;
@@ -161,7 +173,8 @@ DEVICE void mma(float* sums, uint4 a, u32 b0, u32 b1) {
 
 DEVICE float sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(-x)); }
 
-enum Activation : u32 { NONE, TANH, SIGMOID, RELU_SQUARED };
+// Only activate.cu has SILU, which keeps it out of the epilogues that RWKV-7 runs.
+enum Activation : u32 { NONE, TANH, SIGMOID, RELU_SQUARED, SILU };
 
 DEVICE float activate(Activation activation, float x) {
     if (activation == NONE) return x;

@@ -1,26 +1,10 @@
 //! Moves matrices to the device piece by piece, and makes them f16 there.
 
 use rayon::prelude::*;
-use skein_model::engine::MatrixUse;
 use skein_model::{DType, MatrixSource, Result};
 
-use crate::cuda::Gpu;
 use crate::cuda::driver::{Address, Grid, Memory, Pinned, Stream};
-
-/// f16 weights, with a row for each output and a column for each input.
-pub(crate) struct Matrix {
-    memory: Memory,
-    pub(super) rows: usize,
-    pub(super) columns: usize,
-    /// Stored transposed, so that the weights of an input that is zero can be skipped.
-    pub(super) by_input: bool,
-}
-
-impl Matrix {
-    pub(super) fn address(&self) -> Address {
-        self.memory.address()
-    }
-}
+use crate::cuda::{Gpu, Matrix};
 
 pub(in crate::cuda) struct Uploader {
     host: Pinned,
@@ -45,20 +29,14 @@ impl Uploader {
     }
 
     /// The device converts one piece while the host reads the next.
-    pub(in crate::cuda) fn load(
+    pub(in crate::cuda) fn fill(
         &mut self,
         gpu: &Gpu,
         stream: &Stream,
         source: &MatrixSource<'_>,
-        usage: MatrixUse,
-    ) -> Result<Matrix> {
+        matrix: &Matrix,
+    ) -> Result<()> {
         let MatrixSource { rows, columns, .. } = *source;
-        let matrix = Matrix {
-            memory: Memory::new(2 * rows * columns)?,
-            rows,
-            columns,
-            by_input: usage == MatrixUse::SparseInput,
-        };
         for piece in source.pieces() {
             let (piece_rows, piece) = piece?;
             stream.drain()?;
@@ -86,6 +64,6 @@ impl Uploader {
             };
             stream.launch(gpu.kernel("convert")?, Grid::new(values.div_ceil(256), 256), &parameter)?;
         }
-        Ok(matrix)
+        Ok(())
     }
 }

@@ -1,10 +1,9 @@
 use skein_model::Result;
 use skein_model::engine::Buffer;
 
-use super::Matrix;
-use crate::cuda::Cuda;
 use crate::cuda::driver::{Address, Grid};
 use crate::cuda::slots::Strided;
+use crate::cuda::{Cuda, Matrix};
 
 #[repr(C)]
 struct Embed {

@@ -50,9 +50,8 @@ pub(super) fn launch(cuda: &Cuda, products: &[&multiply::Product<'_>], tokens: u
     let mut blocks = 0;
     for (index, product @ multiply::Product { matrix, input, .. }) in products.iter().enumerate() {
         let maps = &cuda.multiplier.maps;
-        let stored = if matrix.by_input { [matrix.columns, matrix.rows] } else { [matrix.rows, matrix.columns] };
         parameter.products[index] = Product {
-            matrix: maps.get(matrix.address(), stored, 64)?,
+            matrix: maps.get(matrix.address(), matrix.stored_shape(), 64)?,
             input: maps.get(
                 cuda.scratch.address(*input),
                 [cuda.scratch.capacity.rows(input.per), input.width],

@@ -3,38 +3,61 @@
 // Reads each weight once, 2 bytes, straight into the registers that the tensor cores take it from. A warp has 8 rows
 // and a slice of k, and the warps of a block add up their slices. The first 256 weights of each slice are on their way
 // before the inputs are ready, which keeps memory busy through the small kernels that come before.
+//
+// Quantised weights come in loads of the same size, so two or four times as many are on their way. They become f16 in
+// registers. That kernel takes any number of tokens, 16 for each block along y.
+
+#include "quant.cuh"
 
 constexpr int MAX_PRODUCTS = 7, WARPS = 8, LOADS = 8;
 
 struct Product {
-    const f16 *matrix, *input;
+    const f16 *matrix, *input;  // A quantised matrix is its codes, and then its scales.
     Target target;
-    u32 k, slices, slice_length, first_block;  // `slices` divides WARPS, and `slice_length` is a multiple of 32.
+    u32 k, slices, slice_length, first_block;  // `slices` divides WARPS, and `slice_length` is a multiple of a load.
 };
 
 struct Matvec {
     Product products[MAX_PRODUCTS];
     u32 count, tokens;
+    Format formats[MAX_PRODUCTS];
 };
 
-template <int TOKENS> DEVICE void matvec(const Matvec& p) {
-    let_next_start();
+// The index of this block's product.
+DEVICE u32 find_product(const Matvec& p) {
     u32 index = 0;
     while (index + 1 < p.count && blockIdx.x >= p.products[index + 1].first_block) ++index;
-    const Product& product = p.products[index];
+    return index;
+}
+
+// Eight of the weights in a load.
+template <Format FORMAT> DEVICE uint4 weights_of(uint4 load, u32 scale, int part) {
+    u32 words[] = {load.x, load.y, load.z, load.w};
+    if constexpr (FORMAT == INT8) return scaled<INT8>({words[2 * part], words[2 * part + 1]}, eight_times(scale));
+    if constexpr (FORMAT == NF4) return scaled<NF4>({words[part]}, eight_times(scale));
+    return load;
+}
+
+template <int TOKENS, Format FORMAT> DEVICE void matvec(const Matvec& p, const Product& product, u32 first_token) {
+    constexpr u32 PER_LANE = FORMAT == NF4 ? 32 : FORMAT == INT8 ? 16 : 8, PER_LOAD = 4 * PER_LANE;
     const Target& target = product.target;
     u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32, slices = product.slices;
     u32 first_row = ((blockIdx.x - product.first_block) * WARPS + warp) / slices * 8;
 
-    // The sum does not care about the order of k, so each lane takes 8 neighbouring values of both operands.
+    // The sum does not care about the order of k, so each lane takes neighbouring values of both operands.
     u32 start = warp % slices * product.slice_length, end = min(start + product.slice_length, product.k);
-    const f16* row = product.matrix + (u64)min(first_row + lane / 4, target.rows - 1) * product.k;
-    const f16* input = product.input + lane / 4 * product.k;
+    u32 stored_k = FORMAT == PLAIN ? product.k : whole_blocks(product.k);
+    u64 first_weight = (u64)min(first_row + lane / 4, target.rows - 1) * stored_k;
+    const f16* row = product.matrix + first_weight / (PER_LANE / 8);
+    const f16* row_scales = product.matrix + (u64)target.rows * stored_k / (PER_LANE / 8) + first_weight / BLOCK;
+    const f16* input = product.input + (first_token + lane / 4) * product.k;
     uint4 weights[LOADS];
+    u32 scales[LOADS];
     auto load_weights = [&](u32 from) {
         EACH(i, LOADS) {
-            u32 k = from + 32 * i + lane % 4 * 8;
-            weights[i] = k < end ? stream8(row + k) : uint4{};
+            u32 k = from + PER_LOAD * i + lane % 4 * PER_LANE;
+            weights[i] = k < end ? stream8(row + k / (PER_LANE / 8)) : uint4{};
+            scales[i] = FORMAT != PLAIN && k < end ? row_scales[k / BLOCK] : 0;
         }
     };
     load_weights(start);
@@ -42,17 +65,20 @@ template <int TOKENS> DEVICE void matvec(const Matvec& p) {
 
     float sums[4] = {};
     for (u32 from = start; from < end;) {
-        EACH(i, LOADS) {
-            u32 k = from + 32 * i + lane % 4 * 8;
-            uint4 low = {}, high = {};
-            if (k < end && lane / 4 < p.tokens) low = *(const uint4*)(input + k);
-            if (TOKENS > 8 && k < end && lane / 4 + 8 < p.tokens) high = *(const uint4*)(input + 8 * product.k + k);
-            mma(sums, make_uint4(low.x, high.x, low.y, high.y), weights[i].x, weights[i].y);
-            mma(sums, make_uint4(low.z, high.z, low.w, high.w), weights[i].z, weights[i].w);
-        }
-        from += 32 * LOADS;
+        EACH(i, LOADS)
+            EACH(part, PER_LANE / 8) {
+                u32 k = from + PER_LOAD * i + lane % 4 * PER_LANE + 8 * part, token = first_token + lane / 4;
+                uint4 low = {}, high = {}, eight = weights_of<FORMAT>(weights[i], scales[i], part);
+                if (k < end && token < p.tokens) low = *(const uint4*)(input + k);
+                if (TOKENS > 8 && k < end && token + 8 < p.tokens) high = *(const uint4*)(input + 8 * product.k + k);
+                mma(sums, make_uint4(low.x, high.x, low.y, high.y), eight.x, eight.y);
+                mma(sums, make_uint4(low.z, high.z, low.w, high.w), eight.z, eight.w);
+            }
+        from += PER_LOAD * LOADS;
         if (from < end) load_weights(from);
     }
+    if (FORMAT != PLAIN)
+        EACH(i, 4) sums[i] *= LEVEL;
 
     __shared__ float4 shared[WARPS][32];
     shared[warp][lane] = make_float4(sums[0], sums[1], sums[2], sums[3]);
@@ -64,7 +90,7 @@ template <int TOKENS> DEVICE void matvec(const Matvec& p) {
             sums[0] += other.x, sums[1] += other.y, sums[2] += other.z, sums[3] += other.w;
         }
     EACH(half, TOKENS / 8) {
-        u32 token = lane / 4 + 8 * half;
+        u32 token = first_token + lane / 4 + 8 * half;
         u64 at = (u64)token * target.stride + first_row + lane % 4 * 2;
         float x = activate(target.activation, sums[2 * half]), y = activate(target.activation, sums[2 * half + 1]);
         if (token < p.tokens)
@@ -72,5 +98,19 @@ template <int TOKENS> DEVICE void matvec(const Matvec& p) {
     }
 }
 
-KERNEL __launch_bounds__(32 * WARPS, 3) matvec_8(const __grid_constant__ Matvec p) { matvec<8>(p); }
-KERNEL __launch_bounds__(32 * WARPS, 3) matvec_16(const __grid_constant__ Matvec p) { matvec<16>(p); }
+// The low-rank matrices of a group stay plain.
+template <int TOKENS, Format FORMAT> DEVICE void matvec(const Matvec& p) {
+    let_next_start();
+    u32 index = find_product(p), first_token = FORMAT == PLAIN ? 0 : TOKENS * blockIdx.y;
+    if (FORMAT != PLAIN && p.formats[index] != PLAIN) return matvec<TOKENS, FORMAT>(p, p.products[index], first_token);
+    matvec<TOKENS, PLAIN>(p, p.products[index], first_token);
+}
+
+#define MATVEC(name, TOKENS, FORMAT, BLOCKS) \
+    KERNEL __launch_bounds__(32 * WARPS, BLOCKS) name(const __grid_constant__ Matvec p) { matvec<TOKENS, FORMAT>(p); }
+MATVEC(matvec_8, 8, PLAIN, 3)
+MATVEC(matvec_16, 16, PLAIN, 3)
+MATVEC(matvec_8_int8, 8, INT8, 3)
+MATVEC(matvec_16_int8, 16, INT8, 2)
+MATVEC(matvec_8_nf4, 8, NF4, 3)
+MATVEC(matvec_16_nf4, 16, NF4, 2)

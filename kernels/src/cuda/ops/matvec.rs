@@ -1,12 +1,12 @@
-use skein_model::Result;
+use skein_model::{Quant, Result};
 
-use super::multiply::{self, MAX_PRODUCTS, Target};
+use super::multiply::{self, MAX_PRODUCTS, Target, kernel_for};
 use crate::cuda::Cuda;
 use crate::cuda::driver::{Address, Grid};
 
 const WARPS: usize = 8;
-/// The weights of a row that a warp loads at once.
-const SLICE: usize = 256;
+/// The loads that a warp has in flight.
+const LOADS: usize = 8;
 
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
@@ -26,25 +26,35 @@ struct Matvec {
     products: [Product; MAX_PRODUCTS],
     count: u32,
     tokens: u32,
+    formats: [u32; MAX_PRODUCTS],
 }
 
+/// Those matrices that are quantised have one format. If none is, there are at most 16 tokens.
 pub(super) fn launch(cuda: &Cuda, products: &[multiply::Product<'_>], tokens: usize) -> Result<()> {
     let mut parameter = Matvec { count: products.len() as u32, tokens: tokens as u32, ..Default::default() };
     let mut blocks = 0;
     for (index, product) in products.iter().enumerate() {
         let k = product.matrix.columns;
-        let slices = k.div_ceil(SLICE).next_power_of_two().min(WARPS);
+        // `Format` in quant.cuh, and the weights of a row in one load.
+        let (format, load) = match product.matrix.quant {
+            None => (0, 32),
+            Some(Quant::Int8) => (1, 64),
+            Some(Quant::Nf4) => (2, 128),
+        };
+        parameter.formats[index] = format;
+        let slices = k.div_ceil(LOADS * load).next_power_of_two().min(WARPS);
         parameter.products[index] = Product {
             matrix: product.matrix.address(),
             input: cuda.scratch.address(product.input),
             target: Target::new(cuda, product),
             k: k as u32,
             slices: slices as u32,
-            slice_length: k.div_ceil(slices).next_multiple_of(32) as u32,
+            slice_length: k.div_ceil(slices).next_multiple_of(load) as u32,
             first_block: blocks as u32,
         };
         blocks += product.matrix.rows.div_ceil(8 * WARPS / slices);
     }
-    let kernel = cuda.gpu.kernel(if tokens <= 8 { "matvec_8" } else { "matvec_16" })?;
-    cuda.stream.launch(kernel, Grid::new(blocks, 32 * WARPS), &parameter)
+    let (tile, quant) = (if tokens <= 8 { 8 } else { 16 }, products.iter().find_map(|product| product.matrix.quant));
+    let grid = Grid { blocks: [blocks, tokens.div_ceil(tile), 1], ..Grid::new(1, 32 * WARPS) };
+    cuda.stream.launch(kernel_for(cuda, &format!("matvec_{tile}"), quant)?, grid, &parameter)
 }

@@ -1,14 +1,14 @@
 //! Chooses how a group of products runs, by the number of its rows and by the card.
 
-use skein_model::Result;
-use skein_model::engine::{self, Activation};
+use skein_model::engine::{self, Activation, Layout, Per};
+use skein_model::{Quant, Result};
 
 use super::blas::Blas;
 use super::gemm::{self, TensorMaps};
-use super::{Matrix, matvec, sparse};
-use crate::cuda::Cuda;
-use crate::cuda::driver::Address;
+use super::{activate, matvec, sparse, widen};
+use crate::cuda::driver::{Address, Kernel, Memory};
 use crate::cuda::scratch::{is_f32, stride};
+use crate::cuda::{Cuda, Matrix};
 
 pub(super) type Product<'a> = engine::Product<'a, Cuda>;
 
@@ -18,21 +18,32 @@ pub(super) const MAX_PRODUCTS: usize = 7;
 /// Among more tokens than this, few rows of a matrix meet only zeros.
 const SPARSE_TOKENS: usize = 4;
 
+/// Widening a quantised matrix and reading that moves five to nine times its bytes. Up to this many tokens, it is less
+/// to read the codes for each 16, or a tenth of them for each one.
+const QUANTISED_TOKENS: usize = 48;
+
 /// What the products keep from step to step.
 pub(in crate::cuda) struct Multiplier {
     pub(super) blas: Blas,
     pub(super) maps: TensorMaps,
+    /// Room for one group of quantised matrices in f16.
+    pub(super) widened: Memory,
     /// The address and bytes of each matrix. A stage loads them in about the order in which it uses them.
     loaded: Vec<(Address, usize)>,
 }
 
 impl Multiplier {
-    pub(in crate::cuda) fn new() -> Result<Self> {
-        Ok(Self { blas: Blas::new()?, maps: TensorMaps::default(), loaded: Vec::new() })
+    pub(in crate::cuda) fn new(layout: &Layout) -> Result<Self> {
+        let widened = Memory::new(Self::widened_bytes(layout))?;
+        Ok(Self { blas: Blas::new()?, maps: TensorMaps::default(), widened, loaded: Vec::new() })
+    }
+
+    pub(in crate::cuda) fn widened_bytes(layout: &Layout) -> usize {
+        2 * layout.quantised_group
     }
 
     pub(in crate::cuda) fn note_loaded(&mut self, matrix: &Matrix) {
-        self.loaded.push((matrix.address(), 2 * matrix.rows * matrix.columns));
+        self.loaded.push((matrix.address(), matrix.bytes()));
     }
 
     pub(super) fn loaded_after(&self, matrix: &Matrix, distance: usize) -> Option<(Address, usize)> {
@@ -43,6 +54,14 @@ impl Multiplier {
 pub(in crate::cuda) fn multiply(cuda: &Cuda, products: &[Product<'_>]) -> Result<()> {
     let tokens = cuda.tables.rows(products[0].output.per);
     products.iter().for_each(|product| cuda.scratch.parts(product.output).set(1));
+    if let Some(index) = products.iter().position(|product| product.activation == Activation::Silu) {
+        let mut plain: Vec<_> = products.iter().map(|product| Product { ..*product }).collect();
+        plain[index].activation = Activation::None;
+        return multiply(cuda, &plain).and_then(|()| activate::launch(cuda, &products[index], tokens));
+    }
+    if products.iter().any(|product| product.matrix.quant.is_some()) {
+        return multiply_quantised(cuda, products, tokens);
+    }
     let matvec_tokens = if cuda.gpu.is_hopper { 4 } else { 16 };
     match products {
         [product] if product.matrix.by_input && tokens <= SPARSE_TOKENS => {
@@ -66,6 +85,24 @@ pub(in crate::cuda) fn multiply(cuda: &Cuda, products: &[Product<'_>]) -> Result
         gemm::launch(cuda, &own, tokens)?;
     }
     library.into_iter().try_for_each(|product| cuda.multiplier.blas.launch(cuda, product, tokens))
+}
+
+fn multiply_quantised(cuda: &Cuda, products: &[Product<'_>], tokens: usize) -> Result<()> {
+    // The head is too large to widen.
+    if tokens > QUANTISED_TOKENS && products[0].output.per == Per::Token {
+        let matrices = widen::launch(cuda, products)?;
+        let plain = products.iter().zip(&matrices).map(|(product, matrix)| Product { matrix, ..*product });
+        return multiply(cuda, &plain.collect::<Vec<_>>());
+    }
+    match products {
+        [product] if product.matrix.by_input => sparse::launch(cuda, product, tokens),
+        _ => matvec::launch(cuda, products, tokens),
+    }
+}
+
+/// A kernel that is compiled for each format of matrix.
+pub(super) fn kernel_for(cuda: &Cuda, name: &str, quant: Option<Quant>) -> Result<Kernel> {
+    cuda.gpu.kernel(&quant.map_or_else(|| name.to_owned(), |quant| format!("{name}_{quant}")))
 }
 
 /// `Target` in common.cuh.

@@ -105,10 +105,14 @@ template <int MIXES> DEVICE void norm_mixed(const Norm& p) {
     }
 }
 
+// Those that RWKV-4 uses have threads for its widest model.
 KERNEL __launch_bounds__(512) norm_mix_1(Norm p) { norm_mixed<1>(p); }
+KERNEL __launch_bounds__(640) norm_mix_2(Norm p) { norm_mixed<2>(p); }
+KERNEL __launch_bounds__(640) norm_mix_3(Norm p) { norm_mixed<3>(p); }
+KERNEL __launch_bounds__(512) norm_mix_4(Norm p) { norm_mixed<4>(p); }
 KERNEL __launch_bounds__(512) norm_mix_6(Norm p) { norm_mixed<6>(p); }
 
-KERNEL __launch_bounds__(512) norm_plain(Norm p) {
+DEVICE void norm_unmixed(const Norm& p) {
     bool active = 8 * threadIdx.x < p.residual.width;
     u32 channel = active ? 8 * threadIdx.x : 0, token = p.picks ? p.picks[blockIdx.x].token : blockIdx.x;
     Eight weight = load8(p.weight + channel), bias = load8(p.bias + channel);
@@ -118,6 +122,9 @@ KERNEL __launch_bounds__(512) norm_plain(Norm p) {
     u64 at = (u64)blockIdx.x * p.residual.width + channel;
     if (active) p.is_f32 ? store8((float*)p.outputs[0] + at, normal) : store8((f16*)p.outputs[0] + at, normal);
 }
+
+KERNEL __launch_bounds__(512) norm_plain(Norm p) { norm_unmixed(p); }
+KERNEL __launch_bounds__(640) norm_plain_wide(Norm p) { norm_unmixed(p); }
 
 KERNEL add(Residual p) {
     await_inputs();

@@ -50,7 +50,10 @@ pub(in crate::cuda) fn norm(cuda: &Cuda, norm: &engine::Norm<'_, Cuda>) -> Resul
             parameter.outputs[0] = cuda.scratch.address(output);
             parameter.is_f32 = is_f32(output).into();
             parameter.picks = if output.per == Per::Pick { cuda.tables.picks.address } else { 0 };
-            ("norm_plain".to_owned(), cuda.tables.rows(output.per))
+            (
+                if threads(norm.x) > 512 { "norm_plain_wide" } else { "norm_plain" }.to_owned(),
+                cuda.tables.rows(output.per),
+            )
         }
         NormOutput::Mixed { shift, mixes } => {
             for (index, (mix, output)) in mixes.iter().enumerate() {

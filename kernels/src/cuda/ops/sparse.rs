@@ -1,6 +1,6 @@
 use skein_model::Result;
 
-use super::multiply::Product;
+use super::multiply::{Product, kernel_for};
 use crate::cuda::Cuda;
 use crate::cuda::driver::{Address, Grid};
 
@@ -38,5 +38,5 @@ pub(super) fn launch(cuda: &Cuda, &Product { matrix, input, output, .. }: &Produ
         columns: matrix.rows as u32,
     };
     let grid = Grid { blocks: [matrix.rows.div_ceil(64), parts, tokens], ..Grid::new(1, 256) };
-    cuda.stream.launch(cuda.gpu.kernel("sparse")?, grid, &parameter)
+    cuda.stream.launch(kernel_for(cuda, "sparse", matrix.quant)?, grid, &parameter)
 }

@@ -1,0 +1,24 @@
+use skein_model::Result;
+use skein_model::engine::Activation;
+
+use super::multiply::{Product, activation_code};
+use crate::cuda::Cuda;
+use crate::cuda::driver::{Address, Grid};
+use crate::cuda::scratch::stride;
+
+#[repr(C)]
+struct Activate {
+    values: Address,
+    eights: u32,
+    activation: u32,
+}
+
+/// Applies a product's activation to its f16 output.
+pub(super) fn launch(cuda: &Cuda, &Product { activation, output, .. }: &Product<'_>, tokens: usize) -> Result<()> {
+    if activation == Activation::None {
+        return Ok(());
+    }
+    let (values, eights) = (cuda.scratch.address(output), tokens * stride(output) / 8);
+    let parameter = Activate { values, eights: eights as u32, activation: activation_code(activation) };
+    cuda.stream.launch(cuda.gpu.kernel("activate_in_place")?, Grid::new(eights.div_ceil(256), 256), &parameter)
+}
