@@ -134,20 +134,26 @@ impl Sampler {
     /// The lowest logit that top-p, top-k and min-p keep.
     fn cutoff(&self, logits: &[f32]) -> f32 {
         let Sampling { top_p, top_k, min_p, .. } = self.sampling;
-        let mut sorted = logits.to_vec();
-        sorted.sort_unstable_by(|a, b| b.total_cmp(a));
-        let weight = |logit: &f32| f64::from((logit - sorted[0]).exp());
+        let (mut rest, descending) = (&mut logits.to_vec()[..], |a: &f32, b: &f32| b.total_cmp(a));
+        let best = logits.iter().copied().fold(f32::MIN, f32::max);
+        let mass = |logits: &[f32]| logits.iter().map(|logit| f64::from((logit - best).exp())).sum::<f64>();
 
-        let mut kept = if top_k == 0 { sorted.len() } else { sorted.len().min(top_k as usize) };
-        if top_p < 1. {
-            let mut missing = f64::from(top_p) * sorted.iter().map(weight).sum::<f64>();
-            let crossing = sorted.iter().position(|logit| {
-                missing -= weight(logit);
-                missing <= 0.
-            });
-            kept = kept.min(crossing.map_or(kept, |index| index + 1));
+        let mut cutoff = best + min_p.ln();
+        if (1..rest.len()).contains(&(top_k as usize)) {
+            cutoff = cutoff.max(*rest.select_nth_unstable_by(top_k as usize - 1, descending).1);
         }
-        sorted[kept - 1].max(sorted[0] + min_p.ln())
+        if top_p == 1. {
+            return cutoff;
+        }
+        // The token that crosses the threshold is found by halving, which needs no sort.
+        let mut missing = f64::from(top_p) * mass(rest);
+        while rest.len() > 1 {
+            rest.select_nth_unstable_by(rest.len() / 2, descending);
+            let (above, below) = rest.split_at_mut(rest.len() / 2);
+            let left = missing - mass(above);
+            (rest, missing) = if left <= 0. { (above, missing) } else { (below, left) };
+        }
+        cutoff.max(rest[0])
     }
 
     fn record(&mut self, token: u32) {
