@@ -3,12 +3,14 @@
 use skein_model::engine::{Capacity, Command, Engine, Mask, Output, Plan, Row, Step, Want};
 use skein_model::quant::Rounded;
 use skein_model::reference::{self, relative_error};
-use skein_model::sampling::{Biases, Sampler, Sampling, mix, ranked};
+use skein_model::sampling::{Biases, Sampler, Sampling, log_probability, mix, ranked};
 use skein_model::{Checkpoint, DType, Quant, Shape, Version, Weights};
+use skein_sdk::v1::{ScoreRequest, TokenIds, score_request};
 use skein_worker::{BackendChoice, Device};
 
 use crate::support::device;
-use crate::support::models::{changed_tiny, ids, path, tiny};
+use crate::support::models::{changed, changed_tiny, ids, path, tiny};
+use crate::support::process::serve;
 
 on_every_backend!(
     ragged_batches_match,
@@ -16,6 +18,7 @@ on_every_backend!(
     older_versions_match,
     quantised_matrices_match,
     quantising_barely_moves_the_loss,
+    every_stage_quantises,
     draws_follow_the_sampling_rule,
     a_copied_slot_ranks_like_its_source,
     hidden_vectors_are_the_residual_stream,
@@ -53,6 +56,11 @@ fn tolerance(device: &Device) -> f64 {
     if device.backend() == "cpu" { 2e-5 } else { 5e-3 }
 }
 
+/// The CPU gives quantised matrices 16-bit inputs, where the reference has f32.
+fn quantised_tolerance(device: &Device) -> f64 {
+    tolerance(device).max(2e-4)
+}
+
 /// Each batch is the lengths of its rows. It runs as a step, and then every row decodes twice.
 fn check_batches(
     device: &Device,
@@ -87,8 +95,7 @@ fn check_batches(
         .iter()
         .zip(expected)
         .map(|((rows, row, logits), expected)| (rows, row, relative_error(logits, &expected[0])));
-    // The CPU gives quantised matrices 16-bit inputs, where the reference has f32.
-    let limit = if quant.is_some() { tolerance(device).max(2e-4) } else { tolerance(device) };
+    let limit = if quant.is_some() { quantised_tolerance(device) } else { tolerance(device) };
     let wrong: Vec<_> = errors.filter(|(.., error)| error.is_nan() || *error > limit).collect();
     assert!(wrong.is_empty(), "{:?}, {quant:?}, (rows in the batch, row, error): {wrong:?}", model.shape());
 }
@@ -107,7 +114,7 @@ fn mean_loss(engine: &mut dyn Engine, text: &[u32], chunk: usize, streams: usize
 async fn ragged_batches_match(device: Device) {
     let mut batches: Vec<_> = [1, 2, 3, 4, 5, 9, 17, 33, 70, 130, 300].map(|rows| vec![1; rows]).into();
     batches.extend([vec![2], vec![1, 3], vec![15, 16, 17, 1], vec![1, 200, 1, 33, 2, 1], vec![5; 100]]);
-    let model = Checkpoint::open("tests/fixtures/shapes/v7-3heads.pth").unwrap();
+    let model = fixture("v7-3heads");
     for state in [None, Some(DType::F32)] {
         check_batches(&device, &model, state, None, &batches);
     }
@@ -157,6 +164,22 @@ async fn older_versions_match(device: Device) {
     check_batches(&device, &fixture("v6"), Some(DType::F32), None, &[vec![1; 70], vec![150, 1]]);
 }
 
+/// No conformance file is of this version, which has a gate and one decay and bonus for each head.
+#[test]
+fn rwkv_5_1_is_5_2_with_equal_channels() {
+    let [by_head, by_channel] = [1, 64].map(|copies| {
+        let file = changed(&fixture("v5.2"), |desc, values| {
+            if desc.name.ends_with("time_decay") || desc.name.ends_with("time_faaaa") {
+                *values = values.chunks(64).flat_map(|head| vec![head[0]; copies]).collect();
+                desc.shape = vec![2, copies];
+            }
+        });
+        let model = Checkpoint::open(path(&file)).unwrap();
+        (model.shape().version, reference::forward(&model, &[ids("Hello")], 1).unwrap().logits)
+    });
+    assert_eq!((by_head, by_channel.0), ((Version::V5_1, by_channel.1), Version::V5_2));
+}
+
 /// The reference gets the rounded weights, so this measures the kernels and not the format.
 async fn quantised_matrices_match(device: Device) {
     for quant in [Quant::Int8, Quant::Nf4] {
@@ -169,9 +192,27 @@ async fn quantised_matrices_match(device: Device) {
     }
 }
 
+async fn every_stage_quantises(device: Device) {
+    let (model, tokens) = (fixture("v7"), ids("It is a truth universally acknowledged"));
+    let logits = reference::forward(&Rounded(&model, Some(Quant::Nf4)), std::slice::from_ref(&tokens), usize::MAX)
+        .unwrap()
+        .logits;
+    let expected: Vec<f32> =
+        logits[0].iter().zip(&tokens[1..]).map(|(logits, &id)| log_probability(logits, id)).collect();
+    let mut scores = Vec::new();
+    for (workers, chunk) in [("1", "64"), ("3", "5")] {
+        let model = ["--model", "tests/fixtures/shapes/v7.pth", "--quant", "nf4", "--backend", device.backend()];
+        let (_server, client) = serve(&[&model[..], &["--workers", workers, "--prefill-chunk", chunk]].concat()).await;
+        let input = Some(score_request::Input::Tokens(TokenIds { ids: tokens.clone() }));
+        let logprobs = scores.push_mut(client.score(ScoreRequest { input }).await.unwrap().logprobs);
+        assert!(relative_error(logprobs, &expected) <= quantised_tolerance(&device));
+    }
+    assert!(scores[0] == scores[1] || device.backend() != "cpu", "the CPU is not exact");
+}
+
 async fn quantising_barely_moves_the_loss(device: Device) {
-    let prose = ids(&include_str!("../LICENSE").split_whitespace().collect::<Vec<_>>().join(" "));
-    let loss = |quant| mean_loss(&mut *load_quantised(&device, &tiny(), 1, None, quant), &prose[..=2048], 128, 1);
+    let prose = ids(&include_str!("fixtures/prose.txt").replace('\n', " "));
+    let loss = |quant| mean_loss(&mut *load_quantised(&device, &tiny(), 1, None, quant), &prose, 128, 1);
     let [plain, int8, nf4] = [None, Some(Quant::Int8), Some(Quant::Nf4)].map(loss);
     println!("the mean loss of {plain:.4} moved by {:.1e} with int8, and {:.1e} with nf4", int8 - plain, nf4 - plain);
     assert!(int8 != plain && (int8 - plain).abs() <= 0.002 && nf4 != int8 && (nf4 - plain).abs() <= 0.05);
@@ -259,7 +300,7 @@ async fn a_copied_slot_ranks_like_its_source(device: Device) {
 }
 
 async fn hidden_vectors_are_the_residual_stream(device: Device) {
-    let model = Checkpoint::open("tests/fixtures/shapes/v7.pth").unwrap();
+    let model = fixture("v7");
     let file = std::fs::read("tests/fixtures/shapes/v7.expected.safetensors").unwrap();
     let expected = safetensors::SafeTensors::deserialize(&file).unwrap();
     let tokens: Vec<u32> = bytemuck::pod_collect_to_vec(expected.tensor("tokens").unwrap().data());

@@ -2,7 +2,7 @@
 
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
-use skein_model::{Checkpoint, Weights};
+use skein_model::{Checkpoint, TensorDesc, Weights};
 use tempfile::NamedTempFile;
 
 pub(crate) fn tiny() -> Checkpoint {
@@ -16,14 +16,17 @@ pub(crate) fn ids(text: &str) -> Vec<u32> {
 
 /// The built-in model as an f32 file, after `change` has seen each tensor.
 pub(crate) fn changed_tiny(change: impl Fn(&str, &mut [f32])) -> NamedTempFile {
-    let model = tiny();
+    changed(&tiny(), |desc, values| change(&desc.name, values))
+}
+
+pub(crate) fn changed(model: &Checkpoint, change: impl Fn(&mut TensorDesc, &mut Vec<f32>)) -> NamedTempFile {
     let mut tensors = Vec::new();
     for mut desc in model.describe() {
         let mut values = model.read(&desc.name, 0..desc.shape[0]).unwrap().to_f32();
-        change(&desc.name, &mut values);
-        if desc.name.ends_with("r_k") {
-            desc.shape = vec![3, 64];
+        if desc.name.ends_with("r_k") || desc.name.ends_with("time_faaaa") {
+            desc.shape = vec![model.shape().heads(), model.shape().head_size];
         }
+        change(&mut desc, &mut values);
         tensors.push((desc, values));
     }
     let views = tensors.iter().map(|(desc, values)| {
