@@ -1,18 +1,23 @@
 //! The `skein` binary: the only place that joins coordinator and worker.
 
 mod args;
+mod batch;
 mod bench;
 mod commands;
+mod json;
 mod local;
 mod output;
 mod settings;
 mod signals;
 mod telemetry;
+mod text_file;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 
-use commands::{chat, completions, doctor, drain, generate, inspect, plan, score, serve, status, tokenize, worker};
+use commands::{
+    chat, completions, doctor, drain, embed, generate, inspect, plan, score, serve, state, status, tokenize, worker,
+};
 
 /// A distributed inference server for RWKV language models.
 ///
@@ -40,6 +45,12 @@ enum Command {
     Chat(chat::Args),
     /// Give the log-probability of each token of a text
     Score(score::Args),
+    /// Give a hidden vector for a text
+    Embed(embed::Args),
+    /// Run the requests of a JSON Lines file
+    Batch(batch::Args),
+    /// Create, list, delete, export and import states
+    State(state::Args),
     /// Show the token ids of a text
     Tokenize(tokenize::Args),
     /// Run a coordinator
@@ -90,6 +101,9 @@ fn run(Cli { command, log, .. }: Cli) -> Result<()> {
             Command::Generate(args) => generate::run(args).await,
             Command::Chat(args) => chat::run(args).await,
             Command::Score(args) => score::run(args).await,
+            Command::Embed(args) => embed::run(args).await,
+            Command::Batch(args) => batch::run(args).await,
+            Command::State(args) => state::run(args).await,
             Command::Tokenize(args) => tokenize::run(args).await,
             Command::Serve(args) => serve::run(args).await,
             Command::Worker(args) => worker::run(args).await,

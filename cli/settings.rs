@@ -3,8 +3,6 @@
 
 use std::collections::BTreeMap;
 use std::env;
-use std::fs::File;
-use std::io::Read;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::builder::BoolishValueParser;
@@ -12,10 +10,8 @@ use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, CommandFactory, FromArgMatches};
 use config::{Config, ConfigError, FileFormat, Value, ValueKind};
 
-use crate::Cli;
 use crate::args::PipelineArgs;
-
-const MAX_FILE_BYTES: u64 = 1 << 20;
+use crate::{Cli, text_file};
 
 /// Values by option name.
 type Settings = BTreeMap<String, Vec<String>>;
@@ -106,10 +102,7 @@ fn without_quote(error: ConfigError) -> anyhow::Error {
 }
 
 fn read_file(path: &str, command: &Command) -> Result<Settings> {
-    let mut text = String::new();
-    File::open(path)?.take(MAX_FILE_BYTES).read_to_string(&mut text)?;
-    ensure!((text.len() as u64) < MAX_FILE_BYTES, "the file is larger than {MAX_FILE_BYTES} bytes");
-    let source = config::File::from_str(text.trim_start_matches('\u{feff}'), FileFormat::Toml);
+    let source = config::File::from_str(&text_file::read(path)?, FileFormat::Toml);
     let table: BTreeMap<String, Value> =
         Config::builder().add_source(source).build().map_err(without_quote)?.try_deserialize()?;
 

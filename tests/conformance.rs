@@ -152,8 +152,10 @@ async fn the_client_api_matches(device: Device) {
                 case.get::<u32>("greedy_tokens")[..sure]
             );
 
-            let scores =
-                client.score(ScoreRequest { input: Some(score_request::Input::Tokens(prompt)) }).await.unwrap();
+            let scores = client
+                .score(ScoreRequest { input: Some(score_request::Input::Tokens(prompt)), ..Default::default() })
+                .await
+                .unwrap();
             let log_softmax = |(logits, &next): (&[f32], &u32)| {
                 logits[next as usize] - logits.iter().map(|x| x.exp()).sum::<f32>().ln()
             };

@@ -204,7 +204,8 @@ async fn every_stage_quantises(device: Device) {
         let model = ["--model", "tests/fixtures/shapes/v7.pth", "--quant", "nf4", "--backend", device.backend()];
         let (_server, client) = serve(&[&model[..], &["--workers", workers, "--prefill-chunk", chunk]].concat()).await;
         let input = Some(score_request::Input::Tokens(TokenIds { ids: tokens.clone() }));
-        let logprobs = scores.push_mut(client.score(ScoreRequest { input }).await.unwrap().logprobs);
+        let logprobs =
+            scores.push_mut(client.score(ScoreRequest { input, ..Default::default() }).await.unwrap().logprobs);
         assert!(relative_error(logprobs, &expected) <= quantised_tolerance(&device));
     }
     assert!(scores[0] == scores[1] || device.backend() != "cpu", "the CPU is not exact");

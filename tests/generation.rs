@@ -1,36 +1,17 @@
 //! What clients get from a running server.
 
+use skein_sdk::Code;
 use skein_sdk::v1::generate_request::Prompt;
 use skein_sdk::v1::{FinishReason, GenerateRequest, GenerateResponse, Sampling};
-use skein_sdk::{Client, Code};
 use skein_worker::Device;
 use tokio::task::JoinSet;
 
 use crate::support::models::{changed_tiny, file_with, ids, path};
 use crate::support::process::serve;
+use crate::support::replies::{reply, uncached};
 use crate::support::{ask, assert_mentions, counting, endless, greedy, until};
 
 on_every_backend!(g9_staggered_requests_equal_their_solo_runs, g10_a_used_slot_equals_a_cold_one);
-
-/// The pieces of a stream, joined.
-async fn streamed(client: &Client, request: GenerateRequest) -> GenerateResponse {
-    let (mut stream, mut whole) = (client.generate_stream(request).await.unwrap(), GenerateResponse::default());
-    while let Some(piece) = stream.next().await.unwrap() {
-        assert_eq!(whole.finish_reason(), FinishReason::Unspecified, "a piece follows the last");
-        whole.text += &piece.text;
-        whole.reasoning += &piece.reasoning;
-        whole.tokens.extend(piece.tokens);
-        (whole.finish_reason, whole.usage) = (piece.finish_reason, piece.usage);
-    }
-    whole
-}
-
-/// The reply, which must be the same whole and streamed.
-async fn reply(client: &Client, request: GenerateRequest) -> GenerateResponse {
-    let whole = client.generate(request.clone()).await.unwrap();
-    assert_eq!(streamed(client, request).await, whole);
-    whole
-}
 
 fn ending(reply: &GenerateResponse) -> (&str, FinishReason) {
     (&reply.text, reply.finish_reason())
@@ -114,14 +95,14 @@ async fn g10_a_used_slot_equals_a_cold_one(device: Device) {
     };
     let (long, short) = (sampled("It was a truth that nobody"), sampled("It was a"));
     let (_other, cold) = serve(&args).await;
-    let cold_short = cold.generate(short.clone()).await.unwrap();
+    let cold_short = uncached(cold.generate(short.clone()).await.unwrap());
 
     let (_server, client) = serve(&args).await;
-    let cold_long = client.generate(long.clone()).await.unwrap();
-    assert_eq!(client.generate(long.clone()).await.unwrap(), cold_long);
+    let cold_long = uncached(client.generate(long.clone()).await.unwrap());
+    assert_eq!(uncached(client.generate(long.clone()).await.unwrap()), cold_long);
     client.generate_stream(endless()).await.unwrap().next().await.unwrap();
-    assert_eq!(client.generate(long).await.unwrap(), cold_long);
-    assert_eq!(client.generate(short).await.unwrap(), cold_short);
+    assert_eq!(uncached(client.generate(long).await.unwrap()), cold_long);
+    assert_eq!(uncached(client.generate(short).await.unwrap()), cold_short);
 }
 
 #[tokio::test]

@@ -19,8 +19,11 @@ async fn bad_requests_are_named_while_a_stream_goes_on() {
     let stops = |stop| GenerateRequest { stop, ..ask("Hi") };
     let sampled = |sampling| GenerateRequest { sampling: Some(sampling), ..ask("Hi") };
     let chat = |roles: &[Role]| {
-        let messages = roles.iter().map(|&role| ChatMessage { role: role.into(), content: "Hi".into() }).collect();
-        greedy(Prompt::Chat(Chat { messages, think: false }), 5)
+        let messages = roles
+            .iter()
+            .map(|&role| ChatMessage { role: role.into(), content: "Hi".into(), ..Default::default() })
+            .collect();
+        greedy(Prompt::Chat(Chat { messages, ..Default::default() }), 5)
     };
     let cases: [(GenerateRequest, &[&str]); 15] = [
         (tokens(&[1, 260]), &["id 260", "position 1", "vocabulary of 260"]),
@@ -47,7 +50,10 @@ async fn bad_requests_are_named_while_a_stream_goes_on() {
     let huge = client.generate(greedy(Prompt::Text("x".repeat(5 << 20)), 1)).await.unwrap_err();
     assert_mentions(&huge.to_string(), &["--max-request-bytes"]);
     let input = Some(score_request::Input::Tokens(TokenIds { ids: vec![5] }));
-    assert_mentions(&client.score(ScoreRequest { input }).await.unwrap_err().to_string(), &["at least two"]);
+    assert_mentions(
+        &client.score(ScoreRequest { input, ..Default::default() }).await.unwrap_err().to_string(),
+        &["at least two"],
+    );
 
     let mut text = String::new();
     while let Some(piece) = bystander.next().await.unwrap() {

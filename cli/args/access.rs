@@ -1,7 +1,5 @@
 //! Keys and TLS, for servers and clients alike.
 
-use std::fs::File;
-use std::io::Read;
 use std::net::SocketAddr;
 
 use anyhow::{Context, Result, ensure};
@@ -9,8 +7,6 @@ use clap::Args;
 use skein_proto::security::{Secret, Tls};
 use skein_proto::transport::Link;
 use skein_sdk::Client;
-
-const MAX_FILE_BYTES: u64 = 1 << 20;
 
 #[derive(Args)]
 #[command(next_help_heading = "Security (a key may be @FILE, with one key on each line)")]
@@ -125,7 +121,7 @@ fn one_key(value: Option<&str>, setting: &str) -> Result<Option<Secret>> {
 }
 
 fn read_keys(value: &str, setting: &str) -> Result<Vec<Secret>> {
-    let text = value.strip_prefix('@').map_or_else(|| Ok(value.to_owned()), |path| read(path, setting))?;
+    let text = super::text_or_file(value, setting)?;
     let keys: Option<Vec<_>> = text
         .lines()
         .map(str::trim)
@@ -137,9 +133,6 @@ fn read_keys(value: &str, setting: &str) -> Result<Vec<Secret>> {
     })
 }
 
-fn read(path: &str, setting: &str) -> Result<String> {
-    let mut text = String::new();
-    let read = File::open(path).and_then(|file| file.take(MAX_FILE_BYTES).read_to_string(&mut text));
-    read.with_context(|| format!("cannot read the file {path:?} of {setting}"))?;
-    Ok(text.trim_start_matches('\u{feff}').to_owned())
+pub(super) fn read(path: &str, setting: &str) -> Result<String> {
+    crate::text_file::read(path).with_context(|| format!("cannot read the file {path:?} of {setting}"))
 }

@@ -83,6 +83,42 @@ pub(crate) struct LimitArgs {
     /// The coordinator's memory for snapshots
     #[arg(long, value_name = "SIZE", default_value = "2GiB", value_parser = size, hide_short_help = true)]
     snapshot_bytes: usize,
+
+    /// The largest `n`, and the most continuations in a ranking
+    #[arg(long, value_name = "N", default_value = "64", value_parser = count, hide_short_help = true)]
+    max_replies: usize,
+
+    /// The most top log-probabilities of a token, up to 20
+    #[arg(long, value_name = "N", default_value = "20", value_parser = count, hide_short_help = true)]
+    max_top_logprobs: usize,
+
+    /// The most logit biases in a request, up to 4096
+    #[arg(long, value_name = "N", default_value = "1024", value_parser = count, hide_short_help = true)]
+    max_biases: usize,
+
+    /// The most inputs to embed, or prompts to complete, in a request
+    #[arg(long, value_name = "N", default_value = "2048", value_parser = count, hide_short_help = true)]
+    max_inputs: usize,
+
+    /// The largest constraint, and the most of a chat's tool schemas
+    #[arg(long, value_name = "SIZE", default_value = "64KiB", value_parser = size, hide_short_help = true)]
+    max_schema_bytes: usize,
+
+    /// The deepest JSON schema
+    #[arg(long, value_name = "N", default_value = "32", value_parser = count, hide_short_help = true)]
+    max_schema_depth: usize,
+
+    /// The most that one key's stored states may take
+    #[arg(long, value_name = "SIZE", default_value = "4GiB", value_parser = size, hide_short_help = true)]
+    state_quota_bytes: usize,
+
+    /// The coordinator's memory for states that requests start from or save
+    #[arg(long, value_name = "SIZE", default_value = "2GiB", value_parser = size, hide_short_help = true)]
+    state_memory_bytes: usize,
+
+    /// How long a call to the state store may take
+    #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = seconds, hide_short_help = true)]
+    store_timeout: Duration,
 }
 
 impl LimitArgs {
@@ -107,6 +143,15 @@ impl LimitArgs {
             settle_time: self.settle_time,
             snapshot_interval: self.snapshot_interval,
             snapshot_bytes: self.snapshot_bytes,
+            max_replies: self.max_replies,
+            max_top_logprobs: self.max_top_logprobs,
+            max_biases: self.max_biases,
+            max_inputs: self.max_inputs,
+            max_schema_bytes: self.max_schema_bytes,
+            max_schema_depth: self.max_schema_depth,
+            state_quota_bytes: self.state_quota_bytes,
+            state_memory_bytes: self.state_memory_bytes,
+            store_timeout: self.store_timeout,
         }
     }
 }

@@ -4,6 +4,7 @@ mod access;
 mod limits;
 mod model;
 mod request;
+mod state;
 mod units;
 
 use std::sync::Arc;
@@ -21,7 +22,8 @@ use crate::output;
 pub(crate) use access::{AccessArgs, random_key};
 pub(crate) use limits::LimitArgs;
 pub(crate) use model::ModelArgs;
-pub(crate) use request::{Input, InputArgs, RequestArgs, read_stdin};
+pub(crate) use request::{Input, InputArgs, RequestArgs, constraint, read_stdin, text_or_file};
+pub(crate) use state::{SaveArgs, StateArgs, import, read_state, whole_seconds};
 pub(crate) use units::{count, seconds, size};
 
 pub(crate) const DEFAULT_ADDRESS: &str = "127.0.0.1:7450";
@@ -114,6 +116,14 @@ pub(crate) struct PipelineArgs {
     #[arg(long, value_name = "TOKENS", default_value_t = 1024, value_parser = count, help_heading = "Pipeline")]
     prefill_chunk: usize,
 
+    /// How many more slots each pipeline keeps for the prefix cache. 0 turns it off [default: a quarter more, and 4 at least]
+    #[arg(long, value_name = "N", help_heading = "Pipeline")]
+    cache_slots: Option<u16>,
+
+    /// Where states are kept: a folder, or s3://BUCKET/PREFIX [default: in memory, until the process ends]
+    #[arg(long, value_name = "PATH_OR_URL", help_heading = "State")]
+    state_store: Option<String>,
+
     #[command(flatten)]
     limits: LimitArgs,
 }
@@ -138,6 +148,9 @@ impl PipelineArgs {
             tokenizer,
             stages,
             slots,
+            cache_slots: self.cache_slots.map_or((slots / 4).max(4), usize::from),
+            state_store: self.state_store.clone(),
+            is_private: false,
             prefill_chunk: self.prefill_chunk,
             state_dtype: self
                 .state_dtype
@@ -166,7 +179,8 @@ impl PipelineArgs {
         match self.open(workers, slots)? {
             (config @ Config { fixed_pool: Some(_), .. }, Some(workers)) => {
                 let link = Link { tls: None, key: Some(random_key()?) };
-                Ok((Config { link, api_keys: vec![random_key()?], admin_key: Some(random_key()?), ..config }, workers))
+                let (api_keys, admin_key) = (vec![random_key()?], Some(random_key()?));
+                Ok((Config { link, api_keys, admin_key, is_private: true, ..config }, workers))
             }
             _ => anyhow::bail!("--stages is more than the {workers} of --workers"),
         }
@@ -192,12 +206,28 @@ pub(crate) struct TargetArgs {
 }
 
 impl TargetArgs {
-    /// A client, and the cluster behind it if this process has to keep one.
-    pub(crate) async fn connect(&self) -> Result<(Client, Option<Cluster>)> {
+    /// Makes a command that is useless without a lasting store call the usual address, unless it was given one.
+    pub(crate) fn or_default_server(mut self) -> Self {
+        self.server = self.server.or_else(|| self.pipeline.state_store.is_none().then(|| DEFAULT_ADDRESS.into()));
+        self
+    }
+
+    /// Fails if a saved state would end with this process.
+    pub(crate) fn check_store(&self, is_saving: bool) -> Result<()> {
+        let lasts = self.server.is_some() || self.pipeline.state_store.is_some();
+        anyhow::ensure!(
+            lasts || !is_saving,
+            "a saved state would end with this process; pass --state-store or --server"
+        );
+        Ok(())
+    }
+
+    /// A client, and the cluster behind it if this process has to keep one, which runs that many sequences at once.
+    pub(crate) async fn connect(&self, slots: usize) -> Result<(Client, Option<Cluster>)> {
         let (client, cluster) = match &self.server {
             Some(address) => (self.access.client(address).await?, None),
             None => {
-                let (config, workers) = self.pipeline.open_local(self.workers, 1)?;
+                let (config, workers) = self.pipeline.open_local(self.workers, slots.clamp(1, DEFAULT_SLOTS.into()))?;
                 let cluster = Cluster::start(config, workers).await?;
                 (cluster.client().await?, Some(cluster))
             }

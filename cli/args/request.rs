@@ -1,11 +1,13 @@
 //! The options that make up a request.
 
-use std::io::{self, IsTerminal, Read};
+use std::io::{self, IsTerminal};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
-use skein_sdk::v1::generate_request::Prompt;
-use skein_sdk::v1::{GenerateRequest, Sampling, TokenIds};
+use skein_sdk::v1::generate_request::Constraint;
+use skein_sdk::v1::{self, Choices, GenerateRequest, Sampling, TokenIds};
+
+use crate::text_file;
 
 const MAX_STDIN_BYTES: u64 = 256 << 20;
 
@@ -28,6 +30,14 @@ pub(crate) struct RequestArgs {
     #[arg(long)]
     top_k: Option<u32>,
 
+    /// Keep the tokens that are at least this many times as likely as the best [default: 0]
+    #[arg(long)]
+    min_p: Option<f32>,
+
+    /// Add to a token's logit, such as 261=-5. May be given several times
+    #[arg(long, value_name = "ID=BIAS", value_delimiter = ',', value_parser = bias)]
+    logit_bias: Vec<(u32, f32)>,
+
     /// Taken from the logit of each token generated so far [default: 0.5; 0 for the built-in model]
     #[arg(long)]
     presence_penalty: Option<f32>,
@@ -47,27 +57,74 @@ pub(crate) struct RequestArgs {
     /// End the reply before this text. May be given several times
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     stop: Vec<String>,
+
+    /// How many replies to draw [default: 1]
+    #[arg(long, short, value_name = "N")]
+    n: Option<u32>,
+
+    /// With --json, give each token's log-probability, and this many of the most likely tokens
+    #[arg(long, value_name = "N")]
+    top_logprobs: Option<u32>,
+
+    /// The reply must be JSON of this schema, which may be @FILE
+    #[arg(long, value_name = "JSON")]
+    json_schema: Option<String>,
+
+    /// The reply must match this regular expression
+    #[arg(long, allow_hyphen_values = true)]
+    regex: Option<String>,
+
+    /// The reply must be one of these. Given once for each
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    choice: Vec<String>,
 }
 
 impl RequestArgs {
-    pub(crate) fn request(&self, prompt: Prompt) -> GenerateRequest {
+    /// A request that has no prompt yet.
+    pub(crate) fn request(&self) -> Result<GenerateRequest> {
         let sampling = Sampling {
             temperature: self.temperature,
             top_p: self.top_p,
             top_k: self.top_k,
+            min_p: self.min_p,
             presence_penalty: self.presence_penalty,
             frequency_penalty: self.frequency_penalty,
             penalty_decay: self.penalty_decay,
             seed: self.seed,
+            logit_bias: self.logit_bias.iter().copied().collect(),
         };
-        GenerateRequest {
-            prompt: Some(prompt),
+        let schema = self.json_schema.as_deref().map(|schema| text_or_file(schema, "--json-schema")).transpose()?;
+        Ok(GenerateRequest {
             max_tokens: self.max_tokens,
             sampling: Some(sampling),
             stop: self.stop.clone(),
+            n: self.n,
+            top_logprobs: self.top_logprobs,
+            constraint: constraint(schema, self.regex.clone(), self.choice.clone())?,
             ..Default::default()
-        }
+        })
     }
+}
+
+pub(crate) fn constraint(
+    schema: Option<String>,
+    regex: Option<String>,
+    texts: Vec<String>,
+) -> Result<Option<Constraint>> {
+    let choices = (!texts.is_empty()).then_some(Constraint::Choices(Choices { texts }));
+    let mut given = [schema.map(Constraint::JsonSchema), regex.map(Constraint::Regex), choices].into_iter().flatten();
+    let constraint = given.next();
+    ensure!(given.next().is_none(), "a JSON schema, a regular expression and choices rule each other out");
+    Ok(constraint)
+}
+
+pub(crate) fn text_or_file(value: &str, setting: &str) -> Result<String> {
+    value.strip_prefix('@').map_or_else(|| Ok(value.to_owned()), |path| super::access::read(path, setting))
+}
+
+fn bias(text: &str) -> Result<(u32, f32), &'static str> {
+    let parsed = text.split_once('=').and_then(|(id, bias)| id.trim().parse().ok().zip(bias.trim().parse().ok()));
+    parsed.ok_or("expected a token id and a number, such as 261=-5")
 }
 
 #[derive(Args)]
@@ -85,6 +142,28 @@ pub(crate) enum Input {
     Tokens(TokenIds),
 }
 
+/// Each request has its own type for the same two cases.
+macro_rules! input_into {
+    ($($kind:path),+) => {$(
+        impl From<Input> for $kind {
+            fn from(input: Input) -> Self {
+                match input {
+                    Input::Text(text) => Self::Text(text),
+                    Input::Tokens(tokens) => Self::Tokens(tokens),
+                }
+            }
+        }
+    )+};
+}
+
+input_into!(
+    v1::generate_request::Prompt,
+    v1::create_state_request::Prompt,
+    v1::score_request::Input,
+    v1::rank_request::Context,
+    v1::embed_input::Input
+);
+
 impl InputArgs {
     pub(crate) fn read(self) -> Result<Input> {
         match (self.text, self.tokens) {
@@ -95,15 +174,12 @@ impl InputArgs {
     }
 }
 
-/// The argument, or else all of standard input, exactly but for a byte-order mark.
+/// The argument, or else all of standard input.
 pub(crate) fn read_stdin(argument: Option<String>) -> Result<String> {
     match argument {
         Some(text) if text != "-" => return Ok(text),
         None if io::stdin().is_terminal() => bail!("there is no text; give it as an argument or on standard input"),
         _ => {}
     }
-    let mut text = String::new();
-    io::stdin().take(MAX_STDIN_BYTES).read_to_string(&mut text).context("cannot read standard input")?;
-    ensure!((text.len() as u64) < MAX_STDIN_BYTES, "standard input is larger than {MAX_STDIN_BYTES} bytes");
-    Ok(text.strip_prefix('\u{feff}').unwrap_or(&text).to_owned())
+    text_file::read_from(io::stdin(), MAX_STDIN_BYTES).context("cannot read standard input")
 }

@@ -86,6 +86,8 @@ pub(crate) enum Case {
 
 pub(crate) async fn run(args: Args) -> Result<()> {
     let (mut config, workers) = args.pipeline.open_local(args.workers, 1)?;
+    // A prompt that is timed must be read.
+    config.cache_slots = 0;
     let cases = args.cases(workers.device.backend() == "cpu");
     let streams = cases.iter().map(|case| if let Case::Decode(streams) = case { *streams } else { 1 });
     config.slots =

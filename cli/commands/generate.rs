@@ -1,18 +1,17 @@
-use anyhow::Result;
-use serde_json::{Value, json};
+use anyhow::{Result, ensure};
 use skein_sdk::Client;
 use skein_sdk::v1::generate_request::Prompt;
-use skein_sdk::v1::{FinishReason, GenerateRequest, GenerateResponse};
+use skein_sdk::v1::{FinishReason, GenerateRequest, GenerateStreamResponse};
 
-use crate::args::{Input, InputArgs, RequestArgs, TargetArgs};
-use crate::output;
+use crate::args::{InputArgs, RequestArgs, SaveArgs, StateArgs, TargetArgs};
+use crate::{json, output};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
     #[command(flatten)]
     input: InputArgs,
 
-    /// Print one JSON object: text, tokens and finish_reason
+    /// Print one JSON object: text, tokens, finish_reason and usage
     #[arg(long)]
     json: bool,
 
@@ -20,37 +19,51 @@ pub(crate) struct Args {
     request: RequestArgs,
 
     #[command(flatten)]
+    state: StateArgs,
+
+    #[command(flatten)]
+    save: SaveArgs,
+
+    #[command(flatten)]
     target: TargetArgs,
 }
 
 pub(crate) async fn run(args: Args) -> Result<()> {
-    let request = args.request.request(match args.input.read()? {
-        Input::Text(text) => Prompt::Text(text),
-        Input::Tokens(tokens) => Prompt::Tokens(tokens),
-    });
-    let (client, _cluster) = args.target.connect().await?;
-    if args.json {
-        return output::line(to_json(&client.generate(request).await?));
+    let prompt = Some(args.input.read()?.into());
+    let request = GenerateRequest { prompt, save: args.save.options(), ..args.request.request()? };
+    args.target.check_store(request.save.is_some())?;
+    let (client, _cluster) = args.target.connect(request.n.unwrap_or(1) as usize).await?;
+    answer(&client, GenerateRequest { state: args.state.id(&client).await?, ..request }, args.json).await
+}
+
+/// One reply is printed as it comes. Several come one after the other.
+pub(super) async fn answer(client: &Client, request: GenerateRequest, as_json: bool) -> Result<()> {
+    if !as_json && request.n.unwrap_or(1) == 1 {
+        return print_reply(client, request).await.map(drop);
     }
-    print_reply(&client, request).await.map(drop)
+    let is_chat = matches!(request.prompt, Some(Prompt::Chat(_)));
+    let reply = client.generate(request).await?;
+    if as_json {
+        output::line(json::reply(&reply, is_chat))?;
+    }
+    for (reply, number) in [&reply].into_iter().chain(&reply.others).zip(1..).filter(|_| !as_json) {
+        output::note(format_args!("Reply {number}:"));
+        output::line(&reply.text)?;
+    }
+    check_saved(&reply.save_error)
 }
 
-pub(super) fn to_json(reply: &GenerateResponse) -> Value {
-    let finish_reason = if reply.finish_reason() == FinishReason::Length { "length" } else { "stop" };
-    json!({ "text": reply.text, "tokens": reply.tokens, "finish_reason": finish_reason })
-}
-
-/// Prints a reply as it comes, and returns its text. A thought goes to standard error. A model that has no tokenizer
-/// prints ids.
+/// Prints a reply as it comes, and returns its text. A thought goes to standard error, and each call gets a line of
+/// JSON. A model that has no tokenizer prints ids.
 pub(super) async fn print_reply(client: &Client, request: GenerateRequest) -> Result<String> {
     let has_text = !client.model().await?.tokenizer.is_empty();
     let mut stream = client.generate_stream(request).await?;
-    let (mut text, mut in_thought, mut cut_short) = (String::new(), false, false);
+    let (mut text, mut in_thought, mut last) = (String::new(), false, GenerateStreamResponse::default());
     while let Some(piece) = stream.next().await? {
-        cut_short = piece.finish_reason() == FinishReason::Length;
         output::aside(&piece.reasoning);
         in_thought |= !piece.reasoning.is_empty();
-        if (!piece.text.is_empty() || piece.usage.is_some()) && std::mem::take(&mut in_thought) {
+        let says_something = !piece.text.is_empty() || !piece.tool_calls.is_empty() || piece.usage.is_some();
+        if says_something && std::mem::take(&mut in_thought) {
             output::aside("\n");
         }
         let shown = text.len();
@@ -58,11 +71,20 @@ pub(super) async fn print_reply(client: &Client, request: GenerateRequest) -> Re
         for id in piece.tokens.iter().filter(|_| !has_text) {
             text += &format!("{}{id}", if text.is_empty() { "" } else { "," });
         }
+        for call in &piece.tool_calls {
+            text += &format!("{}{}", if text.is_empty() { "" } else { "\n" }, json::call(call));
+        }
         output::write(&text[shown..])?;
+        last = piece;
     }
     output::line("")?;
-    if cut_short {
+    if last.finish_reason() == FinishReason::Length {
         output::note("(The reply reached --max-tokens.)");
     }
-    Ok(text)
+    check_saved(&last.save_error).map(|()| text)
+}
+
+fn check_saved(error: &str) -> Result<()> {
+    ensure!(error.is_empty(), "the state was not saved: {error}");
+    Ok(())
 }

@@ -29,7 +29,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) async fn run(args: Args) -> Result<()> {
-    let (signals, listener) = (Signals::listen()?, listen(&args.listen).await?);
+    let listener = listen(&args.listen).await?;
     let (mut link, api_keys, admin_key) =
         (args.access.cluster_link()?, args.access.api_keys()?, args.access.admin_key()?);
     args.access.check_exposure(listener.local_addr()?, !api_keys.is_empty(), "--api-key")?;
@@ -42,9 +42,10 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         ensure!(args.workers > 0, "a server with keys lets no worker join without a --cluster-token");
         link.key = Some(random_key()?);
     }
-    link.server().map_err(|status| anyhow!("{}", status.message()))?;
+    link.check_server().map_err(|status| anyhow!("{}", status.message()))?;
 
     let (config, workers) = args.pipeline.open(args.workers.into(), args.slots.into())?;
+    let signals = Signals::listen()?;
     output::line(format_args!("listening on {}", listener.local_addr()?))?;
     if config.model.is_built_in() {
         note_demo();

@@ -29,7 +29,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         .await
         .context("the coordinator does not answer")??
         .name;
-    let GetStatusResponse { ready, detail, workers, slots, running, waiting, loaded, pipelines, totals } =
+    let GetStatusResponse { ready, detail, workers, slots, running, waiting, loaded, pipelines, totals, .. } =
         client.status().await?;
     let Totals { plans, failovers, moved_states, restored_snapshots, replayed_tokens, weight_bytes } =
         totals.unwrap_or_default();

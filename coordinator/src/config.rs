@@ -16,6 +16,10 @@ pub struct Config {
     pub stages: Option<usize>,
     /// How many sequences to run at once, if the workers' memory allows.
     pub slots: usize,
+    /// How many more slots to keep for the prefix cache. With none, there is no cache.
+    pub cache_slots: usize,
+    /// A folder or an S3 URL. Without it, states are kept in memory.
+    pub state_store: Option<String>,
     /// The most prompt tokens in a step that other streams wait for.
     pub prefill_chunk: usize,
     /// How WKV state is stored. Without it, each back end chooses.
@@ -31,6 +35,8 @@ pub struct Config {
     pub api_keys: Vec<Secret>,
     /// Without one, operations are open only on a server that has no other credential.
     pub admin_key: Option<Secret>,
+    /// Whether the keys were made for this process alone. Its states are then those of a server that has no keys.
+    pub is_private: bool,
 }
 
 impl Config {
@@ -43,11 +49,14 @@ impl Config {
 
     pub(crate) fn settings(&self) -> Settings {
         let (shape, limits) = (self.model.shape(), &self.limits);
+        let cache_slots = self.cache_slots.min(usize::from(u16::MAX).saturating_sub(self.slots));
         Settings {
             layers: shape.layers,
+            width: shape.width,
             vocab: shape.vocab,
             stages: self.stages,
-            slots: self.slots,
+            slots: self.slots + cache_slots,
+            cache_slots,
             fixed_pool: self.fixed_pool,
             prefill_chunk: self.prefill_chunk,
             snapshot_interval: limits.snapshot_interval,
@@ -57,6 +66,20 @@ impl Config {
             pipeline_timeout: limits.pipeline_timeout,
             drain_timeout: limits.drain_timeout,
         }
+    }
+
+    /// The keys that open the client API, by owner. Without a list, it is open to all.
+    pub(crate) fn client_keys(&self) -> Option<Vec<Secret>> {
+        (!self.api_keys.is_empty()).then(|| self.api_keys.iter().chain(&self.admin_key).cloned().collect())
+    }
+
+    /// A token's text. Without a tokenizer, none has any.
+    pub(crate) fn piece(&self, id: u32) -> &[u8] {
+        self.tokenizer.as_ref().map_or(&[], |tokenizer| tokenizer.piece(id))
+    }
+
+    pub(crate) fn bytes(&self, ids: &[u32]) -> Vec<u8> {
+        ids.iter().flat_map(|&id| self.piece(id)).copied().collect()
     }
 
     /// A byte-level model must repeat its tokens, so the built-in one has no penalties.
@@ -87,4 +110,13 @@ pub struct Limits {
     pub settle_time: Duration,
     pub snapshot_interval: usize,
     pub snapshot_bytes: usize,
+    pub max_replies: usize,
+    pub max_top_logprobs: usize,
+    pub max_biases: usize,
+    pub max_inputs: usize,
+    pub max_schema_bytes: usize,
+    pub max_schema_depth: usize,
+    pub state_quota_bytes: usize,
+    pub state_memory_bytes: usize,
+    pub store_timeout: Duration,
 }

@@ -5,6 +5,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use skein_proto::transport::do_not_retry;
 use skein_proto::v1::inference_service_server::SERVICE_NAME;
 use skein_proto::v1::{GetStatusResponse, Pipeline};
 use tokio::sync::{mpsc, oneshot};
@@ -14,7 +15,7 @@ use tonic_health::ServingStatus;
 use tonic_health::server::HealthReporter;
 
 use crate::cluster::{Contact, Wire};
-use crate::control::{Action, Control, Event, Member, SequenceId, Update, Work};
+use crate::control::{Action, Control, Event, Failure, Member, Permit, SequenceId, Update, Work};
 use crate::{Config, Error};
 
 /// How often deadlines are checked, and how soon a client that left or caught up is noticed.
@@ -24,11 +25,20 @@ const READER_SLACK: usize = 8;
 const READERS_PER_TICK: usize = 1024;
 const MAX_MEMBERS: usize = 1024;
 
-type Delivery = Result<Update, Box<Status>>;
+pub(crate) type Delivery = Result<Update, Box<Status>>;
 type Call = Box<dyn FnOnce(&mut Driver) + Send>;
 
 /// A sequence's updates. Dropping this cancels the sequence.
-pub(crate) type Updates = mpsc::Receiver<Delivery>;
+pub(crate) struct Updates {
+    pub(crate) id: SequenceId,
+    pub(crate) deliveries: mpsc::Receiver<Delivery>,
+}
+
+impl Updates {
+    pub(crate) async fn recv(&mut self) -> Result<Update, Status> {
+        self.deliveries.recv().await.ok_or_else(stopping)?.map_err(|status| *status)
+    }
+}
 
 pub(crate) struct Driver {
     config: Arc<Config>,
@@ -115,10 +125,8 @@ impl Driver {
     }
 
     fn deliver(&mut self, id: SequenceId, update: Update) {
-        let (timeout, detail) = (self.config.limits.pipeline_timeout, || self.control.detail());
-        let unavailable = |message: String| Some(Err(Status::unavailable(message).into()));
         match (update, self.readers.get_mut(&id)) {
-            (update @ Update::Token(_), Some(reader)) => {
+            (update @ (Update::Token(..) | Update::Cached(_)), Some(reader)) => {
                 if reader.updates.try_send(Ok(update)).is_err() {
                     self.end(id, None);
                 } else if reader.updates.capacity() < READER_SLACK {
@@ -126,16 +134,24 @@ impl Driver {
                     self.handle(Event::Pause(id, true));
                 }
             }
-            (Update::Crashed, _) => {
-                self.end(id, unavailable(format!("three pipelines failed under this request; last, {}", detail())))
-            }
-            (Update::NoPipeline, _) => {
-                self.end(
-                    id,
-                    unavailable(format!("no pipeline was ready within {timeout:?} (--pipeline-timeout): {}", detail())),
-                );
-            }
+            (Update::Failed(failure), _) => self.end(id, Some(Err(self.explain(failure).into()))),
             (last, _) => self.end(id, Some(Ok(last))),
+        }
+    }
+
+    fn explain(&self, failure: Failure) -> Status {
+        let (timeout, detail) = (self.config.limits.pipeline_timeout, self.control.detail());
+        match failure {
+            Failure::NotFinite => {
+                Status::internal("the model's logits are not finite for this request; its weights may be damaged")
+            }
+            Failure::Crashed => {
+                do_not_retry(Status::unavailable(format!("three pipelines failed under this request; last, {detail}")))
+            }
+            Failure::NoPipeline => {
+                Status::unavailable(format!("no pipeline was ready within {timeout:?} (--pipeline-timeout): {detail}"))
+            }
+            Failure::StateRefused => Status::unavailable("the workers kept refusing to move this request's state"),
         }
     }
 
@@ -158,12 +174,14 @@ impl Driver {
         } else if requests > 0 && tokens + work.prompt.len() > max_tokens {
             return Err(full(max_tokens, "tokens"));
         }
-        let (updates, receiver) = mpsc::channel(limits.reader_buffer_bytes / size_of::<Delivery>() + READER_SLACK);
+        let (updates, deliveries) = mpsc::channel(
+            limits.reader_buffer_bytes / (size_of::<Delivery>() + work.goal.score_bytes()) + READER_SLACK,
+        );
         self.next_id += 1;
         self.readers.insert(self.next_id, Reader { updates, paused_since: None });
         self.rounds.push_back(self.next_id);
         self.handle(Event::Submit(self.next_id, work));
-        Ok(receiver)
+        Ok(Updates { id: self.next_id, deliveries })
     }
 
     fn join(&mut self, member: Member, contact: Contact) -> Result<(), Status> {
@@ -195,8 +213,7 @@ impl Driver {
             if reader.updates.is_closed() {
                 self.end(id, None);
             } else if reader.paused_since.is_some_and(|since| now - since > timeout) {
-                let message = format!("the client read nothing for {timeout:?} (--reader-timeout)");
-                self.end(id, Some(Err(Status::resource_exhausted(message).into())));
+                self.end(id, Some(Err(slow_reader(timeout).into())));
             }
         }
         if self.rounds.len() > 2 * self.readers.len() + READERS_PER_TICK {
@@ -220,6 +237,11 @@ pub(crate) struct Handle(mpsc::Sender<Call>);
 impl Handle {
     pub(crate) async fn submit(&self, work: Work) -> Result<Updates, Status> {
         self.call(|driver| driver.submit(work)).await
+    }
+
+    /// Lets a sequence draw further. This does not wait for the driver.
+    pub(crate) async fn permit(&self, id: SequenceId, permit: Permit) -> Result<(), Status> {
+        self.0.send(Box::new(move |driver| driver.handle(Event::Permit(id, permit)))).await.map_err(|_| stopping())
     }
 
     pub(crate) async fn join(&self, member: Member, contact: Contact) -> Result<(), Status> {
@@ -265,4 +287,15 @@ impl Handle {
 
 pub(crate) fn stopping() -> Status {
     Status::unavailable("the server is stopping")
+}
+
+pub(crate) fn slow_reader(timeout: Duration) -> Status {
+    Status::resource_exhausted(format!("the client read nothing for {timeout:?} (--reader-timeout)"))
+}
+
+/// For work, such as tokenizing a long text, that would hold up every stream on this thread.
+pub(crate) async fn off_thread<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, Status> + Send + 'static,
+) -> Result<T, Status> {
+    tokio::task::spawn_blocking(work).await.map_err(|_| stopping())?
 }

@@ -10,6 +10,9 @@ mod cluster;
 mod config;
 mod control;
 mod driver;
+mod grpc;
+mod http;
+mod states;
 mod text;
 
 use std::sync::Arc;
@@ -21,16 +24,16 @@ use skein_proto::cluster::coordinator_service_server::CoordinatorServiceServer;
 use skein_proto::security::Guard;
 use skein_proto::transport;
 use skein_proto::v1::Pipeline;
-use skein_proto::v1::admin_service_server::AdminServiceServer;
-use skein_proto::v1::inference_service_server::InferenceServiceServer;
+
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 use tonic::service::interceptor::InterceptedService as Guarded;
-use tonic::transport::server::TcpIncoming;
 
+use api::Api;
 pub use config::{Config, Limits};
 use control::planner::Offer;
 use driver::Driver;
+use states::States;
 
 /// How long clients get to receive their last messages when the server stops.
 const FAREWELL: Duration = Duration::from_secs(1);
@@ -42,6 +45,8 @@ pub enum Error {
     /// The workers of a fixed pool cannot run the model.
     #[error("{0}")]
     NoPipeline(String),
+    #[error("cannot open the state store {0:?}: {1}")]
+    StateStore(String, String),
     #[error("the coordinator cannot serve: {0}")]
     Serve(String),
 }
@@ -50,44 +55,33 @@ pub enum Error {
 pub async fn run(config: Config, listener: TcpListener, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
     config.validate()?;
     let failed = |error: &(dyn std::error::Error + 'static)| Error::Serve(transport::cause(error));
-    let reflection = || {
-        tonic_reflection::server::Builder::configure()
-            .register_encoded_file_descriptor_set(skein_proto::v1::DESCRIPTORS)
-            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
-    };
+
     let config = Arc::new(config);
     let (reporter, health) = tonic_health::server::health_reporter();
     let (driver, handle) = Driver::new(config.clone());
     let weight_bytes = Arc::new(AtomicU64::new(0));
-    let api = api::Service::new(config.clone(), handle.clone(), weight_bytes.clone());
-    let limit = config.limits.max_request_bytes;
-    let api = api::ExplainSize::new(InferenceServiceServer::new(api).max_decoding_message_size(limit), limit);
-    let cluster = CoordinatorServiceServer::new(cluster::Service::new(config.clone(), handle.clone(), weight_bytes));
+    let states = Arc::new(States::open(config.clone())?);
+    let api = Api::new(config.clone(), handle.clone(), states.clone());
+    let cluster = CoordinatorServiceServer::new(cluster::Service::new(config.clone(), handle, weight_bytes.clone()));
 
     let Config { api_keys, admin_key, link, .. } = &*config;
     let has_credentials = !api_keys.is_empty() || admin_key.is_some() || link.key.is_some();
-    let clients =
-        Guard::new((!api_keys.is_empty()).then(|| api_keys.iter().chain(admin_key).cloned().collect()), "--api-key");
+    let clients = Guard::new(config.client_keys(), "--api-key");
     let admins = Guard::new(has_credentials.then(|| admin_key.iter().cloned().collect()), "--admin-key");
     let workers = Guard::new(has_credentials.then(|| link.key.iter().cloned().collect()), "--cluster-token");
 
+    let services = grpc::routes(&api, weight_bytes, &clients, admins).map_err(|error| failed(&error))?;
+    let services = services.add_service(health).add_service(Guarded::new(cluster, workers));
+    let routes = http::routes(api, clients, services.into_axum_router());
     let (stop, stopped) = oneshot::channel::<()>();
-    let server = (link.server().map_err(|error| failed(&error))?)
-        .add_service(health)
-        .add_service(Guarded::new(reflection().build_v1().map_err(|error| failed(&error))?, clients.clone()))
-        .add_service(Guarded::new(reflection().build_v1alpha().map_err(|error| failed(&error))?, clients.clone()))
-        .add_service(Guarded::new(api, clients))
-        .add_service(Guarded::new(AdminServiceServer::new(api::Admin(handle)), admins))
-        .add_service(Guarded::new(cluster, workers))
-        .serve_with_incoming_shutdown(TcpIncoming::from(listener).with_nodelay(Some(true)), async {
-            let _ = stopped.await;
-        });
+    let server = link.serve(routes.into(), listener, Box::pin(async { stopped.await.unwrap_or(()) }));
 
     tokio::pin!(server);
     let outcome = tokio::select! {
-        served = &mut server => return served.map_err(|error| failed(&error)),
-        outcome = driver.run(reporter, shutdown) => outcome,
-    };
+            served = &mut server => return served.map_err(|error| failed(&error)),
+            outcome = driver.run(reporter, shutdown) => outcome,
+    () = states.sweep() => Ok(()),
+        };
     drop(stop);
     let _ = tokio::time::timeout(FAREWELL, server).await;
     outcome

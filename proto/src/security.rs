@@ -4,9 +4,13 @@ use std::fmt;
 use std::sync::Arc;
 
 use subtle::ConstantTimeEq;
+use tokio_rustls::rustls::pki_types::pem::PemObject;
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use tokio_rustls::rustls::server::WebPkiClientVerifier;
+use tokio_rustls::rustls::{RootCertStore, ServerConfig, crypto};
 use tonic::metadata::AsciiMetadataValue;
 use tonic::service::Interceptor;
-use tonic::transport::{Certificate, ClientTlsConfig, Identity, ServerTlsConfig};
+use tonic::transport::{Certificate, ClientTlsConfig, Identity};
 use tonic::{Request, Status};
 
 /// A key. It is compared in constant time, and cannot be printed.
@@ -20,6 +24,11 @@ impl Secret {
         let mut header: AsciiMetadataValue = format!("Bearer {key}").parse().ok().filter(|_| is_plain)?;
         header.set_sensitive(true);
         Some(Self(header))
+    }
+
+    /// For deriving a name from it.
+    pub fn expose(&self) -> &[u8] {
+        &self.0.as_bytes()["Bearer ".len()..]
     }
 
     fn matches(&self, header: &AsciiMetadataValue) -> bool {
@@ -119,11 +128,24 @@ impl Tls {
         config
     }
 
-    pub(crate) fn server(&self) -> Result<ServerTlsConfig, Status> {
-        let missing = || Status::invalid_argument("a server with TLS needs --tls-cert and --tls-key");
-        let (certificate, key) = self.identity.as_ref().ok_or_else(missing)?;
-        let config = ServerTlsConfig::new().identity(Identity::from_pem(certificate, key));
-        Ok(if self.mutual { config.client_ca_root(Certificate::from_pem(&self.authority)) } else { config })
+    /// tonic's own offers HTTP/2 alone, which turns away most HTTP clients.
+    pub(crate) fn server(&self) -> Result<ServerConfig, Box<dyn std::error::Error>> {
+        let (chain, key) = self.identity.as_ref().ok_or("a server with TLS needs --tls-cert and --tls-key")?;
+        #[allow(deprecated, reason = "the other provider needs a C toolchain and minutes to build")]
+        let provider = Arc::new(crypto::ring::default_provider());
+        let mut verifier = WebPkiClientVerifier::no_client_auth();
+        if self.mutual {
+            let mut roots = RootCertStore::empty();
+            roots.add_parsable_certificates(CertificateDer::pem_slice_iter(&self.authority).flatten());
+            verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone()).build()?;
+        }
+        let chain = CertificateDer::pem_slice_iter(chain).collect::<Result<_, _>>()?;
+        let mut config = ServerConfig::builder_with_provider(provider)
+            .with_safe_default_protocol_versions()?
+            .with_client_cert_verifier(verifier)
+            .with_single_cert(chain, PrivateKeyDer::from_pem_slice(key)?)?;
+        config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
+        Ok(config)
     }
 }
 

@@ -2,6 +2,7 @@ pub(crate) mod models;
 pub(crate) mod pipeline;
 pub(crate) mod pool;
 pub(crate) mod process;
+pub(crate) mod replies;
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -106,8 +107,8 @@ pub(crate) fn greedy(prompt: Prompt, max_tokens: u32) -> GenerateRequest {
 }
 
 pub(crate) fn ask(message: &str) -> GenerateRequest {
-    let messages = vec![ChatMessage { role: Role::User.into(), content: message.into() }];
-    greedy(Prompt::Chat(Chat { messages, think: false }), 2000)
+    let messages = vec![ChatMessage { role: Role::User.into(), content: message.into(), ..Default::default() }];
+    greedy(Prompt::Chat(Chat { messages, ..Default::default() }), 2000)
 }
 
 /// A stream that goes on for longer than any test.

@@ -29,7 +29,6 @@ pub use skein_shaders::{Options as WgpuOptions, Path as WgpuPath};
 use tokio::net::TcpListener;
 use tonic::service::Routes;
 use tonic::service::interceptor::InterceptedService;
-use tonic::transport::server::TcpIncoming;
 
 pub use cache::Cache;
 use device::DeviceThread;
@@ -95,19 +94,17 @@ pub async fn run(config: Config, listener: TcpListener, leave: impl Future<Outpu
         .build_v1()
         .map_err(|error| failed(&error))?;
     let guard = Guard::new(config.link.key.clone().map(|token| vec![token]), "--cluster-token");
-    let mut server = config.link.server().map_err(|error| failed(&error))?.accept_http1(true);
+    let link = config.link.clone();
     let probes = Routes::from(config.monitor.routes());
     let service = Service::new(registration.worker_id.clone(), config, coordinator.clone(), device.clone());
     let service = WorkerServiceServer::new(service).max_decoding_message_size(service::MAX_MESSAGE_BYTES);
-    let server = server
-        .add_routes(probes)
+    let routes = probes
         .add_service(health)
         .add_service(InterceptedService::new(reflection, guard.clone()))
-        .add_service(InterceptedService::new(service, guard))
-        .serve_with_incoming(TcpIncoming::from(listener).with_nodelay(Some(true)));
+        .add_service(InterceptedService::new(service, guard));
 
     tokio::select! {
-        served = server => served.map_err(|error| failed(&error)),
+        served = link.serve(routes, listener, Box::pin(std::future::pending())) => served.map_err(|error| failed(&error)),
         ended = membership::stay_joined(coordinator, registration, &telemetry, leave) => ended,
         cause = device.failure() => Err(Error::Device(cause)),
     }

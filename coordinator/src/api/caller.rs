@@ -10,19 +10,19 @@ use tonic::{Request, Status};
 const LEAD: Duration = Duration::from_millis(5);
 
 #[derive(Clone, Copy)]
-pub(super) struct Caller {
-    pub(super) owner: Owner,
-    pub(super) deadline: Option<Instant>,
+pub(crate) struct Caller {
+    pub(crate) owner: Owner,
+    deadline: Option<Instant>,
 }
 
 impl Caller {
-    pub(super) fn of<T>(request: &Request<T>) -> Self {
+    pub(crate) fn of<T>(request: &Request<T>) -> Self {
         let timeout = request.metadata().get("grpc-timeout").and_then(|header| parse_timeout(header.to_str().ok()?));
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout.saturating_sub(LEAD)));
         Self { owner: request.extensions().get().copied().unwrap_or_default(), deadline }
     }
 
-    pub(super) async fn in_time<T>(self, work: impl Future<Output = Result<T, Status>>) -> Result<T, Status> {
+    pub(crate) async fn in_time<T>(self, work: impl Future<Output = Result<T, Status>>) -> Result<T, Status> {
         match self.deadline {
             Some(deadline) => tokio::time::timeout_at(deadline, work).await.unwrap_or_else(|_| Err(too_late())),
             None => work.await,
@@ -30,7 +30,7 @@ impl Caller {
     }
 }
 
-pub(super) fn too_late() -> Status {
+fn too_late() -> Status {
     Status::deadline_exceeded("the call's deadline has passed")
 }
 

@@ -1,99 +1,65 @@
-//! The client API, `skein.v1`. Wire types stop here.
+//! What clients can ask for, in the messages of `skein.v1`. The gRPC services and the OpenAI routes both end here, and
+//! the messages go no further.
 
-mod admin;
 mod caller;
-mod explain_size;
+mod chat;
 mod generation;
+mod prompt;
+mod scoring;
+mod states;
+mod steering;
 mod validate;
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use skein_model::Weights;
-use skein_proto::v1::inference_service_server::InferenceService;
-use skein_proto::v1::{
-    GenerateRequest, GenerateResponse, GenerateStreamRequest, GetModelRequest, GetModelResponse, GetStatusRequest,
-    GetStatusResponse, Sampling, ScoreRequest, ScoreResponse, TokenizeRequest, TokenizeResponse,
-};
-use tokio_stream::StreamExt;
-use tonic::{Request, Response, Status};
+use skein_proto::v1::{GenerateRequest, GetModelResponse, RankedToken, RenderPromptResponse, Sampling, TokenLogprob};
+use tonic::Status;
 
 use crate::Config;
-use crate::control::{Update, Work};
-use crate::driver::{Handle, stopping};
-pub(crate) use admin::Admin;
-use caller::Caller;
-pub(crate) use explain_size::ExplainSize;
-use generation::Generation;
+use crate::control::{Score, Update, Work};
+use crate::driver::{Handle, off_thread};
+use crate::states::{Loaded, States};
+use crate::text::Compiler;
+pub(crate) use caller::Caller;
+pub(crate) use generation::{Pieces, gather};
 
-pub(crate) struct Service {
-    config: Arc<Config>,
-    driver: Handle,
-    weight_bytes: Arc<AtomicU64>,
+/// Clones share it.
+#[derive(Clone)]
+pub(crate) struct Api {
+    pub(crate) config: Arc<Config>,
+    pub(crate) driver: Handle,
+    pub(crate) states: Arc<States>,
+    /// Made at the first request that has a constraint.
+    compiler: Arc<OnceLock<Result<Compiler, String>>>,
 }
 
-impl Service {
-    pub(crate) fn new(config: Arc<Config>, driver: Handle, weight_bytes: Arc<AtomicU64>) -> Self {
-        Self { config, driver, weight_bytes }
+impl Api {
+    pub(crate) fn new(config: Arc<Config>, driver: Handle, states: Arc<States>) -> Self {
+        Self { config, driver, states, compiler: Arc::default() }
     }
 
-    async fn start(&self, caller: Caller, request: GenerateRequest) -> Result<Generation, Status> {
-        let (work, reply) = self.off_thread(|config| validate::generate(config, request)).await?;
-        let prompt_tokens = work.prompt.len();
-        let updates = self.driver.submit(Work { owner: caller.owner, ..work }).await?;
-        Ok(Generation::new(self.config.clone(), updates, reply, prompt_tokens, caller.deadline))
-    }
-
-    /// Tokenizing a long text would hold up every stream on this thread.
-    async fn off_thread<T: Send + 'static>(
+    pub(crate) async fn render(
         &self,
-        work: impl FnOnce(&Config) -> Result<T, Status> + Send + 'static,
-    ) -> Result<T, Status> {
-        let config = self.config.clone();
-        tokio::task::spawn_blocking(move || work(&config)).await.map_err(|_| stopping())?
-    }
-}
-
-#[tonic::async_trait]
-impl InferenceService for Service {
-    async fn generate(&self, request: Request<GenerateRequest>) -> Result<Response<GenerateResponse>, Status> {
-        let mut pieces = self.start(Caller::of(&request), request.into_inner()).await?;
-        let mut whole = GenerateResponse::default();
-        while let Some(piece) = pieces.try_next().await? {
-            whole.text += &piece.text;
-            whole.reasoning += &piece.reasoning;
-            whole.tokens.extend(piece.tokens);
-            (whole.finish_reason, whole.usage) = (piece.finish_reason, piece.usage);
-        }
-        Ok(Response::new(whole))
+        caller: Caller,
+        request: GenerateRequest,
+    ) -> Result<RenderPromptResponse, Status> {
+        let state = request.state.clone();
+        self.prepare(caller, &state, move |api, state| {
+            let prompt = validate::generate(api, caller, state, request)?.prompt;
+            Ok(RenderPromptResponse { text: prompt.shown(&api.config), tokens: prompt.tokens })
+        })
+        .await
     }
 
-    type GenerateStreamStream = Generation;
-
-    async fn generate_stream(&self, request: Request<GenerateStreamRequest>) -> Result<Response<Generation>, Status> {
-        self.start(Caller::of(&request), request.into_inner().request.unwrap_or_default()).await.map(Response::new)
+    pub(crate) async fn tokenize(&self, caller: Caller, text: String) -> Result<Vec<u32>, Status> {
+        self.prepare(caller, "", move |api, _| prompt::encode(&api.config, text.as_bytes())).await
     }
 
-    async fn score(&self, request: Request<ScoreRequest>) -> Result<Response<ScoreResponse>, Status> {
-        let caller = Caller::of(&request);
-        let work = self.off_thread(|config| validate::score(config, request.into_inner())).await?;
-        let tokens = work.prompt.clone();
-        let mut updates = self.driver.submit(Work { owner: caller.owner, ..work }).await?;
-        match caller.in_time(async { updates.recv().await.ok_or_else(stopping)?.map_err(|status| *status) }).await? {
-            Update::Scored(logprobs) => Ok(Response::new(ScoreResponse { tokens, logprobs })),
-            _ => Err(not_finite()),
-        }
-    }
-
-    async fn tokenize(&self, request: Request<TokenizeRequest>) -> Result<Response<TokenizeResponse>, Status> {
-        let tokens = self.off_thread(move |config| validate::encode(config, &request.get_ref().text)).await?;
-        Ok(Response::new(TokenizeResponse { tokens }))
-    }
-
-    async fn get_model(&self, _: Request<GetModelRequest>) -> Result<Response<GetModelResponse>, Status> {
+    pub(crate) fn model(&self) -> GetModelResponse {
         let Config { model, tokenizer, .. } = &*self.config;
         let (shape, sampling) = (model.shape(), self.config.default_sampling());
-        Ok(Response::new(GetModelResponse {
+        GetModelResponse {
             name: model.name().to_owned(),
             version: shape.version.to_string(),
             layers: shape.layers as u32,
@@ -107,21 +73,55 @@ impl InferenceService for Service {
                 temperature: Some(sampling.temperature),
                 top_p: Some(sampling.top_p),
                 top_k: Some(sampling.top_k),
+                min_p: Some(sampling.min_p),
                 presence_penalty: Some(sampling.presence_penalty),
                 frequency_penalty: Some(sampling.frequency_penalty),
                 penalty_decay: Some(sampling.penalty_decay),
-                seed: None,
+                ..Sampling::default()
             }),
-        }))
+        }
     }
 
-    async fn get_status(&self, _: Request<GetStatusRequest>) -> Result<Response<GetStatusResponse>, Status> {
-        let mut status = self.driver.status().await?;
-        status.totals.get_or_insert_default().weight_bytes = self.weight_bytes.load(Ordering::Relaxed);
-        Ok(Response::new(status))
+    /// Loads the request's state, if it names one, and checks the request on a thread that may take its time.
+    async fn prepare<T: Send + 'static>(
+        &self,
+        caller: Caller,
+        state: &str,
+        check: impl FnOnce(&Self, Option<Arc<Loaded>>) -> Result<T, Status> + Send + 'static,
+    ) -> Result<T, Status> {
+        let state =
+            if state.is_empty() { None } else { Some(caller.in_time(self.states.load(caller.owner, state)).await?) };
+        let api = self.clone();
+        off_thread(move || check(&api, state)).await
+    }
+
+    /// Runs work that draws no tokens. Gives its last update, and how many of its tokens were cached.
+    async fn run(&self, work: Work) -> Result<(Update, usize), Status> {
+        let (mut updates, mut cached) = (self.driver.submit(work).await?, 0);
+        loop {
+            match updates.recv().await? {
+                Update::Cached(tokens) => cached = tokens,
+                last => return Ok((last, cached)),
+            }
+        }
+    }
+
+    fn ranked(&self, id: u32, Score { logprob, ranks }: Score) -> RankedToken {
+        let token = |(id, logprob)| TokenLogprob { id, piece: self.config.piece(id).to_vec().into(), logprob };
+        RankedToken { token: Some(token((id, logprob))), top: ranks.into_iter().map(token).collect() }
     }
 }
 
-fn not_finite() -> Status {
-    Status::internal("the model's logits are not finite for this request; its weights may be damaged")
+fn require(condition: bool, message: &str) -> Result<(), Status> {
+    if condition { Ok(()) } else { Err(Status::invalid_argument(message)) }
+}
+
+pub(crate) fn within(what: &str, value: usize, limit: usize, setting: &str) -> Result<(), Status> {
+    let refusal = || format!("{what} {value}, above the server's limit of {limit} (--{setting})");
+    if value <= limit { Ok(()) } else { Err(Status::invalid_argument(refusal())) }
+}
+
+/// The scheduler answers each goal with its own kind of update.
+fn unexpected() -> Status {
+    Status::internal("the scheduler's answer does not fit the request")
 }

@@ -1,26 +1,64 @@
-//! Checks a request once, against the model and the limits, before it is queued.
+//! Checks a request to generate once, against the model and the limits, before it is queued.
 
-use skein_model::sampling::Sampling;
+use std::sync::Arc;
+
+use serde_json::Value;
+use skein_model::engine::Output;
+use skein_model::sampling::{Biases, MAX_BIASES, Sampling};
 use skein_model::{Tokenizer, Weights};
 use skein_proto::cluster::status_of;
-use skein_proto::security::Owner;
-use skein_proto::v1::generate_request::Prompt;
-use skein_proto::v1::score_request::Input;
-use skein_proto::v1::{self, Chat, GenerateRequest, ScoreRequest};
+use skein_proto::v1::generate_request::{Constraint, Prompt as Asked};
+use skein_proto::v1::{self, GenerateRequest, SaveOptions};
 use tonic::Status;
 
+use super::chat::Chat;
+use super::prompt::{Prompt, tokenizer};
+use super::{Api, Caller, require, within};
 use crate::Config;
-use crate::control::{Goal, Work};
-use crate::text::chat::{self, Role};
-use crate::text::{Reply, Style};
+use crate::control::{Drawing, Permit};
+use crate::states::{Loaded, check_name};
+use crate::text::chat::{END_OF_TURN, Thinking};
+use crate::text::{Answer, Calls, Compiler, Guide, Reply, Style};
 
-pub(super) fn generate(config: &Config, request: GenerateRequest) -> Result<(Work, Reply), Status> {
-    let limits = &config.limits;
+/// A request that will be served.
+pub(super) struct Order {
+    pub(super) caller: Caller,
+    pub(super) prompt: Prompt,
+    pub(super) chat: Option<Chat>,
+    pub(super) drawing: Drawing,
+    pub(super) guide: Option<Guide>,
+    pub(super) replies: usize,
+    pub(super) save: Option<SaveOptions>,
+    style: Style,
+    stops: Vec<String>,
+}
+
+impl Order {
+    pub(super) fn reply(&self) -> Reply {
+        let chat = self.chat.as_ref().filter(|chat| !chat.tools.is_empty());
+        let calls =
+            chat.map(|chat| Calls::new(chat.tools.iter().map(|tool| tool.name.clone()).collect(), chat.max_calls));
+        Reply::new(self.style, self.stops.clone(), calls)
+    }
+}
+
+pub(super) fn generate(
+    api: &Api,
+    caller: Caller,
+    state: Option<Arc<Loaded>>,
+    request: GenerateRequest,
+) -> Result<Order, Status> {
+    let (config, limits) = (&*api.config, &api.config.limits);
     let default_tokens = limits.default_output_tokens.min(limits.max_output_tokens);
     let max_tokens = request.max_tokens.map_or(default_tokens, |count| count as usize);
     require(max_tokens > 0, "max_tokens must be at least 1")?;
     within("max_tokens is", max_tokens, limits.max_output_tokens, "max-output-tokens")?;
-    let sampling = sampling(config, request.sampling.unwrap_or_default())?;
+    let replies = request.n.unwrap_or(1) as usize;
+    require(replies > 0, "n must be at least 1")?;
+    within("n is", replies, limits.max_replies, "max-replies")?;
+    require(replies == 1 || request.save.is_none(), "a state can be saved after one reply only, so n must be 1")?;
+    request.save.iter().filter(|save| !save.name.is_empty()).try_for_each(|save| check_name(&save.name))?;
+    let (sampling, biases) = sampling(config, request.sampling.unwrap_or_default())?;
 
     let mut stops = request.stop;
     within("the number of stops is", stops.len(), limits.max_stops, "max-stops")?;
@@ -30,100 +68,125 @@ pub(super) fn generate(config: &Config, request: GenerateRequest) -> Result<(Wor
         within("a stop's length in bytes is", stop.len(), limits.max_stop_bytes, "max-stop-bytes")?;
     }
 
-    let (prompt, style) = match request.prompt {
-        Some(Prompt::Text(text)) => (encode(config, &text)?, Style::Plain),
-        Some(Prompt::Tokens(tokens)) => (tokens.ids, Style::Plain),
-        Some(Prompt::Chat(chat)) => {
-            stops.push(chat::END_OF_TURN.to_owned());
-            (encode(config, &render(config, &chat)?)?, if chat.think { Style::Thought } else { Style::Answer })
+    let (prompt, chat) = match request.prompt {
+        Some(Asked::Text(text)) => (Prompt::from_text(config, state, text.into())?, None),
+        Some(Asked::Tokens(tokens)) => (Prompt::from_tokens(config, state, &tokens.ids)?, None),
+        Some(Asked::Chat(chat)) => {
+            let chat = Chat::check(config, state, chat)?;
+            stops.push(END_OF_TURN.to_owned());
+            (chat.ask(config)?, Some(chat))
         }
-        None => (Vec::new(), Style::Plain),
+        None => (Prompt::from_tokens(config, state, &[])?, None),
     };
-    require(!prompt.is_empty(), "the prompt is empty; give text, token ids or chat messages")?;
-    check_prompt(config, &prompt)?;
+    prompt.require_tokens()?;
+    let style = match &chat {
+        Some(chat) if chat.thinking != Thinking::Off => Style::Thought,
+        Some(_) if request.constraint.is_none() => Style::Answer,
+        _ => Style::Plain,
+    };
 
     let end_of_text =
         config.tokenizer.as_ref().map_or(Some(0), Tokenizer::end_of_text).filter(|_| !request.ignore_end_of_text);
-    Ok((
-        Work { prompt, goal: Goal::Generate { sampling, max_tokens, end_of_text }, owner: Owner::default() },
-        Reply::new(style, stops),
-    ))
+    let mut guide = guide(api, request.constraint, chat.as_ref(), end_of_text)?;
+    let permit = guide.as_mut().map_or(Ok(Permit::FREE), Guide::permit).map_err(unusable)?;
+    let drawing =
+        Drawing { sampling, biases, max_tokens, end_of_text, ranks: ranks(config, request.top_logprobs)?, permit };
+    Ok(Order { caller, prompt, chat, drawing, guide, replies, save: request.save, style, stops })
 }
 
-pub(super) fn score(config: &Config, request: ScoreRequest) -> Result<Work, Status> {
-    let prompt = match request.input {
-        Some(Input::Text(text)) => tokenizer(config)?.end_of_text().into_iter().chain(encode(config, &text)?).collect(),
-        Some(Input::Tokens(tokens)) => tokens.ids,
-        None => Vec::new(),
+pub(super) fn ranks(config: &Config, asked: Option<u32>) -> Result<Option<usize>, Status> {
+    let (asked, limit) = (asked.map(|count| count as usize), config.limits.max_top_logprobs.min(Output::RANKS));
+    within("top_logprobs is", asked.unwrap_or(0), limit, "max-top-logprobs").map(|()| asked)
+}
+
+/// A JSON schema, as an object.
+pub(super) fn schema(config: &Config, text: &str) -> Result<Value, Status> {
+    fn depth(value: &Value) -> usize {
+        match value {
+            Value::Array(items) => 1 + items.iter().map(depth).max().unwrap_or(0),
+            Value::Object(fields) => 1 + fields.values().map(depth).max().unwrap_or(0),
+            _ => 0,
+        }
+    }
+    let limits = &config.limits;
+    within("the schema's size in bytes is", text.len(), limits.max_schema_bytes, "max-schema-bytes")?;
+    let schema = serde_json::from_str(text).map(Value::Object);
+    let schema =
+        schema.map_err(|error| Status::invalid_argument(format!("the schema is not a JSON object: {error}")))?;
+    within("the schema's depth is", depth(&schema), limits.max_schema_depth, "max-schema-depth").map(|()| schema)
+}
+
+pub(super) fn unusable(cause: String) -> Status {
+    Status::invalid_argument(format!("the constraint cannot be used: {cause}"))
+}
+
+fn guide(
+    api: &Api,
+    constraint: Option<Constraint>,
+    chat: Option<&Chat>,
+    end_of_text: Option<u32>,
+) -> Result<Option<Guide>, Status> {
+    let (config, vocab) = (&*api.config, api.config.model.shape().vocab);
+    let answer = constraint.map(|constraint| answer(config, constraint)).transpose()?;
+    let has_grammar = answer.is_some() || chat.is_some_and(|chat| chat.must_call || chat.is_strict);
+    if !has_grammar && chat.is_none_or(|chat| chat.think_budget.is_none()) {
+        return Ok(None);
+    }
+    let tokenizer = tokenizer(config)?;
+    let compile = || {
+        let answer = Some(answer.unwrap_or(Answer::Text)).filter(|_| chat.is_none_or(|chat| !chat.must_call));
+        let compiler = api.compiler.get_or_init(|| Compiler::new(tokenizer, vocab)).as_ref()?;
+        compiler.compile(answer, chat.map_or(&[], |chat| &chat.tools))
     };
-    require(prompt.len() >= 2, "there is nothing to score; give text, or at least two token ids")?;
-    check_prompt(config, &prompt)?;
-    Ok(Work { prompt, goal: Goal::Score, owner: Owner::default() })
+    let grammar = has_grammar.then(compile).transpose().map_err(unusable)?;
+    let endings = chat.map(|_| Guide::chat_endings(tokenizer)).into_iter().flatten().chain(end_of_text).collect();
+    let thought =
+        chat.filter(|chat| chat.thinking != Thinking::Off).map(|chat| chat.think_budget.unwrap_or(usize::MAX));
+    Ok(Some(Guide::new(vocab, grammar, endings, thought)))
 }
 
-pub(super) fn encode(config: &Config, text: &str) -> Result<Vec<u32>, Status> {
-    tokenizer(config)?.encode(text.as_bytes()).map_err(status_of)
-}
-
-fn tokenizer(config: &Config) -> Result<&Tokenizer, Status> {
-    config.tokenizer.as_ref().ok_or_else(|| {
-        let vocab = config.model.shape().vocab;
-        Status::failed_precondition(format!(
-            "no tokenizer is known for this model's vocabulary of {vocab}; send token ids, or load it with --tokenizer"
-        ))
-    })
-}
-
-fn check_prompt(config: &Config, prompt: &[u32]) -> Result<(), Status> {
-    within("the prompt's length in tokens is", prompt.len(), config.limits.max_prompt_tokens, "max-prompt-tokens")?;
-    within("the prompt's length in tokens is", prompt.len(), config.limits.max_queued_tokens, "max-queued-tokens")?;
-    let vocab = config.model.shape().vocab;
-    match prompt.iter().enumerate().find(|&(_, &id)| id as usize >= vocab) {
-        Some((index, id)) => Err(Status::invalid_argument(format!(
-            "token id {id}, at position {index}, is outside the model's vocabulary of {vocab}"
-        ))),
-        None => Ok(()),
+fn answer(config: &Config, constraint: Constraint) -> Result<Answer, Status> {
+    let fits =
+        |bytes| within("the constraint's size in bytes is", bytes, config.limits.max_schema_bytes, "max-schema-bytes");
+    match constraint {
+        Constraint::JsonSchema(text) => schema(config, &text).map(Answer::Json),
+        Constraint::Regex(regex) => {
+            require(!regex.is_empty(), "the regular expression is empty")?;
+            fits(regex.len()).map(|()| Answer::Regex(regex))
+        }
+        Constraint::Choices(v1::Choices { texts }) => {
+            require(
+                !texts.is_empty() && !texts.contains(&String::new()),
+                "there must be choices, and none may be empty",
+            )?;
+            fits(texts.iter().map(String::len).sum()).map(|()| Answer::Choice(texts))
+        }
     }
 }
 
-fn render(config: &Config, chat: &Chat) -> Result<String, Status> {
-    within("the number of messages is", chat.messages.len(), config.limits.max_messages, "max-messages")?;
-    let mut messages = Vec::new();
-    for (index, message) in chat.messages.iter().enumerate() {
-        let role = match message.role() {
-            v1::Role::System => Role::System,
-            v1::Role::User => Role::User,
-            v1::Role::Assistant => Role::Assistant,
-            v1::Role::Unspecified => {
-                return Err(Status::invalid_argument(format!("message {index} has no known role")));
-            }
-        };
-        messages.push((role, message.content.as_str()));
-    }
-    let asks = messages.last().is_some_and(|(role, content)| *role == Role::User && !content.trim().is_empty());
-    require(asks, "a chat must end with a message from the user that is not empty")?;
-    Ok(chat::render(&messages, chat.think))
-}
-
-fn sampling(config: &Config, asked: v1::Sampling) -> Result<Sampling, Status> {
+fn sampling(config: &Config, asked: v1::Sampling) -> Result<(Sampling, Biases), Status> {
     let default = if asked.temperature == Some(0.) { Sampling::GREEDY } else { config.default_sampling() };
     let sampling = Sampling {
         temperature: asked.temperature.unwrap_or(default.temperature),
         top_p: asked.top_p.unwrap_or(default.top_p),
         top_k: asked.top_k.unwrap_or(default.top_k),
-        min_p: 0.,
+        min_p: asked.min_p.unwrap_or(default.min_p),
         presence_penalty: asked.presence_penalty.unwrap_or(default.presence_penalty),
         frequency_penalty: asked.frequency_penalty.unwrap_or(default.frequency_penalty),
         penalty_decay: asked.penalty_decay.unwrap_or(default.penalty_decay),
         seed: asked.seed.unwrap_or_else(|| fastrand::u64(..)),
     };
-    sampling.validate().map(|()| sampling).map_err(status_of)
-}
+    sampling.validate().map_err(status_of)?;
 
-fn require(condition: bool, message: &str) -> Result<(), Status> {
-    if condition { Ok(()) } else { Err(Status::invalid_argument(message)) }
-}
-
-fn within(what: &str, value: usize, limit: usize, setting: &str) -> Result<(), Status> {
-    require(value <= limit, &format!("{what} {value}, above the server's limit of {limit} (--{setting})"))
+    let (mut biases, vocab) = (Vec::from_iter(asked.logit_bias), config.model.shape().vocab);
+    within("the number of logit biases is", biases.len(), config.limits.max_biases.min(MAX_BIASES), "max-biases")?;
+    biases.sort_unstable_by_key(|(id, _)| *id);
+    for &(id, bias) in &biases {
+        require(
+            (id as usize) < vocab,
+            &format!("logit_bias has the id {id}, outside the model's vocabulary of {vocab}"),
+        )?;
+        require(bias.abs() <= 100., &format!("a logit_bias must be from -100 to 100, not {bias}"))?;
+    }
+    Ok((sampling, biases.into()))
 }

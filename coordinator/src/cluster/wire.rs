@@ -9,7 +9,7 @@ use skein_proto::cluster::assign_response::Event as Answer;
 use skein_proto::cluster::run_steps_request::Part;
 use skein_proto::cluster::worker_service_client::WorkerServiceClient;
 use skein_proto::cluster::{
-    AssignRequest, DType, DiscardParkedRequest, Progress, Quant, RegisterResponse, RunStepsRequest, Step, StepResult,
+    AssignRequest, DType, DiscardParkedRequest, Progress, Quant, RegisterResponse, RunStepsRequest, Step,
 };
 use skein_proto::transport::{Connection, cause};
 use tokio::sync::mpsc;
@@ -178,9 +178,7 @@ async fn attend(connection: Connection, request: AssignRequest, stage: usize, ev
                 Some(Answer::Progress(Progress { received, finished, busy })) => {
                     Report::Progress { received, finished, busy }
                 }
-                Some(Answer::Result(StepResult { number, tokens, logprobs, .. })) => {
-                    Report::Result { number, tokens, logprobs }
-                }
+                Some(Answer::Result(result)) => Report::Result { number: result.number, output: result.unpack() },
                 Some(Answer::Logits(_)) | None => continue,
             })
             .await;

@@ -8,6 +8,7 @@ mod report;
 mod scheduler;
 #[cfg(test)]
 mod simulation;
+mod work;
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -22,7 +23,7 @@ pub(crate) use pool::Member;
 use pool::Pool;
 pub(crate) use report::describe;
 use scheduler::Scheduler;
-pub(crate) use scheduler::{Finish, Goal, Update, Work};
+pub(crate) use work::{Drawing, Failure, Finish, Goal, Origin, Permit, Score, Update, Work};
 
 pub(crate) type WorkerId = u64;
 /// Also the assignment's id.
@@ -37,9 +38,12 @@ pub(crate) type State = Arc<[Tensor]>;
 #[derive(Debug, Clone)]
 pub(crate) struct Settings {
     pub(crate) layers: usize,
+    pub(crate) width: usize,
     pub(crate) vocab: usize,
     pub(crate) stages: Option<usize>,
+    /// The slots that a pipeline should have, and how many of them are for the prefix cache.
     pub(crate) slots: usize,
+    pub(crate) cache_slots: usize,
     pub(crate) fixed_pool: Option<usize>,
     pub(crate) prefill_chunk: usize,
     pub(crate) snapshot_interval: usize,
@@ -48,6 +52,17 @@ pub(crate) struct Settings {
     pub(crate) step_timeout: Duration,
     pub(crate) pipeline_timeout: Duration,
     pub(crate) drain_timeout: Duration,
+}
+
+impl Settings {
+    /// How many sequences run at once in that many slots. If memory is short, the cache gives up its share.
+    fn running(&self, slots: usize) -> usize {
+        slots - slots * self.cache_slots / self.slots
+    }
+
+    fn ranks(&self) -> usize {
+        Output::RANKS.min(self.vocab)
+    }
 }
 
 #[derive(Debug)]
@@ -60,6 +75,7 @@ pub(crate) enum Event {
     Cancel(SequenceId),
     /// A paused sequence keeps its slot, and gets no rows.
     Pause(SequenceId, bool),
+    Permit(SequenceId, Permit),
     Report {
         pipeline: PipelineId,
         stage: usize,
@@ -78,7 +94,7 @@ pub(crate) enum Report {
     Loaded(f32),
     Ready { token_seconds: f32 },
     Progress { received: u64, finished: u64, busy: f32 },
-    Result { number: u64, tokens: Vec<u32>, logprobs: Vec<f32> },
+    Result { number: u64, output: Output },
     Failed(Fault, String),
 }
 
@@ -196,7 +212,8 @@ impl Control {
             Event::Drain(id) => pool.handle_drain(id, now, out),
             Event::Submit(id, work) => scheduler.handle_submit(id, work, now, out),
             Event::Cancel(id) => scheduler.handle_cancel(id, out),
-            Event::Pause(id, paused) => scheduler.handle_pause(id, paused),
+            Event::Pause(id, paused) => scheduler.handle_pause(id, paused, out),
+            Event::Permit(id, permit) => scheduler.handle_permit(id, permit, out),
             Event::Report { pipeline, stage, report } => self.handle_report(pipeline, stage, report, now),
             Event::Transferred { pipeline, outcome: Outcome::Unknown, .. } => {
                 self.fail(pipeline, None, "a stage did not answer while a state was moved", now);
@@ -223,10 +240,11 @@ impl Control {
 
     fn handle_report(&mut self, pipeline: PipelineId, stage: usize, report: Report, now: Instant) {
         match report {
-            Report::Result { number, tokens, logprobs } => {
-                let is_sound = tokens.iter().all(|&id| (id as usize) < self.settings.vocab || id == Output::NOT_FINITE)
-                    && self.pool.note_result(pipeline, number, now)
-                    && self.scheduler.handle_result(pipeline, &tokens, &logprobs, &mut self.out);
+            Report::Result { number, output } => {
+                let is_sound =
+                    output.tokens.iter().all(|&id| (id as usize) < self.settings.vocab || id == Output::NOT_FINITE)
+                        && self.pool.note_result(pipeline, number, now)
+                        && self.scheduler.handle_result(pipeline, output, &mut self.out);
                 if !is_sound {
                     self.fail(pipeline, Some((stage, Fault::Own)), "its result does not match the step", now);
                 }

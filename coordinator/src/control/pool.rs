@@ -163,7 +163,10 @@ impl Pool {
                 let (worker, layers) = &pipeline.stages[stage];
                 self.members.get_mut(worker)?.member.offer.held = Some(layers.clone());
                 if pipeline.is_ready() {
-                    tracing::info!("a pipeline is ready, with {} slots", pipeline.capacity.slots);
+                    tracing::info!(
+                        "a pipeline is ready, with {} slots",
+                        self.settings.running(pipeline.capacity.slots)
+                    );
                     self.failed_loads = 0;
                     return Some(pipeline);
                 }

@@ -70,12 +70,13 @@ impl Control {
             ready: self.is_ready(),
             detail: if self.is_ready() { String::new() } else { self.detail().to_owned() },
             workers: pool.members.iter().map(worker).collect(),
-            slots: pool.pipelines.values().map(|pipeline| pipeline.capacity.slots as u32).sum(),
+            slots: pool.pipelines.values().map(|pipeline| self.settings.running(pipeline.capacity.slots) as u32).sum(),
             running: running as u32,
             waiting: waiting as u32,
             loaded: loads.iter().fold(0., |sum, share| sum + share) / loads.len().max(1) as f32,
             pipelines: pool.pipelines.values().map(pipeline).collect(),
             totals: Some(self.out.totals),
+            events: Vec::new(),
         }
     }
 
@@ -132,8 +133,9 @@ fn explain(
             format!("{count} stages, since fewer would not fit or would move weights, balanced by speed within memory")
         }
     };
-    if slots < settings.slots {
-        reason += &format!("; memory allows {slots} of the {} slots wanted", settings.slots);
+    let (slots, wanted) = (settings.running(slots), settings.running(settings.slots));
+    if slots < wanted {
+        reason += &format!("; memory allows {slots} of the {wanted} slots wanted");
     }
     Pipeline {
         stages: stages.iter().zip(&times).map(stage).collect(),

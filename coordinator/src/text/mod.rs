@@ -1,7 +1,13 @@
-//! Between text and tokens: the chat format on the way in, and stops, UTF-8 and thoughts on the way out.
+//! Between text and tokens: the chat format on the way in; grammars, stops, UTF-8, thoughts and calls on the way out.
 
+mod calls;
 pub(crate) mod chat;
+mod grammar;
+mod guide;
 mod reply;
 mod stops;
 
+pub(crate) use calls::{Call, Calls};
+pub(crate) use grammar::{Answer, Compiler};
+pub(crate) use guide::{Guide, Verdict};
 pub(crate) use reply::{Piece, Reply, Style};

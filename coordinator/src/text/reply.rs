@@ -1,6 +1,11 @@
 //! Turns the bytes of generated tokens into the text that a client sees.
 
+use std::ops::Range;
+
 use super::stops::Stops;
+use super::{Call, Calls};
+
+pub(super) const END_OF_THOUGHT: &[u8] = b"</think>";
 
 /// What the model is about to write.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -17,6 +22,7 @@ pub(crate) enum Style {
 pub(crate) struct Piece {
     pub(crate) text: String,
     pub(crate) reasoning: String,
+    pub(crate) calls: Vec<Call>,
 }
 
 pub(crate) struct Reply {
@@ -27,36 +33,52 @@ pub(crate) struct Reply {
     at_start: bool,
     /// The start of a character whose other bytes are still to come.
     partial: Vec<u8>,
+    calls: Option<Calls>,
+    answer: Range<usize>,
 }
 
 impl Reply {
-    pub(crate) fn new(style: Style, stops: Vec<String>) -> Self {
+    pub(crate) fn new(style: Style, stops: Vec<String>, calls: Option<Calls>) -> Self {
         Self {
             stops: Stops::new(stops.into_iter().map(String::into_bytes).collect()),
-            end_of_thought: (style == Style::Thought).then(|| Stops::new(vec![b"</think>".into()])),
+            end_of_thought: (style == Style::Thought).then(|| Stops::new(vec![END_OF_THOUGHT.into()])),
             tag_is_open: style == Style::Thought,
             at_start: style != Style::Plain,
             partial: Vec::new(),
+            calls,
+            answer: 0..0,
         }
     }
 
-    /// Adds what a token lets through to `piece`, and says whether it completed a stop.
+    /// Adds what a token lets through to `piece`, and says whether it ended the reply.
     pub(crate) fn push(&mut self, token: &[u8], piece: &mut Piece) -> bool {
         let (bytes, after_stop) = self.stops.push(token);
+        let earlier = std::mem::take(&mut piece.text);
         self.route(&bytes, piece);
-        after_stop.is_some()
+        let has_called = self.calls.as_mut().is_some_and(|calls| calls.extract(piece));
+        piece.text = earlier + &piece.text;
+        after_stop.is_some() || has_called
+    }
+
+    /// Which of the bytes that were pushed are known to be the answer: after any thought, and before any stop.
+    pub(crate) fn answer(&self) -> Range<usize> {
+        self.answer.clone()
     }
 
     /// Adds all that was held back. A character that was cut off becomes U+FFFD.
     pub(crate) fn finish(&mut self, piece: &mut Piece) {
-        let held = self.stops.flush();
+        let (held, earlier) = (self.stops.flush(), std::mem::take(&mut piece.text));
         self.route(&held, piece);
         // What the thought still holds is a fragment of its closing tag, which is no text.
         self.end_part(if self.end_of_thought.is_some() { &mut piece.reasoning } else { &mut piece.text });
+        self.calls.iter_mut().for_each(|calls| calls.finish(piece));
+        piece.text = earlier + &piece.text;
     }
 
     fn route(&mut self, mut bytes: &[u8], piece: &mut Piece) {
+        self.answer.end += bytes.len();
         let Some(end_of_thought) = &mut self.end_of_thought else { return self.decode(bytes, &mut piece.text) };
+        self.answer.start = self.answer.end;
         if !bytes.is_empty() && std::mem::take(&mut self.tag_is_open) {
             bytes = bytes.strip_prefix(b">").unwrap_or(bytes);
         }
@@ -73,6 +95,9 @@ impl Reply {
         if self.at_start {
             bytes = bytes.trim_ascii_start();
             self.at_start = bytes.is_empty();
+            if self.end_of_thought.is_none() {
+                self.answer.start = self.answer.end - bytes.len();
+            }
         }
         self.partial.extend_from_slice(bytes);
         let tail = self.partial.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
@@ -96,7 +121,7 @@ mod tests {
 
     /// The piece that each token gives, then the last piece; and whether a stop ended the reply.
     fn stream<'a>(style: Style, stop: &str, tokens: impl IntoIterator<Item = &'a [u8]>) -> (Vec<Piece>, bool) {
-        let (mut reply, mut pieces) = (Reply::new(style, vec![stop.into()]), Vec::new());
+        let (mut reply, mut pieces) = (Reply::new(style, vec![stop.into()], None), Vec::new());
         let stopped = tokens.into_iter().any(|token| reply.push(token, pieces.push_mut(Piece::default())));
         reply.finish(pieces.push_mut(Piece::default()));
         (pieces, stopped)

@@ -15,32 +15,48 @@
 //! # }
 //! ```
 
-use skein_proto::security::Secret;
-use skein_proto::transport::{self, Connection, Keepalive, Link};
+mod error;
+mod options;
+mod states;
+
+use std::time::Duration;
+
+use skein_proto::transport::{Connection, Keepalive};
+use skein_proto::v1 as wire;
 use skein_proto::v1::admin_service_client::AdminServiceClient;
 use skein_proto::v1::inference_service_client::InferenceServiceClient;
+use tokio::time::Instant;
 pub use tonic::Code;
-use tonic::{Status, Streaming};
+use tonic::{Request, Response, Status, Streaming};
+
+pub use error::Error;
+pub use options::Options;
 use v1::*;
 
 /// The messages of `skein.v1`. They gain fields over time, so build them with `..Default::default()`, and give a match
 /// on one of their enums a catch-all arm.
 pub mod v1 {
     pub use skein_proto::v1::{
-        Chat, ChatMessage, FinishReason, GenerateRequest, GenerateResponse, GenerateStreamResponse, GetModelResponse,
-        GetStatusResponse, LayerRange, Pipeline, Role, Sampling, ScoreRequest, ScoreResponse, Stage, TokenIds, Totals,
-        Usage, Worker, generate_request, score_request,
+        Chat, ChatMessage, Choices, Continuation, CreateStateRequest, CreateStateResponse, Effort, EmbedInput,
+        EmbedRequest, EmbedResponse, Embedding, FinishReason, GenerateRequest, GenerateResponse,
+        GenerateStreamResponse, GetModelResponse, GetStatusResponse, LayerRange, Pipeline, PoolEvent, RankRequest,
+        RankResponse, RankedToken, RenderPromptResponse, Role, Sampling, SaveOptions, ScoreRequest, ScoreResponse,
+        Stage, State, TokenIds, TokenLogprob, Tool, ToolCall, ToolChoice, Totals, Usage, Worker, create_state_request,
+        embed_input, generate_request, rank_request, score_request,
     };
 }
 
-/// The longest reply, with the longest tokens, fits in this.
-const MAX_RESPONSE_BYTES: usize = 64 << 20;
+/// The longest prompt, with every token's rivals, fits in this.
+const MAX_RESPONSE_BYTES: usize = 256 << 20;
+const FIRST_WAIT: Duration = Duration::from_millis(250);
+const LONGEST_WAIT: Duration = Duration::from_secs(8);
 
 /// A connection to a coordinator. Clones share it, and calls may run at the same time.
 #[derive(Debug, Clone)]
 pub struct Client {
-    api: InferenceServiceClient<Connection>,
-    admin: AdminServiceClient<Connection>,
+    connection: Connection,
+    timeout: Option<Duration>,
+    retries: u32,
 }
 
 impl Client {
@@ -49,139 +65,140 @@ impl Client {
         Self::connect_with(address, Options::default()).await
     }
 
-    /// Connects with a key, or over TLS.
-    pub async fn connect_with(address: &str, options: Options) -> Result<Self, Error> {
-        let connection =
-            options.0.connect(address, Keepalive::PATIENT).await.map_err(|status| match status.code() {
-                code @ Code::Unavailable => {
-                    Error { code, message: format!("cannot reach a coordinator at {address}: {}", status.message()) }
-                }
-                _ => status.into(),
-            })?;
-        let api = InferenceServiceClient::new(connection.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES);
-        Ok(Self { api, admin: AdminServiceClient::new(connection) })
+    /// Connects with a key, over TLS, or with a deadline.
+    pub async fn connect_with(address: &str, Options { link, timeout, retries }: Options) -> Result<Self, Error> {
+        let connection = link.connect(address, Keepalive::PATIENT).await.map_err(|status| match status.code() {
+            Code::Unavailable => {
+                Status::unavailable(format!("cannot reach a coordinator at {address}: {}", status.message()))
+            }
+            _ => status,
+        })?;
+        Ok(Self { connection, timeout, retries })
+    }
+
+    /// A client on the same connection, whose calls have this deadline.
+    pub fn with_timeout(&self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self.clone() }
     }
 
     /// Waits for the whole reply.
     pub async fn generate(&self, request: GenerateRequest) -> Result<GenerateResponse, Error> {
-        Ok(self.api.clone().generate(request).await?.into_inner())
+        self.call(repeatable(request), |request| async { self.api().generate(request).await }).await
     }
 
     /// Gives the reply in pieces, as it is generated.
     pub async fn generate_stream(&self, request: GenerateRequest) -> Result<ReplyStream, Error> {
-        let request = skein_proto::v1::GenerateStreamRequest { request: Some(request) };
-        Ok(ReplyStream(self.api.clone().generate_stream(request).await?.into_inner()))
+        let (request, deadline) = (wire::GenerateStreamRequest { request: Some(repeatable(request)) }, self.deadline());
+        let pieces = self.call(request, |request| async { self.api().generate_stream(request).await }).await?;
+        Ok(ReplyStream { pieces, deadline })
     }
 
     /// The log-probability of each token after the first.
     pub async fn score(&self, request: ScoreRequest) -> Result<ScoreResponse, Error> {
-        Ok(self.api.clone().score(request).await?.into_inner())
+        self.call(request, |request| async { self.api().score(request).await }).await
+    }
+
+    /// The log-probability of each of several continuations.
+    pub async fn rank(&self, request: RankRequest) -> Result<RankResponse, Error> {
+        self.call(request, |request| async { self.api().rank(request).await }).await
+    }
+
+    /// A hidden vector for each input.
+    pub async fn embed(&self, request: EmbedRequest) -> Result<EmbedResponse, Error> {
+        self.call(request, |request| async { self.api().embed(request).await }).await
+    }
+
+    /// What the model would read for this request.
+    pub async fn render_prompt(&self, request: GenerateRequest) -> Result<RenderPromptResponse, Error> {
+        let request = wire::RenderPromptRequest { request: Some(request) };
+        self.call(request, |request| async { self.api().render_prompt(request).await }).await
     }
 
     /// The ids of a text, in the model's vocabulary.
     pub async fn tokenize(&self, text: &str) -> Result<Vec<u32>, Error> {
-        let request = skein_proto::v1::TokenizeRequest { text: text.to_owned() };
-        Ok(self.api.clone().tokenize(request).await?.into_inner().tokens)
+        let request = wire::TokenizeRequest { text: text.to_owned() };
+        Ok(self.call(request, |request| async { self.api().tokenize(request).await }).await?.tokens)
     }
 
     /// Describes the model.
     pub async fn model(&self) -> Result<GetModelResponse, Error> {
-        Ok(self.api.clone().get_model(skein_proto::v1::GetModelRequest {}).await?.into_inner())
+        self.call(wire::GetModelRequest {}, |request| async { self.api().get_model(request).await }).await
     }
 
     /// Describes the workers and the load.
     pub async fn status(&self) -> Result<GetStatusResponse, Error> {
-        Ok(self.api.clone().get_status(skein_proto::v1::GetStatusRequest {}).await?.into_inner())
+        self.call(wire::GetStatusRequest {}, |request| async { self.api().get_status(request).await }).await
     }
 
     /// Moves the sequences of the worker with this id or address elsewhere, and waits until it has left.
     pub async fn drain(&self, worker: &str) -> Result<(), Error> {
-        self.admin.clone().drain_worker(skein_proto::v1::DrainWorkerRequest { worker: worker.to_owned() }).await?;
-        Ok(())
+        let request = wire::DrainWorkerRequest { worker: worker.to_owned() };
+        self.call(request, |request| async { self.admin().drain_worker(request).await }).await.map(drop)
     }
 
     /// How the model would be placed on the workers that have joined, if none had loaded anything.
     pub async fn plan(&self) -> Result<Vec<Pipeline>, Error> {
-        Ok(self.admin.clone().plan_placement(skein_proto::v1::PlanPlacementRequest {}).await?.into_inner().pipelines)
-    }
-}
-
-/// How to connect: with which key, and whether over TLS.
-#[derive(Debug, Clone, Default)]
-pub struct Options(Link);
-
-impl Options {
-    /// An API key, or the admin key.
-    pub fn key(mut self, key: &str) -> Result<Self, Error> {
-        let malformed = || Status::invalid_argument("a key has 1 to 1,024 printable ASCII characters, and no space");
-        self.0.key = Some(Secret::new(key).ok_or_else(malformed)?);
-        Ok(self)
+        let request = wire::PlanPlacementRequest {};
+        Ok(self.call(request, |request| async { self.admin().plan_placement(request).await }).await?.pipelines)
     }
 
-    /// Uses TLS, and trusts these PEM certificates.
-    pub fn tls_authority(mut self, pem: &[u8]) -> Self {
-        self.0.tls.get_or_insert_default().authority = pem.to_vec();
-        self
+    /// The server is not told of the deadline: dropping the call stops its work just as well.
+    async fn call<M: Clone, T, F>(&self, message: M, send: impl Fn(Request<M>) -> F) -> Result<T, Error>
+    where
+        F: Future<Output = Result<Response<T>, Status>>,
+    {
+        let attempts = async {
+            let mut wait = FIRST_WAIT;
+            for _ in 0..self.retries {
+                match send(Request::new(message.clone())).await.map_err(Error::from) {
+                    Err(error) if error.is_retryable() => tokio::time::sleep(wait.mul_f32(0.5 + fastrand::f32())).await,
+                    outcome => return outcome,
+                }
+                wait = LONGEST_WAIT.min(2 * wait);
+            }
+            Ok(send(Request::new(message)).await?)
+        };
+        before(self.deadline(), attempts).await.map(Response::into_inner)
     }
 
-    /// A PEM certificate chain and its private key, for a server that asks for one.
-    pub fn tls_identity(mut self, certificate: &[u8], key: &[u8]) -> Self {
-        self.0.tls.get_or_insert_default().identity = Some((certificate.to_vec(), key.to_vec()));
-        self
+    fn deadline(&self) -> Option<Instant> {
+        Instant::now().checked_add(self.timeout?)
     }
 
-    /// The name that the server's certificate must have, if that is not the host that is dialled.
-    pub fn tls_name(mut self, name: &str) -> Self {
-        self.0.tls.get_or_insert_default().name = Some(name.to_owned());
-        self
+    fn api(&self) -> InferenceServiceClient<Connection> {
+        InferenceServiceClient::new(self.connection.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES)
     }
-}
 
-#[doc(hidden)]
-impl From<Link> for Options {
-    fn from(link: Link) -> Self {
-        Self(link)
+    fn admin(&self) -> AdminServiceClient<Connection> {
+        AdminServiceClient::new(self.connection.clone())
     }
 }
 
 /// A reply that is being generated. Dropping it cancels the request.
 #[derive(Debug)]
-pub struct ReplyStream(Streaming<GenerateStreamResponse>);
+pub struct ReplyStream {
+    pieces: Streaming<GenerateStreamResponse>,
+    deadline: Option<Instant>,
+}
 
 impl ReplyStream {
-    /// The next piece, or `None` after the one that has the finish reason.
+    /// The next piece, or `None` when every reply has had the one with its finish reason.
     pub async fn next(&mut self) -> Result<Option<GenerateStreamResponse>, Error> {
-        Ok(self.0.message().await?)
+        before(self.deadline, async { Ok(self.pieces.message().await?) }).await
     }
 }
 
-/// A call that failed. Its message names the cause.
-#[derive(Debug, Clone, thiserror::Error)]
-#[error("{message}")]
-pub struct Error {
-    code: Code,
-    message: String,
+/// With a name and a seed, a second try saves the very state that the first may have saved.
+fn repeatable(mut request: GenerateRequest) -> GenerateRequest {
+    if request.save.is_some() {
+        request.save = request.save.map(states::named);
+        request.sampling.get_or_insert_default().seed.get_or_insert_with(|| fastrand::u64(..));
+    }
+    request
 }
 
-impl Error {
-    /// The gRPC code. [`Code::Unavailable`] and [`Code::ResourceExhausted`] are worth another try.
-    pub fn code(&self) -> Code {
-        self.code
-    }
-}
-
-impl From<Status> for Error {
-    fn from(status: Status) -> Self {
-        let cause = transport::cause(&status);
-        match std::error::Error::source(&status) {
-            Some(_) => {
-                Self { code: Code::Unavailable, message: format!("lost the connection to the coordinator: {cause}") }
-            }
-            None if cause.is_empty() && status.code() == Code::Unimplemented => {
-                Self { code: status.code(), message: "the server at that address is not a Skein coordinator".into() }
-            }
-            None if cause.is_empty() => Self { code: status.code(), message: status.code().to_string() },
-            None => Self { code: status.code(), message: cause },
-        }
-    }
+async fn before<T>(deadline: Option<Instant>, work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+    let Some(deadline) = deadline else { return work.await };
+    let outcome = if deadline > Instant::now() { tokio::time::timeout_at(deadline, work).await.ok() } else { None };
+    outcome.unwrap_or_else(|| Err(Status::deadline_exceeded("the call's deadline has passed").into()))
 }

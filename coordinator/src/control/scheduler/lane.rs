@@ -1,11 +1,12 @@
 //! One pipeline's slots and steps. Making a step costs as much as its rows, however many sequences there are.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use skein_model::engine::{Capacity, Row, Step, Want};
+use skein_model::engine::{Capacity, Command, Output, Row, Step, Want};
 
+use super::cache::Cache;
 use super::transfers::Move;
-use super::{Sequence, SequenceId, Sequences, Stages};
+use super::{Sequence, SequenceId, Sequences, Settings, Stages};
 
 /// How many of the oldest prompts compete for one step.
 const PROMPT_WINDOW: usize = 512;
@@ -16,7 +17,16 @@ pub(super) struct Lane {
     token_seconds: f32,
     pub(super) is_open: bool,
     pub(super) free_slots: VecDeque<u32>,
+    /// How many slots sequences may hold. The cache has the others, and any that are idle.
+    max_running: usize,
+    pub(super) has_cache: bool,
+    pub(super) cache: Cache,
+    /// What the next step begins with.
+    pub(super) commands: Vec<Command>,
     pub(super) members: BTreeSet<SequenceId>,
+    /// Members that wait for another to read a prefix, and those whose wait has just ended.
+    pub(super) followers: BTreeMap<SequenceId, SequenceId>,
+    pub(super) released: BTreeSet<SequenceId>,
     /// Members that may be able to decode, in the order of their turns, and those that may have tokens to read.
     turns: VecDeque<SequenceId>,
     prompts: BTreeSet<SequenceId>,
@@ -39,7 +49,8 @@ struct Draft {
 }
 
 impl Lane {
-    pub(super) fn new(stages: Stages, capacity: Capacity, token_seconds: f32) -> Self {
+    pub(super) fn new(stages: Stages, capacity: Capacity, token_seconds: f32, settings: &Settings) -> Self {
+        let (cache, commands, followers, released) = Default::default();
         let (members, turns, prompts, unsaved, suspects, in_flight, moves) = Default::default();
         let free_slots = (0..capacity.slots as u32).collect();
         Self {
@@ -48,6 +59,12 @@ impl Lane {
             token_seconds,
             is_open: true,
             free_slots,
+            max_running: settings.running(capacity.slots),
+            has_cache: settings.cache_slots > 0,
+            cache,
+            commands,
+            followers,
+            released,
             members,
             turns,
             prompts,
@@ -77,7 +94,9 @@ impl Lane {
             }
         }
 
-        let Draft { step, owners, .. } = Some(draft).filter(|draft| !draft.owners.is_empty())?;
+        let Draft { mut step, owners, .. } =
+            Some(draft).filter(|draft| draft.owners.len() + self.commands.len() > 0)?;
+        step.commands.splice(..0, self.commands.drain(..));
         for id in &owners {
             self.wake(*id, sequences.get_mut(id)?);
         }
@@ -86,31 +105,45 @@ impl Lane {
         Some((number, step))
     }
 
-    /// The rows of the oldest step, if that is the number of tokens and log-probabilities which they ask for.
-    pub(super) fn finish_step(&mut self, tokens: usize, logprobs: usize) -> Option<Vec<(SequenceId, Row)>> {
+    /// The rows of the oldest step, if the output has as much of everything as they ask for.
+    pub(super) fn finish_step(&mut self, output: &Output, settings: &Settings) -> Option<Vec<(SequenceId, Row)>> {
         let rows = self.in_flight.pop_front_if(|rows| {
-            let count =
-                |want| rows.iter().filter(|(_, row)| row.want == want).map(|(_, row)| row.picks() as usize).sum();
-            (tokens, logprobs) == (count(Want::Sample), count(Want::Score))
+            let count = |each: fn(&Row) -> usize| rows.iter().map(|(_, row)| each(row)).sum::<usize>();
+            output.tokens.len() == count(|row| row.want.samples().into())
+                && output.logprobs.len() == count(Row::logprobs)
+                && output.ranks.len() == settings.ranks() * count(|row| row.logprobs() * usize::from(row.want.ranks()))
+                && output.hidden.len() == settings.width * count(|row| (row.want == Want::Hidden).into())
         })?;
         self.finished_steps += 1;
         Some(rows)
     }
 
-    pub(super) fn next_step(&self) -> u64 {
+    fn next_step(&self) -> u64 {
         self.finished_steps + self.in_flight.len() as u64
     }
 
+    /// How many steps must have finished before all that has been decided so far has happened.
+    pub(super) fn horizon(&self) -> u64 {
+        self.next_step() + u64::from(!self.commands.is_empty())
+    }
+
     /// Gives the sequence a slot. There must be room.
-    pub(super) fn enter(&mut self, id: SequenceId) -> u32 {
+    pub(super) fn enter(&mut self, id: SequenceId, sequence: &Sequence) -> u32 {
         self.members.insert(id);
-        self.free_slots.pop_front().expect("the caller has seen room")
+        self.touch(sequence);
+        self.take_slot().expect("the caller has seen room")
+    }
+
+    pub(super) fn take_slot(&mut self) -> Option<u32> {
+        self.free_slots.pop_front().or_else(|| self.cache.evict())
     }
 
     /// The slot is free at once, since its next owner's commands travel behind the steps in flight. Only a move that
     /// has begun keeps it.
-    pub(super) fn leave(&mut self, id: SequenceId, slot: u32) {
-        for set in [&mut self.members, &mut self.prompts, &mut self.unsaved, &mut self.suspects] {
+    pub(super) fn leave(&mut self, id: SequenceId, sequence: &mut Sequence, slot: u32) {
+        self.break_promises(id, sequence);
+        self.followers.remove(&id);
+        for set in [&mut self.released, &mut self.members, &mut self.prompts, &mut self.unsaved, &mut self.suspects] {
             set.remove(&id);
         }
         self.moves.retain(|moving| moving.sequence != id || moving.has_begun);
@@ -121,6 +154,9 @@ impl Lane {
 
     /// Looks at a member again, after something has changed for it.
     pub(super) fn wake(&mut self, id: SequenceId, sequence: &mut Sequence) {
+        if !sequence.is_moving {
+            self.pass_mark(id, sequence);
+        }
         if sequence.wants_snapshot() {
             self.unsaved.insert(id);
         }
@@ -134,7 +170,8 @@ impl Lane {
     }
 
     pub(super) fn room(&self) -> usize {
-        if self.is_open { self.free_slots.len() } else { 0 }
+        let held = self.capacity.slots - self.free_slots.len() - self.cache.slots();
+        if self.is_open { self.max_running.saturating_sub(held) } else { 0 }
     }
 
     /// How slow the lane would be with one more sequence. Speeds are rounded, so that equal lanes fill evenly.
@@ -151,15 +188,21 @@ impl Lane {
         let has_prompts = !self.prompts.is_empty();
         let reserved = |room: usize| if has_prompts { room - room.div_ceil(8).min(room - 1) } else { room };
         let share = (self.members.len() - self.prompts.len()).div_ceil(self.stages.len());
-        let limit = share.min(reserved(self.capacity.picks)).min(reserved(self.capacity.tokens));
+        let limit = share.min(reserved(self.capacity.tokens));
+        let capacity = Capacity { picks: reserved(self.capacity.picks), ..self.capacity };
         while draft.owners.len() < limit
-            && let Some(id) = self.turns.pop_front()
+            && let Some(&id) = self.turns.front()
         {
-            if let Some(sequence) = sequences.get_mut(&id).filter(|_| self.members.contains(&id))
-                && std::mem::take(&mut sequence.has_turn)
-                && sequence.can_decode(self.stages.len() == 1)
+            let is_due = self.members.contains(&id) && sequences[&id].has_turn;
+            if is_due
+                && sequences[&id].can_decode(self.stages.len() == 1)
+                && draft.add_row(sequences, id, 1, capacity) == 0
             {
-                draft.add_row(sequences, id, 1, self.capacity);
+                return;
+            }
+            self.turns.pop_front();
+            if let Some(sequence) = sequences.get_mut(&id).filter(|_| is_due) {
+                sequence.has_turn = false;
             }
         }
     }
@@ -168,7 +211,7 @@ impl Lane {
     /// long prompt, and a flood of short ones does not starve it.
     fn add_prefills(&mut self, draft: &mut Draft, sequences: &mut Sequences, prefill_chunk: usize) {
         let mut prompts: Vec<_> =
-            self.prompts.iter().take(PROMPT_WINDOW).map(|&id| (sequences[&id].unread(), id)).collect();
+            self.prompts.iter().take(PROMPT_WINDOW).map(|&id| (sequences[&id].stretch(), id)).collect();
         let Some(&(oldest_unread, oldest)) = prompts.first() else { return };
         prompts[1..].sort_unstable();
 

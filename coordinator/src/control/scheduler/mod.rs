@@ -1,9 +1,11 @@
 //! Continuous batching over any number of pipelines.
 //!
 //! Tokens are the truth and state is a cache. A sequence that loses its slot waits for another, and goes on from its
-//! parked state, or else its snapshot, or else its first token.
+//! parked state, or else its snapshot, or else the longest prefix that is cached, or else its first token.
 
+mod cache;
 mod lane;
+mod prefixes;
 mod queue;
 mod sequence;
 #[cfg(test)]
@@ -13,14 +15,16 @@ mod transfers;
 use std::collections::{BTreeMap, HashMap};
 use std::time::Instant;
 
-use skein_model::engine::{Capacity, Want};
+use skein_model::engine::{Capacity, Output, Want};
 use skein_proto::security::Owner;
 
-use super::{Action, Duty, Outbox, PipelineId, SequenceId, Settings, Stages};
+use super::{Action, Duty, Failure, Outbox, Permit, PipelineId, Score, SequenceId, Settings, Stages, Update, Work};
 use lane::Lane;
 use queue::Queue;
-use sequence::Sequence;
-pub(crate) use sequence::{Finish, Goal, Update, Work};
+use sequence::{RowOutput, Sequence};
+
+/// A request is taken to cost as much as this many prompt tokens, beyond those that it must read.
+const TYPICAL_REPLY: usize = 256;
 
 type Sequences = HashMap<SequenceId, Sequence>;
 
@@ -45,37 +49,50 @@ impl Scheduler {
 
     /// Admits what fits, starts the transfers that are due, and fills each pipeline with steps.
     pub(super) fn poll(&mut self, out: &mut Outbox) {
-        self.admit(out);
-        for (&pipeline, lane) in &mut self.lanes {
-            lane.start_transfers(pipeline, out);
-            while let Some((number, step)) = lane.poll_step(&mut self.sequences, self.settings.prefill_chunk) {
-                out.push(Action::Step { pipeline, number, step });
+        loop {
+            while let Some(id) = self.lanes.values_mut().find_map(|lane| lane.released.pop_first()) {
+                self.resume(id, out);
+            }
+            self.admit(out);
+            for (&pipeline, lane) in &mut self.lanes {
+                lane.start_transfers(pipeline, out);
+                while lane.released.is_empty()
+                    && let Some((number, step)) = lane.poll_step(&mut self.sequences, self.settings.prefill_chunk)
+                {
+                    out.push(Action::Step { pipeline, number, step });
+                }
+            }
+            if self.lanes.values().all(|lane| lane.released.is_empty()) {
+                return;
             }
         }
     }
 
     /// Takes the result of the pipeline's oldest step. Says whether it matches that step.
-    pub(super) fn handle_result(
-        &mut self,
-        pipeline: PipelineId,
-        tokens: &[u32],
-        logprobs: &[f32],
-        out: &mut Outbox,
-    ) -> bool {
-        let Some(rows) = self.lanes.get_mut(&pipeline).and_then(|lane| lane.finish_step(tokens.len(), logprobs.len()))
+    pub(super) fn handle_result(&mut self, pipeline: PipelineId, output: Output, out: &mut Outbox) -> bool {
+        let Some(rows) = self.lanes.get_mut(&pipeline).and_then(|lane| lane.finish_step(&output, &self.settings))
         else {
             return false;
         };
-        let (mut tokens, mut logprobs) = (tokens.iter().copied(), logprobs.iter().copied());
+        let (mut tokens, mut logprobs) = (output.tokens.into_iter(), output.logprobs.into_iter());
+        let (mut ranks, mut hidden) =
+            (output.ranks.chunks(self.settings.ranks()), output.hidden.chunks(self.settings.width));
         for (id, row) in rows {
-            let token = if row.want == Want::Sample { tokens.next() } else { None };
-            let scores = logprobs.by_ref().take(if row.want == Want::Score { row.len as usize } else { 0 }).collect();
+            let score =
+                |logprob| Score { logprob, ranks: take_if(&mut ranks, row.want.ranks()).unwrap_or_default().into() };
+            let output = RowOutput {
+                token: take_if(&mut tokens, row.want.samples()),
+                scores: logprobs.by_ref().take(row.logprobs()).map(score).collect(),
+                hidden: take_if(&mut hidden, row.want == Want::Hidden).unwrap_or_default().into(),
+            };
             let Some(sequence) = self.sequences.get_mut(&id) else { continue };
-            match sequence
-                .handle_output(row, token, scores, |token| out.push(Action::Deliver(id, Update::Token(token))))
-            {
+            let last = sequence.handle_output(row, output, |update| out.push(Action::Deliver(id, update)));
+            if let (Some(Update::Failed(_)), Some(lane)) = (&last, self.lanes.get_mut(&pipeline)) {
+                lane.forget(id, sequence);
+            }
+            match last {
                 Some(last) => self.end(id, last, out),
-                None => self.wake(id),
+                None => self.wake(id, out),
             }
         }
         true
@@ -99,10 +116,17 @@ impl Scheduler {
         }
     }
 
-    pub(super) fn handle_pause(&mut self, id: SequenceId, paused: bool) {
+    pub(super) fn handle_pause(&mut self, id: SequenceId, paused: bool, out: &mut Outbox) {
         if let Some(sequence) = self.sequences.get_mut(&id) {
             sequence.paused = paused;
-            self.wake(id);
+            self.wake(id, out);
+        }
+    }
+
+    pub(super) fn handle_permit(&mut self, id: SequenceId, permit: Permit, out: &mut Outbox) {
+        if let Some(sequence) = self.sequences.get_mut(&id) {
+            sequence.permit(permit);
+            self.wake(id, out);
         }
     }
 
@@ -114,12 +138,12 @@ impl Scheduler {
         let is_late =
             |id: &SequenceId| now - self.sequences[id].submitted.max(self.last_open) > self.settings.pipeline_timeout;
         for id in self.queue.ids().filter(is_late).collect::<Vec<_>>() {
-            self.end(id, Update::NoPipeline, out);
+            self.end(id, Update::Failed(Failure::NoPipeline), out);
         }
     }
 
     pub(super) fn add_lane(&mut self, pipeline: PipelineId, stages: Stages, capacity: Capacity, token_seconds: f32) {
-        self.lanes.insert(pipeline, Lane::new(stages, capacity, token_seconds));
+        self.lanes.insert(pipeline, Lane::new(stages, capacity, token_seconds, &self.settings));
     }
 
     /// Puts the lane's sequences back in the queue. Those with a row in flight may be what broke it.
@@ -131,7 +155,7 @@ impl Scheduler {
             let is_guilty = in_flight.contains(&id) && self.sequence(id).handle_crash(in_flight.len() == 1);
             self.requeue(id);
             if is_guilty {
-                self.end(id, Update::Crashed, out);
+                self.end(id, Update::Failed(Failure::Crashed), out);
             }
         }
         self.lanes.remove(&pipeline);
@@ -159,12 +183,14 @@ impl Scheduler {
 
     /// Each free slot goes to the next in the queue, on the lane that would be quickest with it.
     fn admit(&mut self, out: &mut Outbox) {
-        while self.queue.len() > 0
-            && let lanes = self.lanes.iter_mut().filter(|(_, lane)| lane.room() > 0)
-            && let Some((&pipeline, lane)) = lanes.min_by(|a, b| a.1.burden().total_cmp(&b.1.burden()))
+        while self.lanes.values().any(|lane| lane.room() > 0)
             && let Some(id) = self.queue.pop(&self.sequences)
         {
-            let slot = lane.enter(id);
+            let sequence = &self.sequences[&id];
+            let cost = |lane: &Lane| lane.burden() * (TYPICAL_REPLY + sequence.len() - lane.cached(sequence)) as f32;
+            let lanes = self.lanes.iter_mut().filter(|(_, lane)| lane.room() > 0).map(|lane| (cost(lane.1), lane));
+            let (_, (&pipeline, lane)) = lanes.min_by(|a, b| a.0.total_cmp(&b.0)).expect("one has room");
+            let slot = lane.enter(id, sequence);
             self.sequence(id).place = Some((pipeline, slot));
             self.resume(id, out);
         }
@@ -174,16 +200,19 @@ impl Scheduler {
     fn requeue(&mut self, id: SequenceId) {
         let sequence = self.sequences.get_mut(&id).expect("the caller knows the sequence");
         if let Some((pipeline, slot)) = sequence.leave_slot() {
-            self.lanes.get_mut(&pipeline).expect("a slot belongs to a lane").leave(id, slot);
+            self.lanes.get_mut(&pipeline).expect("a slot belongs to a lane").leave(id, sequence, slot);
             self.queue.push_again(id, sequence);
         }
     }
 
-    fn wake(&mut self, id: SequenceId) {
+    fn wake(&mut self, id: SequenceId, out: &mut Outbox) {
         if let Some(sequence) = self.sequences.get_mut(&id)
             && let Some(lane) = sequence.place.and_then(|(pipeline, _)| self.lanes.get_mut(&pipeline))
         {
             lane.wake(id, sequence);
+            if sequence.is_ready_to_save() {
+                self.begin_move(id, super::Transfer::Snapshot, out);
+            }
         }
     }
 
@@ -199,9 +228,17 @@ impl Scheduler {
     /// Whether every slot is free and nothing is kept for any sequence.
     #[cfg(test)]
     pub(super) fn is_empty(&self) -> bool {
-        let is_idle = |lane: &Lane| lane.members.is_empty() && lane.free_slots.len() == lane.capacity.slots;
+        let is_idle = |lane: &Lane| {
+            lane.members.is_empty()
+                && !lane.cache.has_promises()
+                && lane.free_slots.len() + lane.cache.slots() == lane.capacity.slots
+        };
         self.sequences.len() + self.parked.len() + self.snapshots.len() == 0
             && self.queue.is_idle()
             && self.lanes.values().all(is_idle)
     }
+}
+
+fn take_if<T>(items: &mut impl Iterator<Item = T>, is_wanted: bool) -> Option<T> {
+    if is_wanted { items.next() } else { None }
 }

@@ -1,60 +1,47 @@
 //! One request's tokens, and how far the pipeline has read them.
 
+use std::collections::BTreeSet;
 use std::time::Instant;
 
 use skein_model::engine::{Command, Output, Row, Step, Want};
-use skein_model::sampling::Sampling;
 use skein_proto::security::Owner;
 
 use super::PipelineId;
+use super::cache::Scope;
+use crate::control::{Drawing, Failure, Finish, Goal, Origin, Permit, Score, Update, Work};
 
 /// After this many crashes with no progress between them, a sequence runs alone. If that crashes too, it is the cause.
 const SUSPECT_AFTER: u32 = 2;
 
-/// A validated request. Its prompt has a token at least, or two if it is to be scored.
-#[derive(Debug, Clone)]
-pub(crate) struct Work {
-    pub(crate) prompt: Vec<u32>,
-    pub(crate) goal: Goal,
-    pub(crate) owner: Owner,
-}
+/// Their vectors travel in one message.
+const HIDDEN_ROWS: usize = 32;
 
-#[derive(Debug, Clone, Copy)]
-pub(crate) enum Goal {
-    Generate { sampling: Sampling, max_tokens: usize, end_of_text: Option<u32> },
-    Score,
-}
-
-/// News of a sequence. All but `Token` are its last.
-#[derive(Debug, Clone, PartialEq)]
-pub(crate) enum Update {
-    Token(u32),
-    Finished(Finish),
-    Scored(Vec<f32>),
-    NotFinite,
-    /// It broke a pipeline on its own.
-    Crashed,
-    /// It has waited too long for a pipeline.
-    NoPipeline,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Finish {
-    Stop,
-    Length,
+/// What one row put out.
+pub(super) struct RowOutput {
+    pub(super) token: Option<u32>,
+    pub(super) scores: Vec<Score>,
+    pub(super) hidden: Vec<f32>,
 }
 
 pub(super) struct Sequence {
     goal: Goal,
+    origin: Option<Origin>,
     /// The prompt, and then what has been generated.
     tokens: Vec<u32>,
     prompt_len: usize,
-    logprobs: Vec<f32>,
+    scores: Vec<Score>,
+    landmark: Option<usize>,
+    /// The prefixes that it has promised to its lane's cache. No row goes past one.
+    pub(super) marks: BTreeSet<usize>,
+    /// Whether it has ever had its state in a slot.
+    pub(super) has_started: bool,
+    /// Moves of its state that it cannot do without, and that were refused.
+    pub(super) refusals: u32,
     pub(super) owner: Owner,
     pub(super) submitted: Instant,
     pub(super) place: Option<(PipelineId, u32)>,
     pub(super) paused: bool,
-    /// Whether its state is on its way into or out of its slot.
+    /// Whether its state is on its way into or out of its slot, or it waits for a prefix.
     pub(super) is_moving: bool,
     /// Whether it is in its lane's line for a decoding turn.
     pub(super) has_turn: bool,
@@ -72,12 +59,21 @@ pub(super) struct Sequence {
 }
 
 impl Sequence {
-    pub(super) fn new(Work { prompt, goal, owner }: Work, submitted: Instant, first_snapshot: usize) -> Self {
+    pub(super) fn new(
+        Work { owner, origin, prompt, landmark, goal }: Work,
+        submitted: Instant,
+        first_snapshot: usize,
+    ) -> Self {
         Self {
             goal,
             prompt_len: prompt.len(),
             tokens: prompt,
-            logprobs: Vec::new(),
+            origin,
+            scores: Vec::new(),
+            landmark,
+            marks: BTreeSet::new(),
+            has_started: false,
+            refusals: 0,
             owner,
             submitted,
             place: None,
@@ -94,12 +90,14 @@ impl Sequence {
         }
     }
 
-    /// Goes on in a slot that has read `position` tokens, or whose content is unknown if that is 0. Says how many
-    /// tokens it will read for the second time.
+    /// Goes on in a slot that has read `position` tokens. Says how many it will read for the second time.
     pub(super) fn start(&mut self, position: usize) -> usize {
         let again = self.read.saturating_sub(position);
         (self.sent, self.read) = (position, position);
-        self.logprobs.truncate(position);
+        self.is_moving = false;
+        if let Goal::Score { from, .. } = self.goal {
+            self.scores.truncate((position + 1).saturating_sub(from));
+        }
         again
     }
 
@@ -114,6 +112,48 @@ impl Sequence {
     pub(super) fn finish_move(&mut self) -> usize {
         self.is_moving = false;
         self.read
+    }
+
+    pub(super) fn scope(&self) -> Scope {
+        (self.owner, self.origin().map(|origin| origin.id))
+    }
+
+    pub(super) fn origin(&self) -> Option<&Origin> {
+        self.origin.as_ref()
+    }
+
+    /// The tokens after which it needs nothing but the state.
+    pub(super) fn reusable(&self) -> &[u32] {
+        &self.tokens[..match self.goal {
+            Goal::Generate(_) | Goal::Embed { .. } => self.prompt_len - 1,
+            Goal::Score { from, .. } => from - 1,
+            Goal::Save => self.prompt_len,
+        }]
+    }
+
+    pub(super) fn landmark(&self) -> Option<usize> {
+        self.landmark.map(|mark| mark.min(self.reusable().len()))
+    }
+
+    /// Whether it could still take a mark there.
+    pub(super) fn is_before(&self, position: usize) -> bool {
+        self.sent < position && !self.paused
+    }
+
+    /// Takes the mark at which the tokens that were sent end, if there is one.
+    pub(super) fn reach_mark(&mut self) -> Option<usize> {
+        self.marks.take(&self.sent)
+    }
+
+    pub(super) fn permit(&mut self, permit: Permit) {
+        if let Goal::Generate(drawing) = &mut self.goal {
+            drawing.permit = permit;
+        }
+    }
+
+    /// Whether its slot holds the state that it was to save.
+    pub(super) fn is_ready_to_save(&self) -> bool {
+        matches!(self.goal, Goal::Save) && self.read == self.tokens.len() && !self.is_moving
     }
 
     pub(super) fn wants_snapshot(&self) -> bool {
@@ -140,8 +180,13 @@ impl Sequence {
     }
 
     /// Known tokens that have not been sent. Scoring never reads its last token.
-    pub(super) fn unread(&self) -> usize {
-        (self.tokens.len() - usize::from(matches!(self.goal, Goal::Score))).saturating_sub(self.sent)
+    fn unread(&self) -> usize {
+        (self.tokens.len() - usize::from(matches!(self.goal, Goal::Score { .. }))).saturating_sub(self.sent)
+    }
+
+    /// Those up to the next mark.
+    pub(super) fn stretch(&self) -> usize {
+        self.marks.first().map_or(self.unread(), |mark| mark - self.sent)
     }
 
     pub(super) fn can_run(&self) -> bool {
@@ -153,78 +198,99 @@ impl Sequence {
     }
 
     pub(super) fn can_decode(&self, run_ahead: bool) -> bool {
-        let Goal::Generate { max_tokens, .. } = self.goal else { return false };
-        self.decoding
-            && self.can_run()
-            && (self.awaited == 0 || run_ahead)
-            && self.generated() + self.awaited < max_tokens
+        self.decoding && self.can_run() && (self.awaited == 0 || run_ahead) && self.may_draw()
+    }
+
+    fn may_draw(&self) -> bool {
+        let Goal::Generate(Drawing { max_tokens, permit, .. }) = &self.goal else { return false };
+        self.generated() + self.awaited < permit.until.min(*max_tokens)
     }
 
     /// Adds this sequence's next row, if one fits in that many tokens and picks.
     pub(super) fn add_row(&mut self, step: &mut Step, tokens: usize, picks: usize) -> Option<Row> {
-        let unread = self.unread().max(1);
-        let (len, want) = match self.goal {
-            Goal::Score => (unread.min(tokens).min(picks), Want::Score),
-            Goal::Generate { .. } if unread <= tokens && picks > 0 => (unread, Want::Sample),
-            Goal::Generate { .. } => ((unread - 1).min(tokens), Want::Nothing),
-        };
-        if len == 0 {
-            return None;
-        }
-
-        let (_, slot) = self.place?;
-        if self.sent == 0 {
-            step.commands.push(Command::Reset { slot });
-        }
+        let (len, want) =
+            self.next_row(step, if self.marks.is_empty() { tokens } else { tokens.min(self.stretch()) }, picks);
+        let (_, slot) = self.place.filter(|_| len > 0)?;
         step.tokens.extend(self.tokens.get(self.sent..self.sent + len).unwrap_or(&[Step::LAST_SAMPLED]));
-        match self.goal {
-            Goal::Score => step.targets.extend(&self.tokens[self.sent + 1..][..len]),
-            Goal::Generate { sampling, .. } if want == Want::Sample => {
+        match &self.goal {
+            Goal::Generate(Drawing { sampling, biases, permit, .. }) if want.samples() => {
                 if !std::mem::replace(&mut self.decoding, true) {
+                    let history = self.tokens[self.prompt_len..].to_vec();
                     step.commands.push(Command::SetSampler {
                         slot,
-                        sampling,
-                        biases: Default::default(),
-                        history: self.tokens[self.prompt_len..].to_vec(),
+                        sampling: *sampling,
+                        biases: biases.clone(),
+                        history,
                     });
                 }
+                step.masks.extend(permit.mask.clone().map(|mask| (slot, mask)));
                 self.awaited += 1;
             }
-            Goal::Generate { .. } => {}
+            Goal::Score { .. } if want.scores() => step.targets.extend(&self.tokens[self.sent + 1..][..len]),
+            Goal::Embed { layer } if want == Want::Hidden => step.hidden_layer = *layer,
+            _ => {}
         }
         self.sent += len;
-        step.rows.push(Row { slot, len: len as u32, want });
-        step.rows.last().copied()
+        Some(*step.rows.push_mut(Row { slot, len: len as u32, want }))
+    }
+
+    fn next_row(&self, step: &Step, tokens: usize, picks: usize) -> (usize, Want) {
+        let unread = self.unread().max(1);
+        let to_the_end = |want, is_possible: bool| {
+            if is_possible && unread <= tokens { (unread, want) } else { ((unread - 1).min(tokens), Want::Nothing) }
+        };
+        match self.goal {
+            Goal::Generate(Drawing { ranks: None, .. }) => to_the_end(Want::Sample, picks >= 1 && self.may_draw()),
+            Goal::Generate(_) => to_the_end(Want::RankedSample, picks >= 2 && self.may_draw()),
+            Goal::Score { from, .. } if self.sent + 1 < from => ((from - 1 - self.sent).min(tokens), Want::Nothing),
+            Goal::Score { ranks, .. } => {
+                (self.unread().min(tokens).min(picks), if ranks.is_some() { Want::RankedScore } else { Want::Score })
+            }
+            Goal::Embed { layer } => {
+                let others = step.rows.iter().filter(|row| row.want == Want::Hidden).count();
+                to_the_end(Want::Hidden, others == 0 || (others < HIDDEN_ROWS && step.hidden_layer == layer))
+            }
+            Goal::Save => (self.unread().min(tokens), Want::Nothing),
+        }
     }
 
     /// Takes what one of this sequence's rows put out. If that ends the sequence, gives its last update.
     pub(super) fn handle_output(
         &mut self,
         row: Row,
-        token: Option<u32>,
-        logprobs: Vec<f32>,
-        deliver: impl FnOnce(u32),
+        output: RowOutput,
+        deliver: impl FnOnce(Update),
     ) -> Option<Update> {
+        let RowOutput { token, mut scores, hidden } = output;
         self.read += row.len as usize;
         if self.read >= self.cleared_at {
             self.crashes = 0;
         }
-        if token == Some(Output::NOT_FINITE) || logprobs.iter().any(|logprob| !logprob.is_finite()) {
-            return Some(Update::NotFinite);
+        let mut values = scores.iter().map(|score| &score.logprob).chain(&hidden);
+        if token == Some(Output::NOT_FINITE) || values.any(|value| !value.is_finite()) {
+            return Some(Update::Failed(Failure::NotFinite));
         }
-        let Goal::Generate { max_tokens, end_of_text, .. } = self.goal else {
-            self.logprobs.extend(logprobs);
-            return (self.logprobs.len() + 1 == self.tokens.len())
-                .then(|| Update::Scored(std::mem::take(&mut self.logprobs)));
-        };
-        let token = token?;
-        if Some(token) == end_of_text {
-            return Some(Update::Finished(Finish::Stop));
+        if let Goal::Generate(Drawing { ranks: Some(count), .. }) | Goal::Score { ranks: Some(count), .. } = self.goal {
+            scores.iter_mut().for_each(|score| score.ranks.truncate(count));
         }
-        self.awaited -= 1;
-        self.tokens.push(token);
-        deliver(token);
-        (self.generated() == max_tokens).then_some(Update::Finished(Finish::Length))
+        match self.goal {
+            Goal::Generate(Drawing { end_of_text, .. }) if Some(token?) == end_of_text => {
+                Some(Update::Finished(Finish::Stop))
+            }
+            Goal::Generate(Drawing { max_tokens, .. }) => {
+                self.awaited -= 1;
+                self.tokens.push(token?);
+                deliver(Update::Token(token?, scores.pop().map(Box::new)));
+                (self.generated() == max_tokens).then_some(Update::Finished(Finish::Length))
+            }
+            Goal::Score { from, .. } => {
+                self.scores.extend(scores);
+                (from + self.scores.len() == self.tokens.len())
+                    .then(|| Update::Scored(std::mem::take(&mut self.scores)))
+            }
+            Goal::Embed { .. } => (row.want == Want::Hidden).then_some(Update::Embedded(hidden)),
+            Goal::Save => None,
+        }
     }
 
     fn generated(&self) -> usize {

@@ -2,11 +2,10 @@
 
 use std::collections::VecDeque;
 
-use skein_model::engine::{Output, Step};
-use skein_model::sampling::Sampling;
+use skein_model::engine::Step;
 
 use super::*;
-use crate::control::simulation::settings;
+use crate::control::simulation::{generate, plain, settings};
 
 struct Rig {
     scheduler: Scheduler,
@@ -24,8 +23,7 @@ impl Rig {
     }
 
     fn submit(&mut self, id: SequenceId, owner: usize, prompt_len: usize, max_tokens: usize) {
-        let goal = Goal::Generate { sampling: Sampling::GREEDY, max_tokens, end_of_text: None };
-        let work = Work { prompt: vec![1; prompt_len], goal, owner: Owner(owner) };
+        let work = Work { owner: Owner(owner), ..plain(vec![1; prompt_len], generate(max_tokens, None)) };
         self.scheduler.handle_submit(id, work, Instant::now(), &mut self.out);
     }
 
@@ -44,7 +42,7 @@ impl Rig {
     fn tick(&mut self) -> Option<Step> {
         self.collect();
         let step = self.in_flight.pop_front()?;
-        assert!(self.scheduler.handle_result(0, &vec![7; step.picks().len()], &[], &mut self.out));
+        assert!(self.scheduler.handle_result(0, drawn(&vec![7; step.picks().len()]), &mut self.out));
         self.collect();
         Some(step)
     }
@@ -52,6 +50,36 @@ impl Rig {
     fn is_done(&self, id: SequenceId) -> bool {
         matches!(self.updates.get(&id).and_then(|updates| updates.last()), Some(Update::Finished(_)))
     }
+}
+
+fn drawn(tokens: &[u32]) -> Output {
+    Output { tokens: tokens.to_vec(), ..Output::default() }
+}
+
+#[test]
+fn prompts_that_wait_together_read_what_they_share_once() {
+    let mut rig = Rig::new(1, 64, 256);
+    rig.scheduler.lanes.get_mut(&0).unwrap().has_cache = true;
+    for id in 0..8 {
+        let work = plain([vec![1; 1000], vec![2 + id as u32; 10]].concat(), generate(1, None));
+        rig.scheduler.handle_submit(id, Work { landmark: Some(1009), ..work }, Instant::now(), &mut rig.out);
+    }
+    assert_eq!(std::iter::from_fn(|| rig.tick()).map(|step| step.tokens.len()).sum::<usize>(), 1000 + 8 * 10);
+    assert!((0..8).all(|id| rig.is_done(id)) && rig.updates[&7][0] == Update::Cached(1000));
+}
+
+#[test]
+fn a_request_goes_to_the_replica_that_has_its_prefix_and_a_bad_one_leaves_none() {
+    let mut rig = Rig::new(1, 64, 256);
+    rig.scheduler.lanes.get_mut(&0).unwrap().has_cache = true;
+    let work = Work { landmark: Some(999), ..plain(vec![1; 1000], generate(500, None)) };
+    rig.scheduler.handle_submit(0, work.clone(), Instant::now(), &mut rig.out);
+    (0..9).for_each(|_| drop(rig.tick()));
+    rig.scheduler.add_lane(1, vec![(1, 0..1)].into(), Capacity { slots: 8, tokens: 256, picks: 64 }, 0.);
+    rig.scheduler.handle_submit(1, work, Instant::now(), &mut rig.out);
+    assert_eq!((rig.scheduler.lanes[&0].members.len(), rig.scheduler.lanes[&0].cache.slots()), (2, 1));
+    assert!(rig.scheduler.handle_result(0, drawn(&[Output::NOT_FINITE]), &mut rig.out));
+    assert_eq!(rig.scheduler.lanes[&0].cache.slots(), 0);
 }
 
 #[test]
@@ -102,8 +130,8 @@ fn a_bad_row_fails_alone_and_a_bad_result_is_refused() {
     let mut rig = Rig::new(1, 64, 256);
     (0..2).for_each(|id| rig.submit(id, 0, 1, 9));
     rig.collect();
-    assert!(rig.scheduler.handle_result(0, &[Output::NOT_FINITE, 5], &[], &mut rig.out));
+    assert!(rig.scheduler.handle_result(0, drawn(&[Output::NOT_FINITE, 5]), &mut rig.out));
     rig.collect();
-    assert_eq!(rig.updates, [(0, vec![Update::Token(5)]), (1, vec![Update::NotFinite])].into());
-    assert!(!rig.scheduler.handle_result(0, &[5], &[], &mut rig.out));
+    assert_eq!(rig.updates, [(0, vec![Update::Token(5, None)]), (1, vec![Update::Failed(Failure::NotFinite)])].into());
+    assert!(!rig.scheduler.handle_result(0, drawn(&[5]), &mut rig.out));
 }

@@ -1,11 +1,13 @@
 //! Moves of state into and out of slots. A sequence stands still for its move, which begins only when every step that
 //! could touch the slot has finished. So a state always belongs to a token count that the coordinator knows.
 
-use super::super::{Action, Outbox, Outcome, Parked, PipelineId, SequenceId, Transfer, WorkerId};
+use super::super::{Action, Failure, Outbox, Outcome, Parked, PipelineId, SequenceId, Transfer, Update, WorkerId};
+use super::prefixes::Beginning;
 use super::{Lane, Scheduler};
 
 /// More at once would only make each sequence stand still for longer.
 const MOVES_AT_ONCE: usize = 2;
+const MAX_REFUSALS: u32 = 4;
 
 pub(super) struct Move {
     id: u64,
@@ -25,7 +27,29 @@ impl Scheduler {
         } else if let Some((state, _)) = self.snapshots.get(&id) {
             self.begin_move(id, Transfer::Restore(state.clone()), out);
         } else {
-            self.go_on_from(id, 0, out);
+            self.begin(id, out);
+        }
+    }
+
+    fn begin(&mut self, id: SequenceId, out: &mut Outbox) {
+        let sequence = self.sequences.get_mut(&id).expect("the caller knows the sequence");
+        let Some((lane, slot)) =
+            sequence.place.and_then(|(pipeline, slot)| Some((self.lanes.get_mut(&pipeline)?, slot)))
+        else {
+            return;
+        };
+        lane.break_promises(id, sequence);
+        sequence.is_moving = true;
+        let origin = sequence.origin().cloned();
+        match (lane.begin(id, slot, &mut self.sequences), origin) {
+            (Beginning::At(position), _) => {
+                if position > 0 && !self.sequence(id).has_started {
+                    out.push(Action::Deliver(id, Update::Cached(position)));
+                }
+                self.go_on_from(id, position, out);
+            }
+            (Beginning::Restore, Some(origin)) => self.begin_move(id, Transfer::Restore(origin.tensors), out),
+            _ => {}
         }
     }
 
@@ -55,12 +79,15 @@ impl Scheduler {
                 self.parked.extend(is_done.then_some((sequence, (parked, position))));
                 self.requeue(sequence);
             }
-            Transfer::Snapshot => {
-                if let Outcome::Done(Some(state)) = outcome {
+            Transfer::Snapshot => match (outcome, self.sequence(sequence).is_ready_to_save()) {
+                (Outcome::Done(Some(state)), true) => self.end(sequence, Update::Saved(state), out),
+                (Outcome::Done(Some(state)), false) => {
                     self.snapshots.insert(sequence, (state, position));
+                    self.wake(sequence, out);
                 }
-                self.wake(sequence);
-            }
+                (_, true) => self.try_again(sequence, Self::wake, out),
+                (_, false) => self.wake(sequence, out),
+            },
             Transfer::Pull(_) => match self.discard_parked(sequence, out).filter(|_| is_done) {
                 Some(position) => {
                     out.totals.moved_states += 1;
@@ -69,13 +96,22 @@ impl Scheduler {
                 None => self.resume(sequence, out),
             },
             Transfer::Restore(_) if is_done => {
-                out.totals.restored_snapshots += 1;
-                self.go_on_from(sequence, self.snapshots[&sequence].1, out);
+                // Without a snapshot, it was the state that the sequence starts from.
+                let snapshot = self.snapshots.get(&sequence).map(|(_, position)| *position);
+                out.totals.restored_snapshots += u64::from(snapshot.is_some());
+                self.go_on_from(sequence, snapshot.unwrap_or(0), out);
             }
-            Transfer::Restore(_) => {
-                self.snapshots.remove(&sequence);
-                self.resume(sequence, out);
-            }
+            Transfer::Restore(_) if self.snapshots.remove(&sequence).is_some() => self.resume(sequence, out),
+            Transfer::Restore(_) => self.try_again(sequence, Self::resume, out),
+        }
+    }
+
+    fn try_again(&mut self, id: SequenceId, again: fn(&mut Self, SequenceId, &mut Outbox), out: &mut Outbox) {
+        self.sequence(id).refusals += 1;
+        if self.sequence(id).refusals < MAX_REFUSALS {
+            again(self, id, out);
+        } else {
+            self.end(id, Update::Failed(Failure::StateRefused), out);
         }
     }
 
@@ -134,10 +170,11 @@ impl Scheduler {
 
     fn go_on_from(&mut self, id: SequenceId, position: usize, out: &mut Outbox) {
         out.totals.replayed_tokens += self.sequence(id).start(position) as u64;
-        self.wake(id);
+        self.sequence(id).has_started = true;
+        self.wake(id, out);
     }
 
-    fn begin_move(&mut self, id: SequenceId, kind: Transfer, out: &mut Outbox) {
+    pub(super) fn begin_move(&mut self, id: SequenceId, kind: Transfer, out: &mut Outbox) {
         let sequence = self.sequences.get_mut(&id).expect("the caller knows the sequence");
         if let Some((lane, slot)) =
             sequence.place.and_then(|(pipeline, slot)| Some((self.lanes.get_mut(&pipeline)?, slot)))
@@ -148,7 +185,7 @@ impl Scheduler {
                 sequence: id,
                 slot,
                 kind,
-                after: lane.next_step(),
+                after: lane.horizon(),
                 has_begun: false,
             });
         }

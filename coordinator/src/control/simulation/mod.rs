@@ -4,6 +4,7 @@
 //! slot changes all that follows, and so does a state that was moved too early or too late.
 
 mod scripts;
+mod solo;
 mod world;
 
 use std::time::Duration;
@@ -12,15 +13,18 @@ use fastrand::Rng;
 use skein_model::sampling::Sampling;
 use skein_proto::security::Owner;
 
-use super::{Event, Goal, Settings, Update, Work};
-use world::{Bug, POISON, World, solo};
+use super::{Drawing, Event, Goal, Origin, Permit, Settings, Update, Work};
+use solo::{solo, state_of};
+use world::{Bug, POISON, World};
 
 pub(super) fn settings() -> Settings {
     Settings {
         layers: 6,
+        width: 1,
         vocab: 100,
         stages: None,
         slots: 8,
+        cache_slots: 0,
         fixed_pool: None,
         prefill_chunk: 16,
         snapshot_interval: 20,
@@ -32,18 +36,43 @@ pub(super) fn settings() -> Settings {
     }
 }
 
+pub(super) fn plain(prompt: Vec<u32>, goal: Goal) -> Work {
+    Work { owner: Owner(0), origin: None, prompt, landmark: None, goal }
+}
+
+pub(super) fn generate(max_tokens: usize, end_of_text: Option<u32>) -> Goal {
+    let (sampling, biases) = (Sampling::GREEDY, Default::default());
+    Goal::Generate(Drawing { sampling, biases, max_tokens, end_of_text, ranks: None, permit: Permit::FREE })
+}
+
+/// Prompts often begin alike, and often follow one of two states.
 fn work(rng: &mut Rng, max_tokens: usize) -> Work {
-    let prompt = (0..rng.usize(2..40)).map(|_| rng.u32(0..40)).collect();
-    let generate = Goal::Generate { sampling: Sampling::GREEDY, max_tokens, end_of_text: rng.bool().then_some(0) };
-    Work { prompt, goal: if rng.u8(..6) == 0 { Goal::Score } else { generate }, owner: Owner(rng.usize(..3)) }
+    let opening = std::iter::repeat_n(rng.u32(..2), [0, 35, 70][rng.usize(..3)]);
+    let prompt: Vec<_> =
+        opening.chain((0..rng.usize(2..40) >> rng.u8(..4)).map(|_| rng.u32(0..40))).chain([1, 2]).collect();
+    let mut goal = match rng.u8(..9) {
+        0 => Goal::Score { from: rng.usize(1..prompt.len()), ranks: rng.bool().then_some(1) },
+        1 => Goal::Embed { layer: rng.u32(..2) },
+        2 => Goal::Save,
+        _ => generate(max_tokens, rng.bool().then_some(0)),
+    };
+    if let Goal::Generate(drawing) = &mut goal {
+        drawing.ranks = (rng.u8(..4) == 0).then_some(1);
+        drawing.permit = if rng.u8(..4) == 0 { solo::permit(0) } else { Permit::FREE };
+    }
+    let origin = Some(rng.u32(..5)).filter(|&id| id < 2).map(|id| Origin { id: id.into(), tensors: state_of(id + 5) });
+    let landmark = rng.bool().then(|| rng.usize(..=prompt.len()));
+    Work { owner: Owner(rng.usize(..3) / 2), origin, prompt, landmark, goal }
 }
 
 /// Runs one schedule. It fails unless every request ends once, rightly, and nothing is left behind.
 fn run_schedule(seed: u64, bug: Option<Bug>) -> Result<World, String> {
     let mut rng = Rng::with_seed(seed);
     let stages = Some(rng.usize(..4)).filter(|&stages| stages > 0);
-    let mut world =
-        World::new(Settings { stages, slots: rng.usize(1..8), prefill_chunk: rng.usize(1..20), ..settings() }, seed);
+    let (running, cache_slots) = (rng.usize(1..8), rng.usize(..4));
+    let settings =
+        Settings { stages, slots: running + cache_slots, cache_slots, prefill_chunk: rng.usize(4..40), ..settings() };
+    let mut world = World::new(settings, seed);
     world.bug = bug;
     for _ in 0..rng.usize(1..6) {
         world.join(rng.u64(300..900), 0.001);
@@ -57,7 +86,7 @@ fn run_schedule(seed: u64, bug: Option<Bug>) -> Result<World, String> {
             (7..=9, Some(worker)) => world.send(Event::Drain(worker)),
             (10..=11, _) => world.cancel(request),
             (12..=13, _) => world.send(Event::Pause(request, rng.bool())),
-            (14, _) if rng.u8(..4) == 0 => world.submit(Work { prompt: vec![1, POISON, 2], ..work(&mut rng, 5) }),
+            (14, _) if rng.u8(..4) == 0 => world.submit(plain(vec![1, POISON, 2], generate(5, None))),
             _ => {
                 let max_tokens = rng.usize(1..150);
                 world.submit(work(&mut rng, max_tokens));
@@ -77,9 +106,7 @@ fn run_schedule(seed: u64, bug: Option<Bug>) -> Result<World, String> {
         let (expected, got) = (solo(&request.work), &request.updates[..]);
         let is_right = match got.split_last() {
             _ if request.is_cancelled && expected.starts_with(got) => true,
-            Some((Update::Crashed | Update::NoPipeline, before)) => {
-                expected.starts_with(before) && before.len() < expected.len()
-            }
+            Some((Update::Failed(_), before)) => expected.starts_with(before) && before.len() < expected.len(),
             _ => got == expected,
         };
         if !is_right {
@@ -93,25 +120,23 @@ fn run_schedule(seed: u64, bug: Option<Bug>) -> Result<World, String> {
 #[test]
 fn every_request_ends_once_and_rightly_under_any_schedule() {
     let schedules = std::env::var("SKEIN_TEST_SCHEDULES").map_or(300, |count| count.parse().unwrap());
-    let (mut totals, mut failed, mut all) = ([0; 4], 0, 0);
+    let (mut totals, mut failed, mut all) = ([0; 5], 0, 0);
     for seed in 0..schedules {
         let world = run_schedule(seed, None).unwrap_or_else(|failure| panic!("{failure}"));
         let done = world.control.out.totals;
-        let counts = [done.failovers, done.moved_states, done.restored_snapshots, done.replayed_tokens];
+        let counts = [done.failovers, done.moved_states, done.restored_snapshots, done.replayed_tokens, world.hits];
         totals.iter_mut().zip(counts).for_each(|(total, count)| *total += count);
         let innocent = world.requests.iter().filter(|request| !request.work.prompt.contains(&POISON));
-        failed += innocent
-            .filter(|request| matches!(request.updates.last(), Some(Update::Crashed | Update::NoPipeline)))
-            .count();
+        failed += innocent.filter(|request| matches!(request.updates.last(), Some(Update::Failed(_)))).count();
         all += world.requests.len();
     }
-    println!("{all} requests, {failed} innocent ones failed; failovers, moves, restores, replayed tokens: {totals:?}");
+    println!("{all} requests, {failed} innocent ones failed; failovers, moves, restores, replays, hits: {totals:?}");
     assert!(totals.iter().all(|&total| total >= schedules) && failed * 10 < all);
 }
 
 #[test]
 fn the_simulation_catches_planted_bugs() {
-    for bug in [Bug::SkipsResets, Bug::RestoresAStaleState, Bug::KeepsParkedStates] {
+    for bug in [Bug::SkipsResets, Bug::RestoresAStaleState, Bug::KeepsParkedStates, Bug::SkipsCopies] {
         assert!((0..100).any(|seed| run_schedule(seed, Some(bug)).is_err()), "{bug:?} went unnoticed");
     }
 }

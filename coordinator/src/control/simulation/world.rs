@@ -1,13 +1,12 @@
 //! The simulated workers and network. Steps take their time stage by stage, and transfers overtake them.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use skein_model::Tensor;
-use skein_model::engine::{Capacity, Command, Footprint, Step, Want};
-use skein_model::sampling::mix;
+use skein_model::engine::{Capacity, Command, Footprint, Output, Step, Want};
 
+use super::solo::{advance, draw, permit, state_of, value_of};
 use crate::control::planner::Offer;
 use crate::control::*;
 
@@ -22,6 +21,7 @@ pub(super) enum Bug {
     SkipsResets,
     RestoresAStaleState,
     KeepsParkedStates,
+    SkipsCopies,
 }
 
 pub(super) struct World {
@@ -30,6 +30,8 @@ pub(super) struct World {
     pub(super) bug: Option<Bug>,
     /// How many stages were assigned layers that their worker did not hold.
     pub(super) loads: usize,
+    /// Requests that began from the prefix cache.
+    pub(super) hits: u64,
     now: Instant,
     rng: Rng,
     agenda: BTreeMap<(Instant, u64), Happening>,
@@ -68,38 +70,23 @@ enum Happening {
     Transfer(PipelineId, u64, u32, Transfer),
 }
 
-fn advance(state: u32, token: u32) -> u32 {
-    mix(state.wrapping_add(token + 1)) >> 8
-}
-
-fn draw(state: u32, draws: usize) -> u32 {
-    mix(state ^ draws as u32) % 90
-}
-
-/// What a request gets with no coordinator in the way.
-pub(super) fn solo(Work { prompt, goal, .. }: &Work) -> Vec<Update> {
-    let after = |count: usize| prompt[..count].iter().copied().fold(0, advance);
-    let Goal::Generate { max_tokens, end_of_text, .. } = *goal else {
-        return vec![Update::Scored((1..prompt.len()).map(|count| (after(count) ^ prompt[count]) as f32).collect())];
-    };
-    let (mut state, mut updates) = (after(prompt.len()), Vec::new());
-    for draws in 0..max_tokens {
-        let token = draw(state, draws);
-        if Some(token) == end_of_text {
-            return [updates, vec![Update::Finished(Finish::Stop)]].concat();
-        }
-        updates.push(Update::Token(token));
-        state = advance(state, token);
-    }
-    [updates, vec![Update::Finished(Finish::Length)]].concat()
-}
-
 impl World {
     pub(super) fn new(settings: Settings, seed: u64) -> Self {
         let (now, (requests, agenda, workers, pipelines)) = (Instant::now(), Default::default());
         let (control, rng) = (Control::new(settings, 0, now), Rng::with_seed(!seed));
-        let mut world =
-            Self { control, requests, bug: None, loads: 0, now, rng, agenda, scheduled: 0, workers, pipelines };
+        let mut world = Self {
+            control,
+            requests,
+            bug: None,
+            loads: 0,
+            hits: 0,
+            now,
+            rng,
+            agenda,
+            scheduled: 0,
+            workers,
+            pipelines,
+        };
         world.schedule(TICK, Happening::Event(Event::Tick));
         world
     }
@@ -111,7 +98,7 @@ impl World {
         let footprint = Footprint { embedding: 0, layer: 100, head: 0, layer_state: 1, sampler: 0, scratch: 0 };
         let offer =
             Offer { worker, device: worker.to_string(), memory, footprint, layer_seconds, held: None, blame: 0 };
-        let step = Capacity { slots: 1, tokens: self.rng.usize(8..32), picks: self.rng.usize(1..8) };
+        let step = Capacity { slots: 1, tokens: self.rng.usize(8..32), picks: self.rng.usize(2..8) };
         let member = Member { name: worker.to_string(), address: String::new(), backend: String::new(), offer, step };
         self.send(Event::Joined(worker, member));
         worker
@@ -215,7 +202,15 @@ impl World {
                 stages.iter().for_each(|(id, _)| _ = self.workers[*id as usize].parked.remove(&key))
             }
             Action::Dismiss { worker, .. } => self.workers[worker as usize].is_down = true,
-            Action::Deliver(id, update) => self.requests[id as usize].updates.push(update),
+            Action::Deliver(_, Update::Cached(_)) => self.hits += 1,
+            Action::Deliver(id, update) => {
+                let request = &mut self.requests[id as usize];
+                request.updates.push(update);
+                if matches!(&request.work.goal, Goal::Generate(drawing) if drawing.permit.mask.is_some()) {
+                    let next = permit(request.updates.len());
+                    self.soon(Happening::Event(Event::Permit(id, next)));
+                }
+            }
         }
     }
 
@@ -231,13 +226,14 @@ impl World {
             self.crash(stages[0] as u64);
             return None;
         }
-        let mut outputs = BTreeSet::new();
+        let mut outputs = Vec::new();
         for &id in &stages {
             let slots = &mut self.workers[id].slots;
             for command in &step.commands {
                 match command {
                     Command::Reset { .. } if self.bug == Some(Bug::SkipsResets) && number > 9 => {}
                     Command::Reset { slot } => slots.entry(*slot).or_insert(UNKNOWN).state = 0,
+                    Command::Copy { .. } if self.bug == Some(Bug::SkipsCopies) => {}
                     Command::Copy { slot, from } => {
                         slots.entry(*slot).or_insert(UNKNOWN).state = slots.get(from).unwrap_or(&UNKNOWN).state
                     }
@@ -246,24 +242,31 @@ impl World {
                     }
                 }
             }
-            let (mut tokens, mut targets, mut drawn, mut scores) =
-                (step.tokens.iter(), step.targets.iter(), Vec::new(), Vec::new());
+            let (mut tokens, mut targets, mut output) = (step.tokens.iter(), step.targets.iter(), Output::default());
             for row in &step.rows {
                 let slot = slots.entry(row.slot).or_insert(UNKNOWN);
+                let mut scored = Vec::new();
                 for &token in tokens.by_ref().take(row.len as usize) {
                     slot.state = advance(slot.state, if token == Step::LAST_SAMPLED { slot.last } else { token });
-                    scores.extend((row.want == Want::Score).then(|| slot.state ^ targets.next().unwrap()));
+                    scored.extend(row.want.scores().then(|| (slot.state, *targets.next().unwrap())));
                 }
-                if row.want == Want::Sample {
-                    (slot.last, slot.draws) = (*drawn.push_mut(draw(slot.state, slot.draws)), slot.draws + 1);
+                if row.want.samples() {
+                    let mask = step.masks.iter().find(|(masked, _)| *masked == row.slot).map(|(_, mask)| &**mask);
+                    (slot.last, slot.draws) =
+                        (*output.tokens.push_mut(draw(slot.state, slot.draws, mask)), slot.draws + 1);
+                    scored.extend(row.want.ranks().then_some((slot.state, slot.last)));
                 }
+                for (state, token) in scored {
+                    output.logprobs.push((state ^ token) as f32);
+                    output.ranks.extend([(state, 0.); Output::RANKS].iter().filter(|_| row.want.ranks()));
+                }
+                output.hidden.extend((row.want == Want::Hidden).then_some((slot.state ^ step.hidden_layer) as f32));
             }
-            outputs.insert((drawn, scores));
+            outputs.push(output);
         }
+        outputs.dedup();
         assert_eq!(outputs.len(), 1, "the stages disagree");
-        let (tokens, scores) = outputs.pop_first()?;
-        let report =
-            Report::Result { number, tokens, logprobs: scores.into_iter().map(|score| score as f32).collect() };
+        let report = Report::Result { number, output: outputs.pop()? };
         Some(Event::Report { pipeline, stage: stages.len() - 1, report })
     }
 
@@ -275,7 +278,7 @@ impl World {
         let incoming = match &kind {
             Transfer::Park | Transfer::Snapshot => Some(current),
             Transfer::Restore(_) if self.bug == Some(Bug::RestoresAStaleState) => Some(current),
-            Transfer::Restore(state) => Some(state[0].to_f32()[0] as u32),
+            Transfer::Restore(state) => Some(value_of(state)),
             Transfer::Pull(Parked { key, stages }) => {
                 let holders = stages.iter().map(|(id, _)| &self.workers[*id as usize]);
                 holders
@@ -291,8 +294,7 @@ impl World {
             worker.slots.entry(slot).or_insert(UNKNOWN).state = state;
             worker.parked.extend(matches!(kind, Transfer::Park).then_some((transfer, state)));
         }
-        let snapshot = matches!(kind, Transfer::Snapshot)
-            .then(|| [Tensor::from_f32("", &[1], vec![current as f32]).unwrap()].into());
+        let snapshot = matches!(kind, Transfer::Snapshot).then(|| state_of(current));
         Some(Event::Transferred {
             pipeline,
             transfer,

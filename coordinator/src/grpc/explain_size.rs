@@ -42,8 +42,7 @@ where
         Box::pin(async move {
             let response = response.await?;
             if Status::from_header_map(response.headers()).is_some_and(|status| status.code() == Code::OutOfRange) {
-                let message = format!("the request is larger than {limit} bytes, the limit of --max-request-bytes");
-                return Ok(Status::out_of_range(message).into_http());
+                return Ok(super::too_large(limit).into_http());
             }
             Ok(response)
         })

@@ -1,0 +1,103 @@
+//! Constrained output: what an answer may be, as a grammar for llguidance.
+
+use std::sync::Arc;
+
+use llguidance::api::TopLevelGrammar;
+use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
+use llguidance::{Matcher, ParserFactory, regex_to_lark};
+use serde_json::{Value, json};
+use skein_model::Tokenizer;
+
+use super::calls::{CLOSING_FENCE, OPENING_FENCE};
+use super::chat::Tool;
+
+pub(crate) enum Answer {
+    /// Any text that does not begin like a call.
+    Text,
+    /// A JSON schema, as an object.
+    Json(Value),
+    Regex(String),
+    Choice(Vec<String>),
+}
+
+/// Compiles grammars for one vocabulary.
+pub(crate) struct Compiler(ParserFactory);
+
+impl Compiler {
+    pub(crate) fn new(tokenizer: &Tokenizer, vocab: usize) -> Result<Self, String> {
+        // A leading 0xFF, which no UTF-8 has, marks a special token. The end of text is one more id, which the model
+        // lacks: the guide decides which real tokens may end a reply.
+        let word =
+            |id| Some(tokenizer.piece(id)).filter(|piece| !piece.starts_with(&[0xff])).unwrap_or_default().to_vec();
+        let words: Vec<_> = (0..vocab as u32).map(word).chain([b"\xff<end>".into()]).collect();
+        let trie = TokTrie::from(&TokRxInfo::new(words.len() as u32, vocab as u32), &words);
+        let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
+        let mut factory = ParserFactory::new_simple(&tokens).map_err(|error| error.to_string())?;
+        factory.quiet().limits_mut().verbose_errors = false;
+        Ok(Self(factory))
+    }
+
+    /// The reply is the answer, or else calls of the tools. Without an answer, it is one call.
+    pub(crate) fn compile(&self, answer: Option<Answer>, tools: &[Tool]) -> Result<Matcher, String> {
+        let parser = self.0.create_parser(TopLevelGrammar::from_lark(lark(answer, tools)));
+        let mut matcher = Matcher::new(Ok(parser.map_err(|error| cause(&error.to_string()))?));
+        matcher.compute_mask().map_err(|error| cause(&error.to_string()))?;
+        Ok(matcher)
+    }
+}
+
+fn lark(answer: Option<Answer>, tools: &[Tool]) -> String {
+    let mut rules = vec![
+        match (&answer, tools) {
+            (None, _) => "start: call",
+            (Some(_), []) => "start: answer",
+            // The last line break may be the start of the user's turn.
+            (Some(_), _) => r#"start: answer | call ("\n" call)* "\n"?"#,
+        }
+        .to_owned(),
+    ];
+    rules.extend(answer.map(|answer| match answer {
+        Answer::Text => format!("answer: TEXT\nTEXT: /(?s:.+)/ & ~/{OPENING_FENCE}(?s:.*)/"),
+        Answer::Json(schema) => format!("answer: {}", json_rule(schema)),
+        Answer::Regex(regex) => format!("answer: /{}/", regex_to_lark(&regex, "")),
+        Answer::Choice(texts) => format!("answer: CHOICE\nCHOICE: {}", either(texts.iter().map(|text| quoted(text)))),
+    }));
+    if !tools.is_empty() {
+        let call = |(index, tool): (usize, &Tool)| {
+            let opening = format!("{OPENING_FENCE}\n{{\"name\":{},\"arguments\":", quoted(&tool.name));
+            format!("{} arguments{index} {}", quoted(&opening), quoted(&format!("}}{CLOSING_FENCE}")))
+        };
+        rules.push(format!("call: {}", either(tools.iter().enumerate().map(call))));
+    }
+    for (index, tool) in tools.iter().enumerate() {
+        let mut schema = tool.parameters.clone();
+        schema["type"] = "object".into();
+        rules.push(format!("arguments{index}: {}", json_rule(schema)));
+    }
+    rules.join("\n") + "\n"
+}
+
+/// With free white space, a model can fill its whole budget with line breaks.
+fn json_rule(mut schema: Value) -> String {
+    schema["x-guidance"] = json!({ "whitespace_flexible": false, "item_separator": ", ?", "key_separator": ": ?" });
+    format!("%json {schema}")
+}
+
+fn either(options: impl Iterator<Item = String>) -> String {
+    options.collect::<Vec<_>>().join(" | ")
+}
+
+fn quoted(text: &str) -> String {
+    Value::from(text).to_string()
+}
+
+/// The library goes on to quote the grammar, which the client never wrote.
+pub(super) fn cause(error: &str) -> String {
+    let is_quote = |line: &&str| {
+        line.split_once(" | ").is_some_and(|(number, _)| number.trim().chars().all(|digit| digit.is_ascii_digit()))
+    };
+    let lines = error.lines().take_while(|line| !is_quote(line) && !line.contains("backtrace")).map(str::trim);
+    let text = lines.collect::<Vec<_>>().join(" ");
+    let text = text.strip_prefix("at ").and_then(|rest| rest.split_once("): ")).map_or(&*text, |(_, cause)| cause);
+    text.chars().take(400).collect()
+}
