@@ -81,13 +81,11 @@ impl Backend for Wgpu {
     }
 
     fn reset(&mut self, slot: usize) -> Result<()> {
-        self.slots.reset(self.recorder.encoder(), slot);
-        Ok(())
+        self.recorder.record(|encoder| self.slots.reset(encoder, slot))
     }
 
     fn copy(&mut self, slot: usize, from: usize) -> Result<()> {
-        self.slots.copy(self.recorder.encoder(), slot, from);
-        Ok(())
+        self.recorder.record(|encoder| self.slots.copy(encoder, slot, from))
     }
 
     fn set_sampler(&mut self, slot: usize, sampler: Sampler) -> Result<()> {
@@ -137,7 +135,7 @@ impl Backend for Wgpu {
     fn poll(&mut self) -> Result<Option<Finished>> {
         if self.downloads.is_waiting() {
             // The caller spins, on a core that a software adapter needs.
-            if self.gpu.kind == wgpu::DeviceType::Cpu {
+            if self.gpu.features.is_software {
                 std::thread::sleep(Duration::from_micros(200));
             }
             self.gpu.poll(wgpu::PollType::Poll)?;

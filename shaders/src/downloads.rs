@@ -73,7 +73,7 @@ impl Downloads {
     ) -> Download {
         let bytes: usize = sources.iter().map(|(.., bytes)| bytes).sum();
         let buffer = self.idle.pop().filter(|buffer| buffer.size() >= bytes as u64).unwrap_or_else(|| {
-            gpu.buffer("download", bytes.next_power_of_two(), BufferUsages::MAP_READ | BufferUsages::COPY_DST)
+            gpu.buffer("download", bytes.next_multiple_of(1 << 20), BufferUsages::MAP_READ | BufferUsages::COPY_DST)
         });
         let mut end = 0;
         for &(source, at, bytes) in sources {

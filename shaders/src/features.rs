@@ -22,6 +22,8 @@ pub enum Path {
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Features {
+    /// Whether the adapter computes on the CPU, as Mesa's lavapipe does.
+    pub(crate) is_software: bool,
     pub(crate) f16: bool,
     /// How many neighbouring threads are sure to share a subgroup, or 1.
     pub(crate) subgroup: usize,
@@ -42,13 +44,16 @@ impl Features {
     pub(crate) fn of(adapter: &wgpu::Adapter, limits: &wgpu::Limits, options: Options) -> Self {
         let has = |path, feature| options.path.is_none_or(|last| path <= last) && adapter.features().contains(feature);
         let info = adapter.get_info();
+        let is_software = info.device_type == wgpu::DeviceType::Cpu;
         let f16 = has(Path::F16, wgpu::Features::SHADER_F16);
         let has_subgroups = has(Path::Subgroups, wgpu::Features::SUBGROUP);
         let (team, group_bytes) = (info.subgroup_max_size as usize, limits.max_compute_workgroup_storage_size as usize);
 
-        // Only SPIR-V loads a matrix from an array of vectors. A team has 8 or 4 values of a matrix in each thread.
+        // Only SPIR-V loads a matrix from an array of vectors, and in software matrices are the slower way.
         let has_matrices = has(Path::Matrices, wgpu::Features::EXPERIMENTAL_COOPERATIVE_MATRIX)
-            && (f16 && has_subgroups && info.backend == wgpu::Backend::Vulkan);
+            && (f16 && has_subgroups && info.backend == wgpu::Backend::Vulkan)
+            && (!is_software || options.path.is_some());
+        // Each thread of a team holds 8 or 4 values of a matrix, and a group has up to 8 teams.
         let fits = |size: usize| {
             [8 * team, 4 * team].contains(&(size * size))
                 && MATRIX_TILE_BYTES * size / 16 <= group_bytes
@@ -64,6 +69,7 @@ impl Features {
         let threads = limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x) as usize;
         let binding_limit = limits.max_storage_buffer_binding_size.min(limits.max_buffer_size) as usize;
         Self {
+            is_software,
             f16,
             subgroup: if has_subgroups { info.subgroup_min_size.clamp(1, 32) as usize } else { 1 },
             matrices: size.map(|size| Matrices { size, team }),

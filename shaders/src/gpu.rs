@@ -14,7 +14,6 @@ use crate::wgsl::Shader;
 
 /// Engines share it, and with it every pipeline.
 pub struct Gpu {
-    pub(crate) kind: DeviceType,
     pub(crate) adapter: wgpu::Adapter,
     pub(crate) device: wgpu::Device,
     pub(crate) queue: wgpu::Queue,
@@ -27,7 +26,7 @@ pub struct Gpu {
 /// How much of an adapter to use.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Options {
-    /// Accepts an adapter that computes on the CPU, as Mesa's lavapipe does.
+    /// Accepts an adapter that computes on the CPU.
     pub allow_software: bool,
     /// Needs this path, and uses none that comes after it. Otherwise all that the adapter has is used.
     pub path: Option<Path>,
@@ -47,10 +46,7 @@ impl Gpu {
             _ => {}
         }
         let adapter = adapters.swap_remove(index);
-        let wgpu::AdapterInfo { name, device_type: kind, .. } = adapter.get_info();
-        if kind == DeviceType::Cpu && !options.allow_software {
-            return Err(Error::Failed(format!("WGPU's adapter {name} is no GPU")));
-        }
+        let name = adapter.get_info().name;
         let mut limits = adapter.limits();
         if options.path == Some(Path::Portable) {
             let wgpu::Limits { max_buffer_size, max_storage_buffer_binding_size, .. } = limits;
@@ -58,6 +54,9 @@ impl Gpu {
             limits = wgpu::Limits { max_buffer_size, max_storage_buffer_binding_size, ..limits };
         }
         let features = Features::of(&adapter, &limits, options);
+        if features.is_software && !options.allow_software {
+            return Err(Error::Failed(format!("WGPU's adapter {name} is no GPU")));
+        }
         if let Some(path) = options.path.filter(|&path| !features.paths().any(|usable| usable == path)) {
             return Err(Error::Failed(format!("{name} has no {path} that the shaders can use")));
         }
@@ -77,7 +76,7 @@ impl Gpu {
         let (on_loss, on_error) = (failure.clone(), failure.clone());
         device.set_device_lost_callback(move |_, why| drop(on_loss.set(format!("the device was lost ({why})"))));
         device.on_uncaptured_error(Arc::new(move |error| drop(on_error.set(error.to_string()))));
-        Ok(Self { kind, adapter, device, queue, features, pipelines: Mutex::default(), failure })
+        Ok(Self { adapter, device, queue, features, pipelines: Mutex::default(), failure })
     }
 
     /// How many adapters there are, with those that compute in software.
@@ -87,7 +86,7 @@ impl Gpu {
 
     /// Whether it has memory of its own.
     pub(crate) fn is_card(&self) -> bool {
-        !matches!(self.kind, DeviceType::Cpu | DeviceType::IntegratedGpu)
+        !matches!(self.adapter.get_info().device_type, DeviceType::Cpu | DeviceType::IntegratedGpu)
     }
 
     /// Turns what goes wrong on the device during `work` into its error, and leaves other engines unharmed.
@@ -142,7 +141,7 @@ impl fmt::Display for Gpu {
         let wgpu::AdapterInfo { name, backend, .. } = self.adapter.get_info();
         let paths: Vec<_> = self.features.paths().skip(1).map(|path| path.to_string()).collect();
         let paths = if paths.is_empty() { Path::Portable.to_string() } else { paths.join(", ") };
-        let place = if self.kind == DeviceType::Cpu { ", on the CPU" } else { "" };
+        let place = if self.features.is_software { ", on the CPU" } else { "" };
         write!(f, "{name} through {backend:?}{place} ({paths})")
     }
 }

@@ -15,6 +15,7 @@ use crate::wgsl::Shader;
 
 /// The longest wait for the device. A step is never waited for, but polled.
 const PATIENCE: Duration = Duration::from_secs(600);
+const MAX_WAITING: usize = 256;
 
 pub(crate) struct Recorder {
     gpu: Arc<Gpu>,
@@ -28,6 +29,8 @@ pub(crate) struct Recorder {
     bind_groups: HashMap<(Vec<u8>, Buffer, Buffer), BindGroup>,
     dispatches: Vec<(ComputePipeline, BindGroup, [u32; 3])>,
     encoder: Option<CommandEncoder>,
+    /// The calls of `record` since the last submission.
+    waiting: usize,
 }
 
 /// What a dispatch binds beside its parameters, the tables and the scratch buffers.
@@ -59,6 +62,7 @@ impl Recorder {
             bind_groups: HashMap::new(),
             dispatches: Vec::new(),
             encoder: None,
+            waiting: 0,
             gpu,
         }
     }
@@ -95,6 +99,13 @@ impl Recorder {
         self.dispatches.clear();
     }
 
+    /// Records commands that may have to wait long for a step to take them along. Many are submitted by themselves.
+    pub(crate) fn record(&mut self, commands: impl FnOnce(&mut CommandEncoder)) -> Result<()> {
+        commands(self.encoder());
+        self.waiting += 1;
+        if self.waiting < MAX_WAITING { Ok(()) } else { self.gpu.clone().checked(|| self.finish()) }
+    }
+
     /// For commands that follow all that has been recorded.
     pub(crate) fn encoder(&mut self) -> &mut CommandEncoder {
         let encoder = self.encoder.get_or_insert_with(|| self.gpu.device.create_command_encoder(&Default::default()));
@@ -112,6 +123,7 @@ impl Recorder {
     /// The queue's own writes come before the commands of the submission that follows them.
     pub(crate) fn submit(&mut self) -> Option<wgpu::SubmissionIndex> {
         self.encoder();
+        self.waiting = 0;
         self.gpu.queue.submit(self.encoder.take().map(CommandEncoder::finish))
     }
 

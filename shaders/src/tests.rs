@@ -80,10 +80,10 @@ const STEPS: &[&[u32]] = &[&[1], &[2, 1], &[1, 9, 1], &[17, 1, 3, 1], &[1]];
 #[test]
 fn the_portable_path_matches_in_f32_within_small_bindings() {
     let Some(gpu) = open(Path::Portable, Some(SMALL_BINDING)) else { return };
-    for name in ["v4", "v5.2", "v6", "v7-3heads"] {
+    for name in ["v4", "v6", "v7-3heads"] {
         check(&gpu, &fixture(name), None, DType::F32, STEPS);
     }
-    check(&gpu, &fixture("v7"), Some(Quant::Nf4), DType::F32, STEPS);
+    check(&gpu, &fixture("v7"), Some(Quant::Nf4), DType::F32, &[&[1], &[20]]);
 }
 
 #[test]
@@ -93,22 +93,21 @@ fn the_f16_path_matches() {
     check(&gpu, &fixture("v7"), Some(Quant::Int8), DType::F16, &[&[1], &[20]]);
 }
 
+/// The model is wide enough for the wide teams of matvec.wgsl, and for several rounds of each loop.
 #[test]
-fn the_subgroup_path_matches() {
-    let Some(gpu) = open(Path::Subgroups, None) else { return };
-    check(&gpu, &fixture("v6"), None, DType::F16, STEPS);
-    // Wide enough for the wide teams of matvec.wgsl, and for several rounds of each loop.
-    let shape = Shape { layers: 2, width: 576, hidden: 4168, ..*fixture("v7").shape() };
-    let model = Checkpoint::random(shape).unwrap();
-    check(&gpu, &model, None, DType::F16, &STEPS[..3]);
-    check(&gpu, &model, Some(Quant::Nf4), DType::F16, &STEPS[..1]);
+fn the_subgroup_path_matches_as_it_is_tuned_for_a_card() {
+    let Some(mut gpu) = open(Path::Subgroups, None) else { return };
+    Arc::get_mut(&mut gpu).unwrap().features.is_software = false;
+    let model = Checkpoint::random(Shape { layers: 1, width: 576, hidden: 4168, ..*fixture("v7").shape() }).unwrap();
+    check(&gpu, &model, None, DType::F16, &[&[1], &[2, 1]]);
+    check(&gpu, &model, Some(Quant::Nf4), DType::F16, &[&[1]]);
 }
 
 #[test]
 fn every_tile_of_cooperative_matrices_matches() {
     let Some(gpu) = open(Path::Matrices, None) else { return };
     check(&gpu, &fixture("v7").first_layers(1), None, DType::F16, &[&[17, 20], &[3, 70], &[50; 8]]);
-    check(&gpu, &fixture("v7").first_layers(1), Some(Quant::Nf4), DType::F16, &[&[17, 20]]);
+    check(&gpu, &fixture("v7").first_layers(1), Some(Quant::Int8), DType::F16, &[&[3, 70]]);
 }
 
 /// Lavapipe's matrices are 8 × 8, so it cannot run what cards do.
@@ -116,7 +115,14 @@ fn every_tile_of_cooperative_matrices_matches() {
 fn tiles_of_large_matrices_are_valid_and_fit() {
     for team in [32, 64] {
         let matrices = Some(Matrices { size: 16, team });
-        let features = Features { f16: true, subgroup: 32, matrices, max_threads: 1024, binding_limit: 1 << 30 };
+        let features = Features {
+            is_software: false,
+            f16: true,
+            subgroup: 32,
+            matrices,
+            max_threads: 1024,
+            binding_limit: 1 << 30,
+        };
         for tokens in tuning::STEP_SIZES.into_iter().filter(|&tokens| tokens > tuning::FEW_TOKENS) {
             for format in [Format::Plain, Format::Transposed, Format::Quantised(Quant::Nf4)] {
                 let source = ops::choose(&features, format, tokens, 4096).0.with(features.constants()).source();

@@ -34,15 +34,19 @@ pub(crate) struct Matvec {
     pub(crate) loads: usize,
 }
 
-pub(crate) fn matvec(tokens: usize, inputs: usize) -> Matvec {
+pub(crate) fn matvec(tokens: usize, inputs: usize, is_software: bool) -> Matvec {
     let (tokens, loads) = match tokens {
         1 => (1, 4),
         2..=4 => (4, 2),
         _ => (8, 2),
     };
-    // The second halves of the low-rank pairs have too few inputs for a wide team.
-    let narrow = Matvec { tokens, threads: 64, lanes: 8, loads: 2 };
-    if inputs <= 512 { narrow } else { Matvec { tokens, threads: 128, lanes: 64, loads } }
+    match inputs {
+        513.. => Matvec { tokens, threads: 128, lanes: 64, loads },
+        // A CPU has no use for loads in flight, and takes seconds to compile them.
+        _ if is_software => Matvec { tokens, threads: 32, lanes: 8, loads: 1 },
+        // The second halves of the low-rank pairs have too few inputs for a wide team.
+        _ => Matvec { tokens, threads: 128, lanes: 16, loads },
+    }
 }
 
 /// A group's outputs, and the inputs that it holds at a time.

@@ -13,7 +13,7 @@ alias Sums = coop_mat8x8<f32, C>;
 
 const TEAMS = THREADS / TEAM;
 const TEAMS_DOWN = TOKENS / (DOWN * MATRIX);
-var<private> sums: array<Sums, DOWN * ACROSS>;
+var<private> sums: array<Sums, MATRICES>;
 var<workgroup> results: array<vec4f, TEAMS * MATRIX * MATRIX / 4>;
 
 // A team's first token and row in the tile.
@@ -21,8 +21,7 @@ fn block_of(team: u32) -> vec2u { return vec2u(team % TEAMS_DOWN * DOWN, team / 
 
 fn accumulate(thread: u32) {
     let block = block_of(thread / TEAM);
-    each step in STEPS {
-        const k = step * MATRIX;
+    for (var k = 0u; k < DEPTH; k += MATRIX) {
         var rows: array<Weights, ACROSS>;
         each a in ACROSS {
 #if TRANSPOSED
@@ -39,18 +38,18 @@ fn accumulate(thread: u32) {
 }
 
 // Which thread holds which sum is the driver's secret, so they pass through the group's memory, a matrix at a time.
+// The next one moves to the front, since an index that varies would take them all out of their registers.
 fn finish_tile(part: Part, corner: vec2u, thread: u32) {
     const OCTETS = MATRIX * MATRIX / 8;
     let first = corner + block_of(thread / OCTETS) + vec2u(thread % OCTETS / (MATRIX / 8), thread % (MATRIX / 8) * 8);
-    each d in DOWN {
-        each a in ACROSS {
-            coopStoreT(sums[d * ACROSS + a], &results[thread / TEAM * 2 * OCTETS], MATRIX / 4);
-            workgroupBarrier();
-            if thread < TEAMS * OCTETS {
-                let values = Eight(results[2 * thread], results[2 * thread + 1]);
-                finish(part, first.x + d * MATRIX, (first.y + a * MATRIX) / 8, values);
-            }
-            workgroupBarrier();
+    for (var index = 0u; index < MATRICES; index++) {
+        coopStoreT(sums[0], &results[thread / TEAM * 2 * OCTETS], MATRIX / 4);
+        each i in MATRICES { sums[i] = sums[(i + 1) % MATRICES]; }
+        workgroupBarrier();
+        if thread < TEAMS * OCTETS {
+            let place = first + vec2u(index / ACROSS, index % ACROSS) * MATRIX;
+            finish(part, place.x, place.y / 8, Eight(results[2 * thread], results[2 * thread + 1]));
         }
+        workgroupBarrier();
     }
 }

@@ -94,7 +94,7 @@ pub(crate) fn choose(features: &Features, format: Format, tokens: usize, inputs:
         let constants = [("THREADS", threads), ("LOADS", tuning::SPARSE_LOADS), ("MAX_INPUTS", MAX_SPARSE_INPUTS)];
         (Shader::new("sparse").with(constants), [1, BAND])
     } else {
-        let tuning::Matvec { tokens, threads, lanes, loads } = tuning::matvec(tokens, inputs);
+        let tuning::Matvec { tokens, threads, lanes, loads } = tuning::matvec(tokens, inputs, features.is_software);
         let constants = [("TOKENS", tokens), ("THREADS", threads), ("LANES", lanes), ("LOADS", loads)];
         (Shader::new("matvec").with(constants), [tokens, 4 * threads / lanes])
     };
@@ -120,7 +120,7 @@ fn tiled(features: &Features, tokens: usize) -> (Shader, Tile) {
         ("TEAM", matrices.team),
         ("DOWN", down),
         ("ACROSS", across),
-        ("STEPS", steps),
+        ("MATRICES", down * across),
     ]);
     let [tokens, rows, depth] = [teams[0] * down, teams[1] * across, steps].map(|count| count * matrices.size);
     (shader, Tile { tokens, rows, depth, threads: teams[0] * teams[1] * matrices.team })
