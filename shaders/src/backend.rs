@@ -39,7 +39,8 @@ impl Wgpu {
                 slots: Slots::new(&gpu, plan, state)?,
                 downloads: Downloads::default(),
                 recorder: Recorder::new(gpu.clone(), tables.memory.clone(), scratch.memory.clone()),
-                is_compiled: false,
+                // Lavapipe compiles a shader only when it first runs.
+                is_compiled: gpu.features.is_software,
                 scratch,
                 tables,
             })
