@@ -8,9 +8,9 @@ use skein_model::{Checkpoint, DType, Quant, Shape, Version, Weights};
 use skein_sdk::v1::{ScoreRequest, TokenIds, score_request};
 use skein_worker::{BackendChoice, Device};
 
-use crate::support::device;
 use crate::support::models::{changed, changed_tiny, ids, path, tiny};
 use crate::support::process::serve;
+use crate::support::{device, is_software};
 
 on_every_backend!(
     ragged_batches_match,
@@ -19,11 +19,11 @@ on_every_backend!(
     quantised_matrices_match,
     quantising_barely_moves_the_loss,
     every_stage_quantises,
-    draws_follow_the_sampling_rule,
-    a_copied_slot_ranks_like_its_source,
-    hidden_vectors_are_the_residual_stream,
-    g12_a_huge_residual_stays_finite,
-    a_slot_that_was_not_finite_is_clean_after_a_reset,
+    draws_follow_the_sampling_rule + wgpu,
+    a_copied_slot_ranks_like_its_source + wgpu,
+    hidden_vectors_are_the_residual_stream + wgpu,
+    g12_a_huge_residual_stays_finite + wgpu,
+    a_slot_that_was_not_finite_is_clean_after_a_reset + wgpu,
     f16_state_holds_over_a_long_context,
 );
 
@@ -146,11 +146,11 @@ fn fixture(name: &str) -> Checkpoint {
     Checkpoint::open(&format!("tests/fixtures/shapes/{name}.pth")).unwrap()
 }
 
-/// Random weights in the proportions of a published model, with a small vocabulary. Only CUDA has kernels that
+/// Random weights in the proportions of a published model, with a small vocabulary. Only a GPU has kernels that
 /// a small model does not reach, and the speed for a large one.
 fn random(device: &Device, version: Version, large_width: usize) -> Checkpoint {
     let shape = *Checkpoint::open(&format!("random:0.1b,layers=2,version={version}")).unwrap().shape();
-    let width = if device.backend() == "cuda" { large_width } else { 320 };
+    let width = if device.backend() == "cpu" { 320 } else { large_width };
     Checkpoint::random(Shape { width, hidden: width * shape.hidden / shape.width, vocab: 300, ..shape }).unwrap()
 }
 
@@ -186,7 +186,7 @@ async fn quantised_matrices_match(device: Device) {
         // The rows of this RWKV-6's channel mix end within a block.
         for model in [fixture("v6"), random(&device, Version::V7, 2560)] {
             let mut batches = small_batches();
-            batches.extend((device.backend() == "cuda").then(|| vec![1, 300, 1]));
+            batches.extend((device.backend() != "cpu").then(|| vec![1, 300, 1]));
             check_batches(&device, &model, None, Some(quant), &batches);
         }
     }
@@ -244,7 +244,8 @@ async fn draws_follow_the_sampling_rule(device: Device) {
         Sampling { top_p: 0.9, top_k: 40, frequency_penalty: 3., penalty_decay: 0.5, ..base },
         Sampling { top_p: 1., min_p: 0.2, temperature: 3., ..base },
     ];
-    for model in ["tests/fixtures/shapes/v7.pth", "random:0.1b,layers=1"] {
+    let large = (!is_software(&device)).then_some("random:0.1b,layers=1");
+    for model in ["tests/fixtures/shapes/v7.pth"].into_iter().chain(large) {
         let model = Checkpoint::open(model).unwrap();
         let mut engine = load(&device, &model, 2, None);
         for (sampling, seed) in settings.into_iter().zip(u64::MAX - 99..) {

@@ -68,6 +68,11 @@ pub(crate) fn on_gpu(path: skein_worker::WgpuPath) -> BackendChoice {
     BackendChoice::Wgpu(skein_worker::WgpuOptions { path: Some(path), ..Default::default() })
 }
 
+/// Whether it is a WGPU adapter like lavapipe, which has time for only a share of a check's cases.
+pub(crate) fn is_software(device: &Device) -> bool {
+    device.name().contains("on the CPU")
+}
+
 /// Without an adapter, the test says that it is skipped.
 pub(crate) fn any_wgpu() -> Option<Device> {
     let skip = |why: &skein_model::Error| {
