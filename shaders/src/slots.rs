@@ -1,7 +1,7 @@
 //! Every slot's state and sampler, on the device.
 //!
-//! A layer's state lies `[slot, field]`. Where one binding cannot hold all the slots, they are divided among banks, and a
-//! shader is dispatched for each bank.
+//! A layer's state lies `[slot, field]`. Where one binding cannot hold all the slots, they are divided among banks, and
+//! a shader is dispatched for each bank.
 
 use bytemuck::{Pod, Zeroable};
 use half::f16;

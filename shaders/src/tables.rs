@@ -1,5 +1,5 @@
-//! What the shaders need to know of a step, packed for one upload: its counts, then a token, a pick and a row in turn, and
-//! last its masks. So an entry's place follows from its index alone, as common.wgsl reads it.
+//! What the shaders need to know of a step, packed for one upload: its counts, then a token, a pick and a row in turn,
+//! and last its masks. So an entry's place follows from its index alone, as common.wgsl reads it.
 
 use skein_model::Result;
 use skein_model::engine::{Capacity, Emit, Job, Layout, Per};

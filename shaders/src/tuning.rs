@@ -1,11 +1,12 @@
 //! Every number that trades one kind of speed for another. None changes a result by more than rounding.
 //!
-//! They are worked out for an H100, from its 132 multiprocessors and the 2 MB of loads that must be in flight to keep its
-//! memory busy. Thread counts are powers of two.
+//! They are worked out for an H100, from its 132 multiprocessors and the 2 MB of loads that must be in flight to keep
+//! its memory busy. Thread counts are powers of two.
 
 use skein_model::engine::Capacity;
 
-/// The largest step, where a binding holds 1 GiB and where it does not. Scratch is one binding, of up to 0.5 MB a token.
+/// The largest step, where a binding holds 1 GiB and where it does not. Scratch is one binding, of up to 0.5 MB a
+/// token.
 pub(crate) const LARGE_STEP: Capacity = Capacity { slots: 1, tokens: 2048, picks: 1024 };
 pub(crate) const SMALL_STEP: Capacity = Capacity { slots: 1, tokens: 256, picks: 256 };
 
@@ -74,7 +75,8 @@ pub(crate) struct MatrixTile {
 /// With matrices of 16 × 16.
 pub(crate) const MATRIX_TILE_BYTES: usize = 48 << 10;
 
-/// Fewer tokens get smaller tiles, so that there are enough groups, and deeper ones, so that enough loads are in flight.
+/// Fewer tokens get smaller tiles, so that there are enough groups, and deeper ones, so that enough loads are in
+/// flight.
 pub(crate) fn matrix_tile(tokens: usize) -> MatrixTile {
     match tokens {
         ..=64 => MatrixTile { teams: [2, 2], each: [1, 1], steps: 16 },

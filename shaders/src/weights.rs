@@ -1,5 +1,5 @@
-//! A stage's weights on the device. Vectors share one buffer. Matrices fill pages one after the other, and are cut by rows
-//! where a page ends. So no binding is too large, and the products of one operation mostly share a dispatch.
+//! A stage's weights on the device. Vectors share one buffer. Matrices fill pages one after the other, and are cut by
+//! rows where a page ends. So no binding is too large, and the products of one operation mostly share a dispatch.
 
 use std::ops::Range;
 

@@ -1,8 +1,8 @@
 // For each pick, a draw by the rule of skein-model's `sampling`, or log softmax(logits)[target].
 //
-// The draw is the arg-max of logit + temperature · noise among the tokens that the cuts keep. It needs no sort: take the
-// arg-max of all; if too much lies above it, take the arg-max of those above, and so on. That ends at the same token,
-// after about 2 + ln(1 / top_p) passes. Each pass reads 4 bytes a token.
+// The draw is the arg-max of logit + temperature · noise among the tokens that the cuts keep. It needs no sort: take
+// the arg-max of all; if too much lies above it, take the arg-max of those above, and so on. That ends at the same
+// token, after about 2 + ln(1 / top_p) passes. Each pass reads 4 bytes a token.
 
 // Single logits are changed here, so memory is seen as words. Parameters still count 16 bytes.
 @group(0) @binding(2) var<storage, read_write> scratch: array<u32>;

@@ -1,10 +1,10 @@
-// What the recurrences with a matrix for each head share. The shader that includes this says, in `prepare`, what a token
-// does to the state, and does that to one of its rows in `advance`.
+// What the recurrences with a matrix for each head share. The shader that includes this says, in `prepare`, what a
+// token does to the state, and does that to one of its rows in `advance`.
 //
-// A group takes one head of one row of the step. A thread keeps a row of S[value, key] in registers from the first token
-// to the last, so the state moves once each way, 2 or 4 bytes a value. It lies [key / 8, value, key % 8], which lets
-// neighbouring threads move neighbouring bytes. The work before and after is done for eight tokens at once, and there a
-// thread has eight channels of one token.
+// A group takes one head of one row of the step. A thread keeps a row of S[value, key] in registers from the first
+// token to the last, so the state moves once each way, 2 or 4 bytes a value. It lies [key / 8, value, key % 8], which
+// lets neighbouring threads move neighbouring bytes. The work before and after is done for eight tokens at once, and
+// there a thread has eight channels of one token.
 
 #include memory
 

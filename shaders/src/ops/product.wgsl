@@ -1,4 +1,5 @@
-// What the shaders for `output = activation(input · matrixᵀ)` share. One dispatch multiplies several pieces of matrices.
+// What the shaders for `output = activation(input · matrixᵀ)` share. One dispatch multiplies several pieces of
+// matrices.
 
 #include memory
 
@@ -17,8 +18,8 @@ fn part_of(group: u32) -> Part {
 
 fn token_count() -> u32 { return tables[0][p.is_per_pick]; }
 
-// `fetch` loads eight weights of a row as they lie in memory. Only `decode` waits for them, and it makes zeros of zeros.
-// A quantised row is its codes, and then an f16 scale for each eight octets.
+// `fetch` loads eight weights of a row as they lie in memory. Only `decode` waits for them, and it makes zeros of
+// zeros. A quantised row is its codes, and then an f16 scale for each eight octets.
 #if INT8
 @group(0) @binding(3) var<storage> codes: array<vec2u>;
 

@@ -1,8 +1,9 @@
-// Products of many tokens. A group makes a tile of TOKENS × ROWS outputs, and brings DEPTH inputs at a time into its own
-// memory, with the weights decoded. The next loads are in flight while it multiplies. So a weight is read once for
+// Products of many tokens. A group makes a tile of TOKENS × ROWS outputs, and brings DEPTH inputs at a time into its
+// own memory, with the weights decoded. The next loads are in flight while it multiplies. So a weight is read once for
 // TOKENS tokens, and an input once for ROWS rows.
 //
-// With cooperative matrices, each of the group's subgroups has a block of the tile. Without, a thread has 4 × 8 outputs.
+// With cooperative matrices, each of the group's subgroups has a block of the tile. Without, a thread has 4 × 8
+// outputs.
 
 #include product
 
@@ -12,8 +13,8 @@ alias Quad = vec4<f16>;
 alias Quad = vec4f;
 #end
 
-// A line of `inputs` is a token. A line of `matrix` is a row, or an input if the matrix is transposed. Each is padded, so
-// that neighbouring lines lie in different banks.
+// A line of `inputs` is a token. A line of `matrix` is a row, or an input if the matrix is transposed. Each is padded,
+// so that neighbouring lines lie in different banks.
 #if MATRIX
 const PADDING = 2u;
 #else

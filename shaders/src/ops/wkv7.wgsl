@@ -1,4 +1,6 @@
-// RWKV-7's recurrence, as `Wkv7` in skein-model states it:  S = S · diag(decay) - (S κ) removalᵀ + value keyᵀ;  y = S r.
+// RWKV-7's recurrence, as `Wkv7` in skein-model states it:
+//
+//   S = S · diag(decay) - (S κ) removalᵀ + value keyᵀ;  y = S r
 
 #include heads
 
