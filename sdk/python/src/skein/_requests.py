@@ -1,0 +1,205 @@
+"""Turns arguments into the messages of `skein.v1`. The server checks their values."""
+
+import json
+import math
+import secrets
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from datetime import timedelta
+from typing import Any, Literal, TypeVar, cast
+
+from typing_extensions import TypedDict
+
+from ._types import Message, State, Tool, ToolCall
+from .v1 import inference_pb2 as wire
+
+T = TypeVar("T")
+Text = str | Sequence[int]
+# All ids or all messages. Given two kinds of sequence, mypy would not know a literal message for one.
+Prompt = str | Sequence[int | Message]
+Seconds = float | timedelta
+
+# Below any sensible `--max-request-bytes`.
+CHUNK_BYTES = 256 << 10
+ROLES = {"system": wire.ROLE_SYSTEM, "user": wire.ROLE_USER, "assistant": wire.ROLE_ASSISTANT, "tool": wire.ROLE_TOOL}
+EFFORTS = {"low": wire.EFFORT_LOW, "medium": wire.EFFORT_MEDIUM, "high": wire.EFFORT_HIGH}
+TOOL_CHOICES = {
+    "auto": wire.TOOL_CHOICE_UNSPECIFIED,
+    "none": wire.TOOL_CHOICE_NONE,
+    "required": wire.TOOL_CHOICE_REQUIRED,
+}
+
+
+class Sampling(TypedDict, total=False):
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    min_p: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    penalty_decay: float | None
+    logit_bias: Mapping[int, float] | None
+    seed: int | None
+
+
+class Options(Sampling, total=False):
+    """The keywords of `generate`. One that is missing or `None` takes the server's default."""
+
+    max_tokens: int | None
+    stop: str | Sequence[str] | None
+    ignore_end_of_text: bool | None
+    n: int | None
+    top_logprobs: int | None
+    schema: Mapping[str, Any] | None
+    """A JSON schema that the reply must fit."""
+    regex: str | None
+    choices: Sequence[str] | None
+    state: State | str | None
+    """The state that the prompt follows."""
+    save: bool | str | None
+    """Saves the state after the reply: under this name, or a random one."""
+    ttl: Seconds | None
+    """How long the saved state is kept. Default: until it is deleted."""
+
+
+class ChatOptions(Options, total=False):
+    """The keywords of `chat`."""
+
+    think: bool | Literal["low", "medium", "high"] | None
+    think_budget: int | None
+    tools: Sequence[Tool] | None
+    tool_choice: Literal["auto", "none", "required"] | None
+    tool_name: str | None
+    """The one tool that the model must call."""
+    single_call: bool | None
+
+
+def generate(prompt: Prompt, options: Options) -> wire.GenerateRequest:
+    body = prompt_field(prompt, cast(ChatOptions, options))
+    check_keys(options, (ChatOptions if "chat" in body else Options).__annotations__, "option")
+    schema, regex, choices = options.get("schema"), options.get("regex"), options.get("choices")
+    if sum(constraint is not None for constraint in (schema, regex, choices)) > 1:
+        raise ValueError("schema, regex and choices rule each other out")
+    sampling: dict[str, Any] = {name: value for name, value in options.items() if name in Sampling.__annotations__}
+    stop = options.get("stop")
+    request = wire.GenerateRequest(
+        **body,
+        max_tokens=options.get("max_tokens"),
+        sampling=sampling,
+        stop=[stop] if isinstance(stop, str) else stop,
+        ignore_end_of_text=bool(options.get("ignore_end_of_text")),
+        state=state_id(options.get("state")),
+        n=options.get("n"),
+        top_logprobs=options.get("top_logprobs"),
+        json_schema=None if schema is None else to_json(schema),
+        regex=regex,
+        choices=None if choices is None else wire.Choices(texts=several(choices, "choices")),
+    )
+    if save := options.get("save"):
+        request.save.CopyFrom(save_options(None if save is True else save, options.get("ttl")))
+        # With a name and a seed, a second try saves the very state that the first may have saved.
+        if not request.sampling.HasField("seed"):
+            request.sampling.seed = secrets.randbits(64)
+    elif options.get("ttl") is not None:
+        raise ValueError("ttl is the life of a saved state, so it needs save")
+    return request
+
+
+def prompt_field(prompt: Prompt, options: ChatOptions) -> dict[str, Any]:
+    if len(prompt) and isinstance(prompt[0], Mapping):
+        return {"chat": chat(cast(Sequence[Message], prompt), options)}
+    return text_field(cast(Text, prompt))
+
+
+def text_field(text: Text) -> dict[str, Any]:
+    if isinstance(text, bytes | bytearray):
+        raise TypeError("bytes would be taken for token ids; decode them first")
+    return {"text": text} if isinstance(text, str) else {"tokens": wire.TokenIds(ids=text)}
+
+
+def turns(messages: str | Sequence[Message]) -> Sequence[Message]:
+    if isinstance(messages, str):
+        return [{"role": "user", "content": messages}]
+    if not messages or not all(isinstance(turn, Mapping) for turn in messages):
+        raise TypeError('a chat is text, or a list of at least one {"role": ..., "content": ...}')
+    return messages
+
+
+def chat(messages: Sequence[Message], options: ChatOptions) -> wire.Chat:
+    think = options.get("think")
+    return wire.Chat(
+        messages=map(message, messages),
+        think=bool(think),
+        effort=one_of(EFFORTS, think, "think") if isinstance(think, str) else None,
+        think_budget=options.get("think_budget"),
+        tools=map(tool, options.get("tools") or ()),
+        tool_choice=one_of(TOOL_CHOICES, options.get("tool_choice") or "auto", "tool_choice"),
+        tool_name=options.get("tool_name"),
+        single_call=bool(options.get("single_call")),
+    )
+
+
+def message(turn: Message) -> wire.ChatMessage:
+    check_keys(turn, Message.__annotations__, "message key")
+    role, calls = one_of(ROLES, turn.get("role"), "role"), map(tool_call, turn.get("tool_calls") or ())
+    return wire.ChatMessage(role=role, content=turn.get("content"), tool_calls=calls)
+
+
+def tool_call(call: ToolCall) -> wire.ToolCall:
+    return wire.ToolCall(id=call.id, name=call.name, arguments=to_json(call.arguments))
+
+
+def tool(given: Tool) -> wire.Tool:
+    check_keys(given, Tool.__annotations__, "tool key")
+    return wire.Tool(
+        name=given.get("name"),
+        description=given.get("description"),
+        parameters=to_json(given["parameters"]) if "parameters" in given else None,
+        strict=bool(given.get("strict")),
+    )
+
+
+def upload(file: bytes, save: wire.SaveOptions) -> Iterator[wire.ImportStateRequest]:
+    yield wire.ImportStateRequest(save=save)
+    for start in range(0, len(file), CHUNK_BYTES):
+        yield wire.ImportStateRequest(chunk=file[start : start + CHUNK_BYTES])
+
+
+def save_options(name: str | None, ttl: Seconds | None) -> wire.SaveOptions:
+    """A save that has a name is safe to repeat."""
+    return wire.SaveOptions(name=name or f"st-{secrets.token_hex(12)}", ttl_seconds=whole_seconds(ttl))
+
+
+def whole_seconds(time: Seconds | None) -> int | None:
+    return None if time is None else math.ceil(seconds(time))
+
+
+def seconds(time: Seconds) -> float:
+    return time.total_seconds() if isinstance(time, timedelta) else time
+
+
+def state_id(state: State | str | None) -> str | None:
+    return state.id if isinstance(state, State) else state
+
+
+def several(items: Sequence[T], name: str) -> list[T]:
+    if isinstance(items, str):
+        raise TypeError(f"{name} takes a list, not one string")
+    return list(items)
+
+
+def to_json(value: Mapping[str, Any]) -> str:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"a schema, like a call's arguments, is a dict, not {type(value).__name__}")
+    return json.dumps(dict(value), ensure_ascii=False, separators=(",", ":"))
+
+
+def one_of(known: Mapping[str, T], given: str | None, name: str) -> T:
+    if given is None or given not in known:
+        raise ValueError(f"{name} is {given!r}, which is none of {', '.join(known)}")
+    return known[given]
+
+
+def check_keys(given: Collection[str], known: Collection[str], what: str) -> None:
+    for key in given:
+        if key not in known:
+            raise TypeError(f"unknown {what} {key!r}; the known ones are {', '.join(known)}")

@@ -1,0 +1,60 @@
+from collections import defaultdict
+
+from typing_extensions import Self
+
+from . import _responses as responses
+from ._connection import Connection, Exchange
+from ._errors import Error
+from ._types import Piece, Reply
+from .v1 import inference_pb2 as wire
+
+
+class AsyncStream:
+    """A reply in pieces. It begins at the first read. Closing or dropping it stops the server's work."""
+
+    def __init__(self, connection: Connection, request: wire.GenerateRequest) -> None:
+        self._exchange = Exchange(connection, wire.GenerateStreamRequest(request=request), wire.GenerateStreamResponse)
+        self._pieces = defaultdict[int, list[wire.GenerateStreamResponse]](list)
+        self._is_closed = False
+        self._reply: Reply | None = None
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Piece:
+        if self._is_closed or self._reply is not None:
+            raise StopAsyncIteration
+        piece = await self._exchange.next()
+        if piece is None:
+            self._reply = responses.reply([join(pieces) for _, pieces in sorted(self._pieces.items())])
+            raise StopAsyncIteration
+        self._pieces[piece.index].append(piece)
+        return responses.piece(piece, piece.index)
+
+    async def reply(self) -> Reply:
+        """Waits for the end, and gives the whole reply, with the pieces that were read before."""
+        async for _ in self:
+            pass
+        if self._reply is None:
+            raise Error("the stream was closed before its end", "CANCELLED")
+        return self._reply
+
+    def close(self) -> None:
+        """Stops the reply."""
+        self._is_closed = True
+        self._exchange.cancel()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.close()
+
+
+def join(pieces: list[wire.GenerateStreamResponse]) -> wire.GenerateStreamResponse:
+    whole = wire.GenerateStreamResponse()
+    for piece in pieces:
+        whole.MergeFrom(piece)
+    whole.text = "".join(piece.text for piece in pieces)
+    whole.reasoning = "".join(piece.reasoning for piece in pieces)
+    return whole

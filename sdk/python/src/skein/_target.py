@@ -1,0 +1,91 @@
+"""Where the server is, and how to get in. The names and rules are those of the command line."""
+
+import os
+import re
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import grpc
+
+Pem = str | os.PathLike[str] | bytes
+
+DEFAULT_ADDRESS = "127.0.0.1:7450"
+CHANNEL_OPTIONS = (
+    # The longest prompt, with every token's rivals, fits in this.
+    ("grpc.max_receive_message_length", 256 << 20),
+    ("grpc.keepalive_time_ms", 30_000),
+    ("grpc.keepalive_timeout_ms", 30_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    # Calls fail at once between attempts to connect, so those must be as frequent as the retries.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.use_local_subchannel_pool", 1),
+    # Despite its name, this is how long connecting may take.
+    ("grpc.min_reconnect_backoff_ms", 5000),
+)
+
+
+class Target:
+    def __init__(
+        self,
+        address: str | None,
+        api_key: str | None,
+        tls_ca: Pem | None,
+        tls_cert: Pem | None,
+        tls_key: Pem | None,
+        tls_name: str | None,
+    ) -> None:
+        address = address or variable("server") or DEFAULT_ADDRESS
+        parts = re.fullmatch(r"(https?://)?((?:[\w.-]+|\[[\w:.%]+\]):\d{1,5})/?", address)
+        if not parts:
+            raise ValueError(f"the address {address!r} is not HOST:PORT")
+        scheme, self.address = parts.groups()
+
+        api_key = variable("api_key") if api_key is None else api_key
+        self.metadata = (("authorization", f"Bearer {key(api_key)}"),) if api_key else ()
+
+        authority, chain, secret = pem(tls_ca, "tls_ca"), pem(tls_cert, "tls_cert"), pem(tls_key, "tls_key")
+        if (chain is None) != (secret is None):
+            raise ValueError("tls_cert and tls_key go together")
+        self._name = tls_name or variable("tls_name")
+        is_secure = scheme == "https://" or authority or chain or self._name
+        if is_secure and scheme == "http://":
+            raise ValueError(f"the address {address!r} has no TLS, but a TLS setting is given")
+        self._credentials = grpc.ssl_channel_credentials(authority, secret, chain) if is_secure else None
+
+    def dial(self, library: ModuleType) -> Any:
+        """A channel of `grpc` or of `grpc.aio`."""
+        # Without the scheme, a host called `unix` or `dns` would be taken for one.
+        target = f"dns:///{self.address}"
+        if self._credentials is None:
+            return library.insecure_channel(target, CHANNEL_OPTIONS)
+        name = (("grpc.ssl_target_name_override", self._name),) if self._name else ()
+        return library.secure_channel(target, self._credentials, CHANNEL_OPTIONS + name)
+
+
+def variable(setting: str) -> str | None:
+    return os.environ.get(f"SKEIN_{setting.upper()}") or None
+
+
+def key(given: str) -> str:
+    if given.startswith("@"):
+        given = next(iter(read_text(Path(given[1:])).split()), "")
+    if not re.fullmatch(r"[!-~]{1,1024}", given):
+        raise ValueError("a key has 1 to 1,024 printable ASCII characters, and no space")
+    return given
+
+
+def pem(given: Pem | None, setting: str) -> bytes | None:
+    given = variable(setting) if given is None else given
+    if given is None:
+        return None
+    text = given if isinstance(given, bytes) else read_text(Path(given)).encode()
+    if b"-----BEGIN" not in text:
+        raise ValueError(f"{setting} is not PEM")
+    return text
+
+
+def read_text(path: Path) -> str:
+    data = path.read_bytes()
+    return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
