@@ -4,6 +4,7 @@ mod args;
 mod batch;
 mod bench;
 mod commands;
+mod hub;
 mod json;
 mod local;
 mod output;

@@ -17,20 +17,21 @@ use crate::support::{external, greedy};
 
 on_every_backend!(c6_every_cut_and_chunk_size_matches, a_state_continues_on_another_split, the_client_api_matches);
 
-struct Case {
-    path: PathBuf,
-    model: Checkpoint,
-    expected: Vec<u8>,
+pub(crate) struct Case {
+    /// The options that open the model.
+    pub(crate) flags: Vec<String>,
+    pub(crate) model: Checkpoint,
+    pub(crate) expected: Vec<u8>,
 }
 
 /// Relative errors: of all logits, and of one position's logits or one state tensor.
 #[derive(Clone, Copy)]
-struct Limits(f64, f64);
+pub(crate) struct Limits(f64, f64);
 
 const FP32: Limits = Limits(2e-5, 1e-4);
 const FP16: Limits = Limits(5e-3, 1e-2);
 
-fn limits(device: &Device) -> Limits {
+pub(crate) fn limits(device: &Device) -> Limits {
     if device.backend() == "cpu" { FP32 } else { FP16 }
 }
 
@@ -40,13 +41,13 @@ fn cases() -> Vec<Case> {
     let open = |path: PathBuf| Case {
         model: Checkpoint::open(path.to_str().unwrap()).unwrap(),
         expected: std::fs::read(path.with_extension("expected.safetensors")).unwrap(),
-        path,
+        flags: vec![format!("--model={}", path.display())],
     };
     kept.into_iter().chain(trained.into_iter().flatten()).map(open).collect()
 }
 
 impl Case {
-    fn get<T: bytemuck::Pod>(&self, name: &str) -> Vec<T> {
+    pub(crate) fn get<T: bytemuck::Pod>(&self, name: &str) -> Vec<T> {
         bytemuck::pod_collect_to_vec(SafeTensors::deserialize(&self.expected).unwrap().tensor(name).unwrap().data())
     }
 
@@ -63,8 +64,8 @@ impl Case {
     }
 
     /// `logits` are those of the last positions.
-    fn check(&self, logits: &[f32], state: &[Tensor], Limits(all, one): Limits, context: &str) {
-        let context = format!("{}, {context}", self.path.display());
+    pub(crate) fn check_logits(&self, logits: &[f32], Limits(all, one): Limits, context: &str) {
+        let context = format!("{:?}, {context}", self.flags);
         let (expected, vocab) = (self.get::<f32>("logits"), self.model.shape().vocab);
         let expected = &expected[expected.len() - logits.len()..];
         let error = relative_error(logits, expected);
@@ -73,6 +74,11 @@ impl Case {
             let error = relative_error(logits, expected);
             assert!(error <= one, "{context}: position {position} is off by {error:e}");
         }
+    }
+
+    fn check(&self, logits: &[f32], state: &[Tensor], limits @ Limits(_, one): Limits, context: &str) {
+        self.check_logits(logits, limits, context);
+        let context = format!("{:?}, {context}", self.flags);
         assert_eq!(state.len(), self.model.shape().state_tensors(0).len() * self.model.shape().layers);
         for tensor in state {
             let expected = self.state(&tensor.desc().name);
@@ -124,44 +130,36 @@ async fn a_state_continues_on_another_split(device: Device) {
 
 async fn the_client_api_matches(device: Device) {
     for case in cases() {
-        let (tokens, vocab) = (case.get::<u32>("tokens"), case.model.shape().vocab);
-        let expected = case.get::<f32>("logits");
-        // A greedy choice is only bound to match while its lead is more than twice the error of a logit.
-        let logits = Pipeline::start(&device, &case.model, &[], None).await.logits(0, &tokens, 96).await;
-        let slack = 2. * logits.iter().zip(&expected).map(|(a, b)| (a - b).abs()).fold(0., f32::max);
-        let sure = case.get::<f32>("greedy_margins").iter().take_while(|&&margin| margin >= slack).count();
-        assert!(sure > 0, "{}: no greedy token is sure", case.path.display());
+        check_client_api(&case, &device, &[("1", "96"), ("2", "5"), ("3", "32")]).await;
+    }
+}
 
-        for (workers, chunk) in [("1", "96"), ("2", "5"), ("3", "32")] {
-            let model = case.path.to_str().unwrap();
-            let (_server, client) = serve(&[
-                "--model",
-                model,
-                "--backend",
-                device.backend(),
-                "--workers",
-                workers,
-                "--prefill-chunk",
-                chunk,
-            ])
-            .await;
-            let prompt = TokenIds { ids: tokens.clone() };
-            let request = GenerateRequest { ignore_end_of_text: true, ..greedy(Prompt::Tokens(prompt.clone()), 48) };
-            assert_eq!(
-                client.generate(request).await.unwrap().tokens[..sure],
-                case.get::<u32>("greedy_tokens")[..sure]
-            );
+/// Runs a server for each number of workers, with its size of prompt chunks.
+pub(crate) async fn check_client_api(case: &Case, device: &Device, splits: &[(&str, &str)]) {
+    let (tokens, vocab) = (case.get::<u32>("tokens"), case.model.shape().vocab);
+    let expected = case.get::<f32>("logits");
+    // A greedy choice is only bound to match while its lead is more than twice the error of a logit.
+    let logits = Pipeline::start(device, &case.model, &[], None).await.logits(0, &tokens, 96).await;
+    let slack = 2. * logits.iter().zip(&expected).map(|(a, b)| (a - b).abs()).fold(0., f32::max);
+    let sure = case.get::<f32>("greedy_margins").iter().take_while(|&&margin| margin >= slack).count();
+    assert!(sure > 0, "{:?}: no greedy token is sure", case.flags);
 
-            let scores = client
-                .score(ScoreRequest { input: Some(score_request::Input::Tokens(prompt)), ..Default::default() })
-                .await
-                .unwrap();
-            let log_softmax = |(logits, &next): (&[f32], &u32)| {
-                logits[next as usize] - logits.iter().map(|x| x.exp()).sum::<f32>().ln()
-            };
-            let wanted: Vec<f32> = expected.chunks(vocab).zip(&tokens[1..]).map(log_softmax).collect();
-            assert!(relative_error(&scores.logprobs, &wanted) <= limits(&device).0);
-        }
+    for &(workers, chunk) in splits {
+        let mut args = vec!["--backend", device.backend(), "--workers", workers, "--prefill-chunk", chunk];
+        args.extend(case.flags.iter().map(String::as_str));
+        let (_server, client) = serve(&args).await;
+        let prompt = TokenIds { ids: tokens.clone() };
+        let request = GenerateRequest { ignore_end_of_text: true, ..greedy(Prompt::Tokens(prompt.clone()), 48) };
+        assert_eq!(client.generate(request).await.unwrap().tokens[..sure], case.get::<u32>("greedy_tokens")[..sure]);
+
+        let scores = client
+            .score(ScoreRequest { input: Some(score_request::Input::Tokens(prompt)), ..Default::default() })
+            .await
+            .unwrap();
+        let log_softmax =
+            |(logits, &next): (&[f32], &u32)| logits[next as usize] - logits.iter().map(|x| x.exp()).sum::<f32>().ln();
+        let wanted: Vec<f32> = expected.chunks(vocab).zip(&tokens[1..]).map(log_softmax).collect();
+        assert!(relative_error(&scores.logprobs, &wanted) <= limits(device).0);
     }
 }
 

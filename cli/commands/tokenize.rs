@@ -1,6 +1,5 @@
 use anyhow::{Context, Result};
 use serde_json::json;
-use skein_model::{Checkpoint, Tokenizer};
 
 use crate::args::{AccessArgs, ModelArgs, read_stdin};
 use crate::output;
@@ -29,18 +28,15 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     let text = read_stdin(args.text)?;
     let tokens = match &args.server {
         Some(address) => args.access.client(address).await?.tokenize(&text).await?,
-        None => tokenizer(&args.model)?.encode(text.as_bytes())?,
+        None => {
+            let tokenizer = args.model.open_tokenizer()?;
+            tokenizer
+                .context("no tokenizer is known for this model; name one with --tokenizer")?
+                .encode(text.as_bytes())?
+        }
     };
     if args.json {
         return output::line(json!({ "tokens": tokens }));
     }
     output::line(tokens.iter().map(u32::to_string).collect::<Vec<_>>().join(","))
-}
-
-/// A tokenizer that is named without a model need not fit the built-in one.
-fn tokenizer(args: &ModelArgs) -> Result<Tokenizer> {
-    match &args.tokenizer {
-        Some(spec) if args.model == Checkpoint::BUILT_IN => Ok(Tokenizer::open(spec)?),
-        _ => args.open()?.1.context("no tokenizer is known for this model; name one with --tokenizer"),
-    }
 }

@@ -15,7 +15,7 @@ mod tensor;
 mod tokenizer;
 mod weights;
 
-pub use checkpoint::{Checkpoint, read_tensors};
+pub use checkpoint::{Checkpoint, Lora, listing, read_tensors};
 pub use error::{Error, Result};
 pub use quant::Quant;
 pub use shape::{Ranks, Shape, Version};

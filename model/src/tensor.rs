@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use bytes::Bytes;
 use half::slice::HalfFloatSliceExt;
+use half::vec::HalfFloatVecExt;
 use half::{bf16, f16};
 
 use crate::Result;
@@ -45,8 +46,7 @@ impl Tensor {
 
     /// Fails, showing both, unless this tensor has the given shape.
     pub fn expect_shape(&self, shape: &[usize]) -> Result<()> {
-        ensure!(self.desc.shape == shape, "tensor {} should have shape {shape:?}", self.desc);
-        Ok(())
+        self.desc.expect_shape(shape)
     }
 
     pub fn reshape(self, shape: &[usize]) -> Result<Self> {
@@ -55,11 +55,8 @@ impl Tensor {
 
     /// A range of the first axis.
     pub fn rows(&self, rows: Range<usize>) -> Result<Self> {
-        let count = self.desc.shape.first().copied().unwrap_or(0);
-        ensure!(rows.start < rows.end && rows.end <= count, "tensor {} has no rows {rows:?}", self.desc);
-        let row_bytes = self.bytes.len() / count;
-        let mut desc = self.desc.clone();
-        desc.shape[0] = rows.len();
+        let desc = self.desc.rows(rows.clone())?;
+        let row_bytes = self.bytes.len() / self.desc.shape[0];
         Self::new(desc, self.bytes.slice(rows.start * row_bytes..rows.end * row_bytes))
     }
 
@@ -105,6 +102,20 @@ impl TensorDesc {
         Self { name: name.into(), dtype, shape: shape.to_vec() }
     }
 
+    pub(crate) fn expect_shape(&self, shape: &[usize]) -> Result<()> {
+        ensure!(self.shape == shape, "tensor {self} should have shape {shape:?}");
+        Ok(())
+    }
+
+    /// Describes a range of the first axis.
+    pub(crate) fn rows(&self, rows: Range<usize>) -> Result<Self> {
+        let count = self.shape.first().copied().unwrap_or(0);
+        ensure!(rows.start < rows.end && rows.end <= count, "tensor {self} has no rows {rows:?}");
+        let mut desc = self.clone();
+        desc.shape[0] = rows.len();
+        Ok(desc)
+    }
+
     pub fn byte_len(&self) -> Result<usize> {
         let product = self.shape.iter().try_fold(self.dtype.size(), |bytes, &axis| bytes.checked_mul(axis));
         product.ok_or_else(|| invalid!("tensor {self} is too large to exist"))
@@ -130,6 +141,15 @@ impl DType {
         match self {
             Self::F32 => 4,
             Self::F16 | Self::Bf16 => 2,
+        }
+    }
+
+    /// Rounds values to this type.
+    pub(crate) fn encode(self, values: Vec<f32>) -> Bytes {
+        match self {
+            Self::F32 => bytes_of(values),
+            Self::F16 => bytes_of(Vec::<f16>::from_f32_slice(&values)),
+            Self::Bf16 => bytes_of(Vec::<bf16>::from_f32_slice(&values)),
         }
     }
 }

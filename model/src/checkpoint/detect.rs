@@ -1,9 +1,9 @@
 //! Reads a model's version and dimensions from its tensors, and holds every tensor against them.
 
-use super::Stored;
+use super::{Lazy, Stored};
 use crate::error::{ensure, invalid};
 use crate::shape::layer_of;
-use crate::{Ranks, Result, Shape, Tensor, TensorDesc, Version};
+use crate::{Ranks, Result, Shape, Tensor, Version};
 
 /// The author's trainer saves these, though the first layer does not use them.
 const UNUSED: [&str; 3] = ["blocks.0.att.v0", "blocks.0.att.v1", "blocks.0.att.v2"];
@@ -17,7 +17,7 @@ pub(super) fn shape(tensors: &mut Stored) -> Result<(Shape, bool)> {
     let layers = tensors.keys().filter_map(|name| layer_of(name)).max().unwrap_or(0).saturating_add(1);
     let heads = match version {
         Version::V4 => width,
-        Version::V5_0 | Version::V5_1 => values(get(tensors, "blocks.0.att.time_decay")?),
+        Version::V5_0 | Version::V5_1 => get(tensors, "blocks.0.att.time_decay")?.values(),
         Version::V5_2 | Version::V6 => heads(tensors, "blocks.0.att.time_faaaa")?,
         Version::V7 => heads(tensors, "blocks.0.att.r_k")?,
     };
@@ -37,19 +37,9 @@ pub(super) fn is_low_rank(name: &str) -> bool {
     name.rsplit_once(".att.").is_some_and(|(_, last)| last.ends_with(['1', '2']))
 }
 
-/// Transposes a low-rank matrix. Those of a stack are transposed one by one, and put one below the other.
-pub(super) fn transpose(tensor: &Tensor) -> Result<Tensor> {
-    let [count, rows, columns] = tensor.desc().shape[..] else { return tensor.transpose() };
-    let mut bytes = Vec::with_capacity(tensor.bytes().len());
-    for index in 0..count {
-        bytes.extend_from_slice(tensor.rows(index..index + 1)?.reshape(&[rows, columns])?.transpose()?.bytes());
-    }
-    Tensor::new(TensorDesc { shape: vec![count * columns, rows], ..tensor.desc().clone() }, bytes.into())
-}
-
 fn version(tensors: &Stored) -> Result<Version> {
     let find = |part: &str| tensors.get(&format!("blocks.0.att.{part}"));
-    let decays_by_channel = || find("time_decay").map(values) == find("ln_x.weight").map(values);
+    let decays_by_channel = || find("time_decay").map(Lazy::values) == find("ln_x.weight").map(Lazy::values);
     let marks = [
         ("r_k", Version::V7),
         ("time_maa_x", Version::V6),
@@ -92,10 +82,10 @@ fn spread_over_channels(tensors: &mut Stored, shape: &Shape, layer: usize) -> Re
     for (stored, name) in [(&decay, &decay), (stored_bonus, &bonus)] {
         let tensor = get(tensors, stored)?;
         check_length(tensor, shape.heads())?;
-        let heads = tensor.to_f32().into_iter().map(|value| if stored == name { value } else { value.exp() });
+        let heads = tensor.whole()?.to_f32().into_iter().map(|value| if stored == name { value } else { value.exp() });
         let channels = heads.flat_map(|value| std::iter::repeat_n(value, shape.head_size)).collect();
         tensors.remove(stored);
-        tensors.insert(name.clone(), Tensor::from_f32(name, &[shape.width], channels)?);
+        tensors.insert(name.clone(), Tensor::from_f32(name, &[shape.width], channels)?.into());
     }
     Ok(())
 }
@@ -113,21 +103,17 @@ fn check_tensors(tensors: &Stored, shape: &Shape, transposed: bool) -> Result<()
             [length] => check_length(tensor, *length)?,
             [.., outputs, inputs] if transposed && is_low_rank(&name) => {
                 std::mem::swap(outputs, inputs);
-                tensor.expect_shape(&expected)?;
+                tensor.desc().expect_shape(&expected)?;
             }
-            _ => tensor.expect_shape(&expected)?,
+            _ => tensor.desc().expect_shape(&expected)?,
         }
     }
     Ok(())
 }
 
-fn check_length(tensor: &Tensor, length: usize) -> Result<()> {
-    ensure!(values(tensor) == length, "tensor {} should have {length} values", tensor.desc());
+fn check_length(tensor: &Lazy, length: usize) -> Result<()> {
+    ensure!(tensor.values() == length, "tensor {} should have {length} values", tensor.desc());
     Ok(())
-}
-
-fn values(tensor: &Tensor) -> usize {
-    tensor.bytes().len() / tensor.desc().dtype.size()
 }
 
 /// The first axis of a tensor that is `[heads, head size]`, perhaps with more axes of one.
@@ -139,7 +125,7 @@ fn heads(tensors: &Stored, name: &str) -> Result<usize> {
     }
 }
 
-fn get<'a>(tensors: &'a Stored, name: &str) -> Result<&'a Tensor> {
+fn get<'a>(tensors: &'a Stored, name: &str) -> Result<&'a Lazy> {
     tensors.get(name).ok_or_else(|| invalid!("tensor {name:?} is missing"))
 }
 

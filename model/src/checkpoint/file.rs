@@ -1,21 +1,23 @@
-//! Maps `.pth` and safetensors files into memory. The format is read from the content, never from the name.
+//! Maps files into memory, and tells their format from their content, never from their name.
 
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::Path;
-use std::sync::Arc;
 
-use anamnesis::{ParseLimits, ParsedPth, PthDtype, PthTensor};
+use anamnesis::ParseLimits;
 use bytes::Bytes;
 use safetensors::tensor::Metadata;
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 
-use super::Stored;
+use super::{Contents, gguf, pth};
 use crate::error::{ensure, invalid};
 use crate::{DType, Error, Result, Tensor, TensorDesc};
 
-pub(super) fn read(path: &Path) -> Result<Stored> {
-    parse(map(path)?, Some(path))
+const MAX_TEXT_BYTES: usize = 64 << 20;
+
+pub(super) fn read(path: &Path) -> Result<Contents> {
+    let bytes = map(path)?;
+    if bytes.starts_with(b"GGUF") { gguf::parse(bytes) } else { parse(bytes, Some(path)).map(Contents::from) }
 }
 
 /// The tensors of a `.pth` or safetensors file that is held in memory, as they are stored.
@@ -23,53 +25,92 @@ pub fn read_tensors(bytes: Bytes) -> Result<BTreeMap<String, Tensor>> {
     parse(bytes, None)
 }
 
-fn parse(bytes: Bytes, path: Option<&Path>) -> Result<Stored> {
-    refuse_lfs_pointer(&bytes)?;
-    if bytes.starts_with(b"PK\x03\x04") {
-        read_pth(path, bytes)
-    } else if bytes.get(8) == Some(&b'{') {
-        parse_safetensors(bytes)
-    } else if bytes.len() <= 8 {
-        Err(cut_off(&bytes))
-    } else {
-        Err(invalid!("the file is neither a PyTorch zip archive (.pth) nor safetensors"))
-    }
-}
-
-pub(crate) fn refuse_lfs_pointer(bytes: &[u8]) -> Result<()> {
-    let is_pointer = bytes.starts_with(b"version https://git-lfs");
-    ensure!(!is_pointer, "the file is a Git LFS pointer, not the data itself; run `git lfs pull` to fetch that");
-    Ok(())
+pub(crate) fn read_text(path: &Path) -> Result<String> {
+    let bytes = map(path)?;
+    refuse_impostors(&bytes)?;
+    ensure!(bytes.len() <= MAX_TEXT_BYTES, "the file is larger than {MAX_TEXT_BYTES} bytes");
+    let text = str::from_utf8(&bytes).map_err(|_| invalid!("the file is not UTF-8 text"))?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
 }
 
 #[allow(unsafe_code)]
 fn map(path: &Path) -> Result<Bytes> {
     let metadata = path.metadata().map_err(|error| invalid!("{error}"))?;
-    ensure!(metadata.is_file(), "it is not a file; name a .pth or .safetensors file");
+    ensure!(metadata.is_file(), "it is not a plain file");
     let file = File::open(path).map_err(|error| invalid!("{error}"))?;
     // SAFETY: the map is only read. The manual tells users not to rewrite a model while it is served.
     let map = unsafe { memmap2::Mmap::map(&file) }.map_err(|error| invalid!("{error}"))?;
     Ok(Bytes::from_owner(map))
 }
 
-fn cut_off(bytes: &[u8]) -> Error {
-    invalid!("the file is cut off after {} bytes, like an unfinished download; download it again", bytes.len())
+fn parse(bytes: Bytes, path: Option<&Path>) -> Result<BTreeMap<String, Tensor>> {
+    match bytes[..] {
+        [b'P', b'K', 3, 4, ..] => pth::parse(bytes, path),
+        [_, _, _, _, _, _, _, _, b'{', ..] => parse_safetensors(bytes),
+        [_, _, _, _, _, _, _, _, _, ..] => {
+            refuse_impostors(&bytes)?;
+            ensure!(
+                !bytes.starts_with(b"\x80\x02"),
+                "the file is a bare pickle; save it again with PyTorch 1.6 or later"
+            );
+            ensure!(
+                !bytes.starts_with(b"fmgg"),
+                "the file is in rwkv.cpp's format; use the .pth that it was made from"
+            );
+            let others = if path.is_some() { "safetensors, nor GGUF" } else { "safetensors" };
+            Err(invalid!("the file is neither a PyTorch zip archive (.pth), nor {others}"))
+        }
+        _ => refuse_impostors(&bytes).and(Err(cut_off(&bytes, None))),
+    }
 }
 
-fn not_float(name: &str, dtype: impl std::fmt::Debug) -> Error {
+/// What a download leaves when it goes wrong.
+fn refuse_impostors(bytes: &[u8]) -> Result<()> {
+    ensure!(!bytes.is_empty(), "the file is empty, like a download that was cut off at once; download it again");
+    let start = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes).trim_ascii_start();
+    let opens_with =
+        |mark: &str| start.get(..mark.len()).is_some_and(|head| head.eq_ignore_ascii_case(mark.as_bytes()));
+    ensure!(
+        !opens_with("version https://git-lfs"),
+        "the file is a Git LFS pointer, not the data itself; run `git lfs pull` to fetch that"
+    );
+    ensure!(
+        !["<!doctype", "<html", "<head"].into_iter().any(opens_with),
+        "the file is an HTML page, and neither weights nor a tokenizer; download the file, not the page about it"
+    );
+    Ok(())
+}
+
+/// `claim` is what shows that the file should be longer.
+pub(super) fn cut_off(bytes: &[u8], claim: Option<String>) -> Error {
+    let claim = claim.map(|claim| format!(", or its header is wrong ({claim})")).unwrap_or_default();
+    invalid!("the file is cut off after {} bytes, like an unfinished download{claim}; download it again", bytes.len())
+}
+
+pub(super) fn not_float(name: &str, dtype: impl std::fmt::Debug) -> Error {
     invalid!("tensor {name:?} has type {dtype:?}; Skein reads f32, f16 and bf16")
 }
 
-pub(super) fn parse_safetensors(bytes: Bytes) -> Result<Stored> {
-    let file = SafeTensors::deserialize(&bytes).map_err(|error| match error {
-        SafeTensorError::MetadataIncompleteBuffer if is_too_long(&bytes) => {
-            invalid!("the file goes on after its last tensor; download it again")
+/// Keeps a small file from claiming much memory, by its header or by views of one storage, which get copied.
+pub(super) fn limits(bytes: &[u8]) -> ParseLimits {
+    let budget = 2 * bytes.len() as u64 + (64 << 20);
+    ParseLimits::unbounded().with_max_single_alloc(budget).with_max_total_bytes(budget)
+}
+
+fn parse_safetensors(bytes: Bytes) -> Result<BTreeMap<String, Tensor>> {
+    // The library adds the sizes up without a check, and gives one error for a file that is too long or too short.
+    match claimed_length(&bytes) {
+        Some(claimed) if claimed > bytes.len() as u128 => {
+            return Err(cut_off(&bytes, Some(format!("it claims at least {claimed} bytes"))));
         }
-        SafeTensorError::MetadataIncompleteBuffer | SafeTensorError::InvalidHeaderLength => cut_off(&bytes),
-        error => invalid!("the safetensors header is damaged: {error}"),
-    })?;
-    let mut tensors = Stored::new();
-    for (name, view) in file.iter() {
+        Some(claimed) if claimed < bytes.len() as u128 => {
+            return Err(invalid!("the file goes on after its last tensor; download it again"));
+        }
+        _ => {}
+    }
+    let damaged = |error: SafeTensorError| invalid!("the safetensors header is damaged: {:?}", error.to_string());
+    let mut tensors = BTreeMap::new();
+    for (name, view) in SafeTensors::deserialize(&bytes).map_err(damaged)?.iter() {
         let dtype = match view.dtype() {
             Dtype::F32 => DType::F32,
             Dtype::F16 => DType::F16,
@@ -82,66 +123,14 @@ pub(super) fn parse_safetensors(bytes: Bytes) -> Result<Stored> {
     Ok(tensors)
 }
 
-/// The library gives one error for a file that is longer than its header says, and for one that is shorter.
-fn is_too_long(bytes: &[u8]) -> bool {
-    let expected = bytes.split_first_chunk().and_then(|(length, rest)| {
-        let header = rest.get(..usize::try_from(u64::from_le_bytes(*length)).ok()?)?;
-        (8 + header.len()).checked_add(serde_json::from_slice::<Metadata>(header).ok()?.data_len())
-    });
-    expected.is_some_and(|expected| expected < bytes.len())
-}
-
-fn read_pth(path: Option<&Path>, bytes: Bytes) -> Result<Stored> {
-    // A zip archive ends with a 22-byte record, and a comment of less than 64 KiB.
-    let tail = &bytes[bytes.len().saturating_sub(22 + 0xffff)..];
-    if !tail.windows(22).any(|record| record.starts_with(b"PK\x05\x06")) {
-        return Err(cut_off(&bytes));
-    }
-    // Tensors that are views of one storage get copied, so a small file could claim any amount of memory.
-    let budget = 2 * bytes.len() as u64 + (64 << 20);
-    let limits = ParseLimits::unbounded().with_max_single_alloc(budget).with_max_total_bytes(budget);
-    let parsed = match path {
-        Some(path) => anamnesis::parse_pth_with_limits(path, &limits),
-        None => anamnesis::parse_pth_bytes_with_limits(bytes.into(), &limits),
+/// The length of a safetensors file, as far as its header shows it.
+fn claimed_length(bytes: &[u8]) -> Option<u128> {
+    let (length, rest) = bytes.split_first_chunk()?;
+    let length = u64::from_le_bytes(*length);
+    let data = match usize::try_from(length).ok().and_then(|length| rest.get(..length)) {
+        Some(header) if header.len() <= MAX_TEXT_BYTES => serde_json::from_slice::<Metadata>(header).ok()?.data_len(),
+        Some(_) => return None,
+        None => 0,
     };
-    let archive = parsed
-        .and_then(|parsed| Archive::try_new(parsed, ParsedPth::tensors))
-        .map_err(|error| invalid!("the .pth archive is damaged or holds more than tensors: {error}"))?;
-
-    let archive = Arc::new(archive);
-    let mut tensors = Stored::new();
-    for (index, tensor) in archive.borrow_dependent().iter().enumerate() {
-        let dtype = match tensor.dtype {
-            PthDtype::F32 => DType::F32,
-            PthDtype::F16 => DType::F16,
-            PthDtype::BF16 => DType::Bf16,
-            other => return Err(not_float(&tensor.name, other)),
-        };
-        let bytes = Bytes::from_owner(Member { archive: archive.clone(), index });
-        tensors.insert(tensor.name.clone(), Tensor::new(TensorDesc::new(&tensor.name, dtype, &tensor.shape), bytes)?);
-    }
-    Ok(tensors)
-}
-
-type PthTensors<'a> = Vec<PthTensor<'a>>;
-
-self_cell::self_cell!(
-    /// A mapped `.pth` file with the tensors that borrow from it.
-    struct Archive {
-        owner: ParsedPth,
-        #[covariant]
-        dependent: PthTensors,
-    }
-);
-
-/// One tensor's bytes, which keep their archive mapped.
-struct Member {
-    archive: Arc<Archive>,
-    index: usize,
-}
-
-impl AsRef<[u8]> for Member {
-    fn as_ref(&self) -> &[u8] {
-        &self.archive.borrow_dependent()[self.index].data
-    }
+    Some(8 + u128::from(length) + data as u128)
 }

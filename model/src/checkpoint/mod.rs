@@ -1,38 +1,62 @@
-//! Checkpoints: a file, the built-in model or random weights, each served in the canonical layout.
+//! Checkpoints: files in any layout, the built-in model or random weights, each served in the canonical layout.
+//!
+//! A file is mapped (`file`, `pth`, `gguf`, `folder`), its tensors get the author's names (`layouts`), and they are
+//! held against the shape that they imply (`detect`). No value is converted until it is read (`lazy`).
 
 mod detect;
 mod file;
+mod fingerprint;
+mod folder;
+mod gguf;
+mod layouts;
+mod lazy;
+pub mod listing;
+mod lora;
+mod pth;
 mod random;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::path::Path;
-use std::sync::Arc;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
-use rayon::prelude::*;
 
 use crate::error::invalid;
 use crate::{DType, Result, Shape, Tensor, TensorDesc, Weights};
 pub use file::read_tensors;
-pub(crate) use file::refuse_lfs_pointer;
+pub(crate) use file::read_text;
+pub(crate) use folder::{file_name, list};
+use lazy::Lazy;
+pub use lora::Lora;
 use random::Random;
 
-/// A file's tensors by name, as they are stored.
-type Stored = BTreeMap<String, Tensor>;
+/// Tensors by name.
+type Stored = BTreeMap<String, Lazy>;
 
 /// An RWKV model whose tensors have all been checked against its shape. Clones share the weights.
 #[derive(Clone)]
 pub struct Checkpoint {
     name: String,
-    built_in: bool,
+    origin: Arc<Origin>,
     shape: Shape,
     source: Source,
+    fingerprint: Arc<OnceLock<Result<[u8; 32]>>>,
+}
+
+/// Where a model came from, which is where to look for its tokenizer.
+pub(crate) enum Origin {
+    BuiltIn,
+    Random,
+    File(PathBuf),
+    Folder(PathBuf),
+    /// A GGUF's tokens, or why they are of no use.
+    WithVocabulary(Result<Vec<String>>),
 }
 
 #[derive(Clone)]
 enum Source {
-    Stored { tensors: Arc<Stored>, low_rank_transposed: bool },
+    Stored(Arc<Stored>),
     Random(Random),
 }
 
@@ -40,49 +64,74 @@ impl Checkpoint {
     /// The name of the built-in demonstration model.
     pub const BUILT_IN: &str = "tiny";
 
-    /// Opens a `.pth` or safetensors file, `random:SIZE`, or [`Self::BUILT_IN`].
+    /// Opens a file, a folder, `random:SIZE`, or [`Self::BUILT_IN`].
     pub fn open(spec: &str) -> Result<Self> {
         let opened = if spec == Self::BUILT_IN {
-            let bytes = Bytes::from_static(include_bytes!("../../tiny/tiny.safetensors"));
-            let model = file::parse_safetensors(bytes).and_then(|tensors| Self::from_tensors(spec, tensors));
-            model.map(|model| Self { built_in: true, ..model })
+            built_in().and_then(|tensors| Self::from_tensors(spec, Origin::BuiltIn, tensors))
         } else if let Some(options) = spec.strip_prefix("random:") {
-            Random::parse(options).map(|(shape, random)| Self {
-                name: spec.to_owned(),
-                built_in: false,
-                shape,
-                source: Source::Random(random),
-            })
+            Random::parse(options).map(|(shape, random)| Self::new(spec, Origin::Random, shape, Source::Random(random)))
         } else {
-            let path = Path::new(spec);
-            let name = path.file_name().unwrap_or_default().to_string_lossy();
-            file::read(path).and_then(|tensors| Self::from_tensors(&name, tensors))
+            Self::from_path(Path::new(spec))
         };
         opened.map_err(|cause| invalid!("cannot load the model {spec:?}: {cause}"))
-    }
-
-    fn from_tensors(name: &str, mut tensors: Stored) -> Result<Self> {
-        let (shape, low_rank_transposed) = detect::shape(&mut tensors)?;
-        let source = Source::Stored { tensors: Arc::new(tensors), low_rank_transposed };
-        Ok(Self { name: name.to_owned(), built_in: false, shape, source })
     }
 
     /// Random weights of any shape, for timing a device.
     pub fn random(shape: Shape) -> Result<Self> {
         shape.validate()?;
-        Ok(Self { name: "random".into(), built_in: false, shape, source: Source::Random(Random::TYPICAL) })
+        Ok(Self::new("random", Origin::Random, shape, Source::Random(Random::TYPICAL)))
     }
 
-    /// A hash of every weight, which reads them all.
-    pub fn fingerprint(&self) -> Result<[u8; 32]> {
-        let weights: &dyn Weights = self;
-        let hash = |(name, shape): (String, Vec<usize>)| match shape[..] {
-            [length] => Ok(vec![self.read(&name, 0..length)?.hash()]),
-            _ => weights.matrix(&name)?.pieces().map(|piece| Ok(piece?.1.hash())).collect(),
+    fn new(name: &str, origin: Origin, shape: Shape, source: Source) -> Self {
+        Self { name: name.to_owned(), origin: Arc::new(origin), shape, source, fingerprint: Arc::default() }
+    }
+
+    fn from_path(path: &Path) -> Result<Self> {
+        let (name, origin) = if path.is_dir() {
+            folder::check_config(path)?;
+            (file_name(&path.canonicalize().unwrap_or(path.into())), Origin::Folder(path.into()))
+        } else {
+            (file_name(path), Origin::File(path.into()))
         };
-        let hashes: Vec<_> =
-            self.shape.tensors(0..self.shape.layers).into_par_iter().map(hash).collect::<Result<_>>()?;
-        Ok(blake3::hash(hashes.concat().as_flattened()).into())
+        let Contents { tensors, vocabulary } = Contents::read(&folder::entry(path)?)?;
+        Self::from_tensors(&name, vocabulary.map_or(origin, Origin::WithVocabulary), tensors)
+    }
+
+    fn from_tensors(name: &str, origin: Origin, tensors: Stored) -> Result<Self> {
+        let mut tensors = layouts::to_authors(tensors)?;
+        let (shape, low_rank_transposed) = detect::shape(&mut tensors)?;
+        let canonical = |(name, shape): (String, Vec<usize>)| {
+            let tensor = &tensors[&name];
+            let is_transposed = low_rank_transposed && detect::is_low_rank(&name);
+            let tensor = if is_transposed { tensor.transposed()? } else { tensor.clone().reshape(&shape)? };
+            Ok((name.clone(), tensor.named(&name)))
+        };
+        let tensors = shape.tensors(0..shape.layers).into_iter().map(canonical).collect::<Result<_>>()?;
+        Ok(Self::new(name, origin, shape, Source::Stored(Arc::new(tensors))))
+    }
+
+    /// This model with a LoRA merged into its weights.
+    pub fn merged(mut self, lora: &Lora, alpha: f32) -> Result<Self> {
+        let merged = match &mut self.source {
+            Source::Stored(tensors) => lora.apply(Arc::make_mut(tensors), alpha),
+            Source::Random(_) => Err(invalid!("random weights take none")),
+        };
+        merged.map_err(|cause| invalid!("cannot merge the LoRA into {:?}: {cause}", self.name))?;
+        Ok(Self { fingerprint: Arc::default(), ..self })
+    }
+
+    pub fn named(self, name: String) -> Self {
+        Self { name, ..self }
+    }
+
+    /// A hash of the weights' values, whatever their layout or type. The first call among all clones reads them all.
+    pub fn fingerprint(&self) -> Result<[u8; 32]> {
+        let compute = || match self.source {
+            Source::Stored(_) => fingerprint::of(self),
+            // The name holds the options, which with the shape decide every value.
+            Source::Random(_) => Ok(blake3::hash(format!("{} {:?}", self.name, self.shape).as_bytes()).into()),
+        };
+        self.fingerprint.get_or_init(compute).clone()
     }
 
     /// The file's name, or the name that the model was opened by.
@@ -91,28 +140,31 @@ impl Checkpoint {
     }
 
     pub fn is_built_in(&self) -> bool {
-        self.built_in
+        matches!(*self.origin, Origin::BuiltIn)
+    }
+
+    pub(crate) fn origin(&self) -> &Origin {
+        &self.origin
     }
 
     /// The model that has only the first few of these layers, which is cheap to check at full width.
     pub fn first_layers(&self, layers: usize) -> Self {
-        Self { shape: Shape { layers: layers.clamp(1, self.shape.layers), ..self.shape }, ..self.clone() }
+        let shape = Shape { layers: layers.clamp(1, self.shape.layers), ..self.shape };
+        Self { shape, fingerprint: Arc::default(), ..self.clone() }
     }
 
-    /// The widest type that a matrix is stored in.
+    /// The widest type that a large matrix is read in. GGUF keeps some low-rank ones wider.
     pub fn matrix_dtype(&self) -> DType {
-        let matrices = self.describe().into_iter().filter(|desc| desc.shape.len() == 2);
+        let is_large = |desc: &TensorDesc| desc.shape.len() == 2 && !detect::is_low_rank(&desc.name);
+        let matrices = self.describe().into_iter().filter(is_large);
         matrices.map(|desc| desc.dtype).max_by_key(|dtype| dtype.size()).unwrap_or(DType::F32)
     }
 
     /// Describes every tensor, and reads none.
     pub fn describe(&self) -> Vec<TensorDesc> {
-        let describe = |(name, shape)| {
-            let dtype = match &self.source {
-                Source::Stored { tensors, .. } => tensors[&name].desc().dtype,
-                Source::Random(_) => DType::Bf16,
-            };
-            TensorDesc { name, dtype, shape }
+        let describe = |(name, shape)| match &self.source {
+            Source::Stored(tensors) => tensors[&name].desc().clone(),
+            Source::Random(_) => TensorDesc { name, dtype: DType::Bf16, shape },
         };
         self.shape.tensors(0..self.shape.layers).into_iter().map(describe).collect()
     }
@@ -126,31 +178,63 @@ impl Weights for Checkpoint {
     fn read(&self, name: &str, rows: Range<usize>) -> Result<Tensor> {
         let shape = self.shape.tensor(name)?;
         match &self.source {
+            Source::Stored(tensors) => tensors[name].rows(rows),
             Source::Random(random) => random.tensor(name, &shape, rows),
-            Source::Stored { tensors, low_rank_transposed: true } if detect::is_low_rank(name) => {
-                detect::transpose(&tensors[name])?.rows(rows)
-            }
-            Source::Stored { tensors, .. } => tensors[name].clone().reshape(&shape)?.rows(rows),
         }
     }
+}
+
+/// What a file holds, or a set of shards.
+struct Contents {
+    tensors: Stored,
+    vocabulary: Option<Result<Vec<String>>>,
+}
+
+impl Contents {
+    fn read(path: &Path) -> Result<Self> {
+        if folder::is_index(path) {
+            return Ok(Self { tensors: folder::read_shards(path)?, vocabulary: None });
+        }
+        file::read(path)
+    }
+}
+
+impl From<BTreeMap<String, Tensor>> for Contents {
+    fn from(tensors: BTreeMap<String, Tensor>) -> Self {
+        Self { tensors: tensors.into_iter().map(|(name, tensor)| (name, tensor.into())).collect(), vocabulary: None }
+    }
+}
+
+fn built_in() -> Result<Stored> {
+    Ok(Contents::from(read_tensors(Bytes::from_static(include_bytes!("../../tiny/tiny.safetensors")))?).tensors)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn tiny_tensors() -> Stored {
-        file::parse_safetensors(Bytes::from_static(include_bytes!("../../tiny/tiny.safetensors"))).unwrap()
+    fn tiny_after(change: impl FnOnce(&mut Stored)) -> Result<Checkpoint> {
+        let mut tensors = built_in().unwrap();
+        change(&mut tensors);
+        Checkpoint::from_tensors("changed", Origin::BuiltIn, tensors)
     }
 
     fn error_after(change: impl FnOnce(&mut Stored)) -> String {
-        let mut tensors = tiny_tensors();
-        change(&mut tensors);
-        Checkpoint::from_tensors("changed", tensors).err().unwrap().to_string()
+        tiny_after(change).err().unwrap().to_string()
     }
 
-    fn zeros(name: &str, shape: &[usize]) -> (String, Tensor) {
-        (name.into(), Tensor::from_f32(name, shape, vec![0.; shape.iter().product()]).unwrap())
+    fn fingerprint_after(change: impl FnOnce(&mut Stored)) -> String {
+        blake3::Hash::from(tiny_after(change).unwrap().fingerprint().unwrap()).to_string()
+    }
+
+    fn zeros(name: &str, shape: &[usize]) -> (String, Lazy) {
+        (name.into(), Tensor::from_f32(name, shape, vec![0.; shape.iter().product()]).unwrap().into())
+    }
+
+    fn widen(tensor: &mut Lazy, change: impl FnOnce(&mut [f32])) {
+        let mut values = tensor.whole().unwrap().to_f32();
+        change(&mut values);
+        *tensor = Tensor::from_f32("wide", &tensor.desc().shape, values).unwrap().into();
     }
 
     #[test]
@@ -167,15 +251,37 @@ mod tests {
         assert!(missing.contains(r#""blocks.4.att.k_a" is missing"#), "{missing}");
         let misshapen = error_after(|tensors| tensors.extend([zeros("head.weight", &[192, 260])]));
         assert!(misshapen.contains("[192, 260]") && misshapen.contains("[260, 192]"), "{misshapen}");
+        let twice = error_after(|tensors| tensors.extend([zeros("lm_head.weight", &[260, 192])]));
+        assert!(twice.contains(r#""head.weight" and "lm_head.weight""#), "{twice}");
+    }
+
+    /// States that users have stored hold such hashes.
+    #[test]
+    fn fingerprints_never_change() {
+        assert_eq!(fingerprint_after(|_| {}), "fbcf93d618ac2ea50112f514b717f0937f420fea31896aef716cbbc0ae3c54d6");
+        let nudge = |values: &mut [f32]| values[9] = values[9].next_up();
+        let nudged = fingerprint_after(|tensors| widen(tensors.get_mut("blocks.3.att.g2").unwrap(), nudge));
+        assert_eq!(nudged, "874462f913ab83c4445bec8cdad1b53b04894aa837bbf24244b62e5cf0c25b87");
     }
 
     #[test]
-    fn low_rank_matrices_may_lie_either_way() {
-        let mut tensors = tiny_tensors();
-        for (_, tensor) in tensors.iter_mut().filter(|(name, _)| detect::is_low_rank(name)) {
-            *tensor = tensor.transpose().unwrap();
-        }
-        let read = |model: Checkpoint| model.read("blocks.2.att.g2", 3..9).unwrap();
-        assert_eq!(read(Checkpoint::from_tensors("st", tensors).unwrap()), read(Checkpoint::open("tiny").unwrap()));
+    fn a_fingerprint_depends_on_neither_type_nor_layout() {
+        let same = fingerprint_after(|tensors| {
+            for (name, tensor) in tensors {
+                widen(tensor, |_| {});
+                if detect::is_low_rank(name) {
+                    *tensor = tensor.transposed().unwrap();
+                }
+            }
+        });
+        assert_eq!(same, fingerprint_after(|_| {}));
+    }
+
+    #[test]
+    fn other_weights_do_not_inherit_a_fingerprint() {
+        let specs = ["tiny", "random:13.3b", "random:13.3b,zeros=0.5"];
+        let both = |model: Checkpoint| [model.fingerprint().unwrap(), model.first_layers(2).fingerprint().unwrap()];
+        let all = specs.into_iter().flat_map(|spec| both(Checkpoint::open(spec).unwrap()));
+        assert_eq!(all.collect::<std::collections::BTreeSet<_>>().len(), 6);
     }
 }

@@ -1,5 +1,7 @@
-//! Greedy longest-match tokenizers over bytes, which is how RWKV's World vocabulary is used.
+//! Tokenizers: text to ids, and each id's bytes. Special tokens have no text, so no text can become one.
 
+mod json;
+mod own;
 mod vocabulary;
 
 use std::path::Path;
@@ -7,65 +9,85 @@ use std::sync::OnceLock;
 
 use aho_corasick::{AhoCorasick, Anchored, Input, MatchKind, StartKind};
 
+use crate::checkpoint::{file_name, read_text};
 use crate::error::{ensure, invalid};
 use crate::{Checkpoint, Result, Weights};
+
+const MAX_IDS: usize = 1 << 20;
 
 pub struct Tokenizer {
     name: String,
     /// The bytes of each id. An id with no text has none.
     pieces: Vec<Vec<u8>>,
-    /// The automaton, and the id of each of its patterns. Building it takes longer than most commands do.
-    matcher: OnceLock<Result<(AhoCorasick, Vec<u32>)>>,
+    end_of_text: Option<u32>,
+    encoder: Encoder,
+}
+
+enum Encoder {
+    /// Greedy over bytes, as the World vocabulary is used: an automaton, and the id of each of its patterns. Building
+    /// it takes longer than most commands do.
+    LongestMatch(OnceLock<Result<(AhoCorasick, Vec<u32>)>>),
+    /// Byte-pair merges, as the models trained on the Pile have them.
+    Merges(Box<tokenizers::Tokenizer>),
 }
 
 impl Tokenizer {
-    /// Opens `world`, `bytes` (id = byte, with no end of text), or a vocabulary file in the World format.
+    /// Opens `world`, `bytes` (id = byte, with no end of text), a World vocabulary file, a `tokenizer.json`, or a
+    /// folder that holds either.
     pub fn open(spec: &str) -> Result<Self> {
-        let path = Path::new(spec);
-        let pieces = match spec {
-            "world" => vocabulary::world(),
-            "bytes" => single_bytes().collect(),
-            _ => vocabulary::read(path).map_err(|cause| invalid!("cannot load the tokenizer {spec:?}: {cause}"))?,
+        let opened = match spec {
+            "world" => Ok(Self::new(spec, vocabulary::world())),
+            "bytes" => Ok(Self::new(spec, single_bytes().collect())),
+            folder if Path::new(folder).is_dir() => match own::files_in(Path::new(folder)).first() {
+                Some(file) => Self::read(file),
+                None => Err(invalid!("the folder has neither a tokenizer.json nor a vocabulary file")),
+            },
+            file => Self::read(Path::new(file)),
         };
-        Ok(Self::new(&path.file_name().unwrap_or_default().to_string_lossy(), pieces))
+        opened.map_err(|cause| invalid!("cannot load the tokenizer {spec:?}: {cause}"))
     }
 
     /// The named tokenizer, checked against the model; or else the model's own, if that is known.
     pub fn for_model(model: &Checkpoint, spec: Option<&str>) -> Result<Option<Self>> {
-        let vocab = model.shape().vocab;
-        let Some(spec) = spec else {
-            if model.is_built_in() {
-                return Ok(Some(Self::new(model.name(), [Vec::new()].into_iter().chain(single_bytes()).collect())));
-            }
-            let world = Self::open("world")?;
-            return Ok(world.fits(vocab).then_some(world));
+        let found = match spec {
+            Some(spec) => Self::open(spec)?.fitting(model.shape().vocab).map(Some),
+            None => own::find(model),
         };
-        let tokenizer = Self::open(spec)?;
-        ensure!(
-            tokenizer.fits(vocab),
-            "the tokenizer {spec:?} has {} ids, but the model's vocabulary has {vocab}; pass the model's own with \
-             --tokenizer",
-            tokenizer.pieces.len()
-        );
-        Ok(Some(tokenizer))
+        found.map_err(|cause| invalid!("{cause}; pass the model's own with --tokenizer"))
     }
 
+    fn read(path: &Path) -> Result<Self> {
+        Self::parse(&file_name(path), &read_text(path)?)
+    }
+
+    fn parse(name: &str, text: &str) -> Result<Self> {
+        if text.trim_start().starts_with('{') {
+            json::parse(name, text)
+        } else {
+            Ok(Self::new(name, vocabulary::parse(text)?))
+        }
+    }
+
+    /// A longest-match tokenizer. Its id 0 ends a text, unless that id has text of its own.
     fn new(name: &str, pieces: Vec<Vec<u8>>) -> Self {
-        Self { name: name.to_owned(), pieces, matcher: OnceLock::new() }
+        let end_of_text = pieces.first().is_none_or(Vec::is_empty).then_some(0);
+        Self { name: name.to_owned(), pieces, end_of_text, encoder: Encoder::LongestMatch(OnceLock::new()) }
     }
 
     /// Trainers pad a vocabulary up to a multiple of a power of two.
-    fn fits(&self, vocab: usize) -> bool {
-        (0..=7).any(|power| self.pieces.len().next_multiple_of(1 << power) == vocab)
+    fn fitting(self, vocab: usize) -> Result<Self> {
+        let (name, ids) = (&self.name, self.pieces.len());
+        let fits = (0..=7).any(|power| ids.next_multiple_of(1 << power) == vocab);
+        ensure!(fits, "the tokenizer {name:?} has {ids} ids, but the model's vocabulary has {vocab}");
+        Ok(self)
     }
 
     pub fn name(&self) -> &str {
         &self.name
     }
 
-    /// Id 0, unless that has text.
     pub fn end_of_text(&self) -> Option<u32> {
-        self.piece(0).is_empty().then_some(0)
+        self.end_of_text
     }
 
     /// The bytes of a token, which need not be UTF-8 on their own.
@@ -74,16 +96,17 @@ impl Tokenizer {
     }
 
     pub fn encode(&self, text: &[u8]) -> Result<Vec<u32>> {
-        let (automaton, ids) = self.matcher.get_or_init(|| self.build_matcher()).as_ref().map_err(Clone::clone)?;
-        let mut tokens = Vec::new();
-        let mut at = 0;
-        while let Some(byte) = text.get(at) {
-            let found = automaton.find(Input::new(text).range(at..).anchored(Anchored::Yes));
-            let found = found.ok_or_else(|| invalid!("the vocabulary has no token for byte {byte:#04x} at {at}"))?;
-            tokens.push(ids[found.pattern()]);
-            at = found.end();
+        match &self.encoder {
+            Encoder::LongestMatch(matcher) => {
+                let (automaton, ids) = matcher.get_or_init(|| self.build_matcher()).as_ref().map_err(Clone::clone)?;
+                longest_matches(automaton, ids, text)
+            }
+            Encoder::Merges(merges) => {
+                let failed = |cause: &dyn std::fmt::Display| invalid!("{:?} cannot read the text: {cause}", self.name);
+                let text = str::from_utf8(text).map_err(|error| failed(&error))?;
+                Ok(merges.encode_fast(text, false).map_err(|error| failed(&error))?.get_ids().to_vec())
+            }
         }
-        Ok(tokens)
     }
 
     fn build_matcher(&self) -> Result<(AhoCorasick, Vec<u32>)> {
@@ -95,6 +118,18 @@ impl Tokenizer {
             .map_err(|error| invalid!("the vocabulary is too large: {error}"))?;
         Ok((automaton, ids))
     }
+}
+
+fn longest_matches(automaton: &AhoCorasick, ids: &[u32], text: &[u8]) -> Result<Vec<u32>> {
+    let mut tokens = Vec::new();
+    let mut at = 0;
+    while let Some(byte) = text.get(at) {
+        let found = automaton.find(Input::new(text).range(at..).anchored(Anchored::Yes));
+        let found = found.ok_or_else(|| invalid!("the vocabulary has no token for byte {byte:#04x} at {at}"))?;
+        tokens.push(ids[found.pattern()]);
+        at = found.end();
+    }
+    Ok(tokens)
 }
 
 fn single_bytes() -> impl Iterator<Item = Vec<u8>> {

@@ -1,17 +1,11 @@
 //! Vocabularies in the World format: one line for each token, `id literal length`, where the literal is a Python
 //! string or bytes literal and the length counts bytes.
 
-use std::fs::File;
-use std::io::Read;
-use std::path::Path;
 use std::str::Chars;
 
+use super::MAX_IDS;
 use crate::Result;
-use crate::checkpoint::refuse_lfs_pointer;
 use crate::error::{ensure, invalid};
-
-const MAX_FILE_BYTES: u64 = 64 << 20;
-const MAX_IDS: usize = 1 << 20;
 
 /// The built-in World vocabulary, as `build.rs` packed it.
 pub(super) fn world() -> Vec<Vec<u8>> {
@@ -25,19 +19,9 @@ pub(super) fn world() -> Vec<Vec<u8>> {
     pieces
 }
 
-pub(super) fn read(path: &Path) -> Result<Vec<Vec<u8>>> {
-    let mut text = String::new();
-    File::open(path)
-        .and_then(|file| file.take(MAX_FILE_BYTES).read_to_string(&mut text))
-        .map_err(|error| invalid!("{error}; name a vocabulary file, `world` or `bytes`"))?;
-    ensure!((text.len() as u64) < MAX_FILE_BYTES, "the file is larger than {MAX_FILE_BYTES} bytes");
-    refuse_lfs_pointer(text.as_bytes())?;
-    parse(&text)
-}
-
-fn parse(text: &str) -> Result<Vec<Vec<u8>>> {
+pub(super) fn parse(text: &str) -> Result<Vec<Vec<u8>>> {
     let mut pieces: Vec<Vec<u8>> = Vec::new();
-    let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim).zip(1..);
+    let lines = text.lines().map(str::trim).zip(1..);
     for (line, number) in lines.filter(|(line, _)| !line.is_empty()) {
         let (id, piece) = parse_line(line).ok_or_else(|| invalid!("line {number} is not `id 'text' length`"))?;
         ensure!(id < MAX_IDS, "line {number} has an id of {MAX_IDS} or more");
@@ -47,6 +31,12 @@ fn parse(text: &str) -> Result<Vec<Vec<u8>>> {
     }
     ensure!(!pieces.is_empty(), "the file has no tokens");
     Ok(pieces)
+}
+
+/// GGUF stores each token as the inside of a bytes literal.
+pub(super) fn from_gguf(tokens: &[String]) -> Result<Vec<Vec<u8>>> {
+    let parse = |token| parse_literal(&format!("b'{token}'")).ok_or_else(|| invalid!("token {token:?} is damaged"));
+    tokens.iter().map(parse).collect()
 }
 
 fn parse_line(line: &str) -> Option<(usize, Vec<u8>)> {
@@ -92,7 +82,7 @@ mod tests {
 
     #[test]
     fn reads_files_as_editors_save_them() {
-        let pieces = parse("\u{feff}1 ' a ' 3\r\n\r\n2 \"'\\n\" 2\r\n3 '\\x80' 2\n5 b'\\x80' 1").unwrap();
+        let pieces = parse("1 ' a ' 3\r\n\r\n2 \"'\\n\" 2\r\n3 '\\x80' 2\n5 b'\\x80' 1").unwrap();
         assert_eq!(pieces, [&b""[..], b" a ", b"'\n", b"\xc2\x80", b"", b"\x80"]);
     }
 

@@ -1,0 +1,77 @@
+//! Models by name: finds files on the Hugging Face hub, and keeps them in the cache that its other clients use.
+
+mod cache;
+mod client;
+mod download;
+mod name;
+mod settings;
+
+use anyhow::{Context, Result};
+use skein_model::listing;
+use tokio::runtime::Handle;
+
+use crate::output;
+use cache::Cache;
+use client::Client;
+pub(crate) use name::Wanted;
+use name::{Choice, Name};
+use settings::Settings;
+
+/// A file or folder on this machine.
+pub(crate) struct Fetched {
+    pub(crate) path: String,
+    /// What to call it, since the cache names folders by their commit.
+    pub(crate) name: String,
+}
+
+/// Brings what `spec` names into the cache, or gives nothing if it is no name on the hub. This blocks.
+pub(crate) fn fetch(spec: &str, wanted: Wanted) -> Result<Option<Fetched>> {
+    let Some(name) = Name::parse(spec, wanted)? else { return Ok(None) };
+    let fetched = tokio::task::block_in_place(|| Handle::current().block_on(newest_or_cached(&name)));
+    fetched.map(Some).with_context(|| format!("cannot get {spec:?} from Hugging Face"))
+}
+
+async fn newest_or_cached(name: &Name) -> Result<Fetched> {
+    let settings = Settings::from_environment()?;
+    let cache = Cache::new(&settings.cache, &name.repository);
+    let cached = cache.snapshots(&name.revision).into_iter().find_map(|commit| {
+        let choice = name.choose(&cache.files(&commit)).ok()?;
+        Some(located(name, &cache, &commit, &choice))
+    });
+    if settings.offline {
+        return cached.with_context(|| format!("HF_HUB_OFFLINE is set, and it is not in {:?}", settings.cache));
+    }
+    // With a copy at hand, an unreachable hub is not worth waiting for.
+    match (newest(name, settings, &cache, cached.is_none()).await, cached) {
+        (Err(error), Some(cached)) => {
+            output::note(format_args!("Using the cached {:?}, since it cannot be updated: {error:#}", cached.name));
+            Ok(cached)
+        }
+        (outcome, _) => outcome,
+    }
+}
+
+async fn newest(name: &Name, settings: Settings, cache: &Cache, insist: bool) -> Result<Fetched> {
+    let client = Client::new(settings, name.repository.clone())?;
+    let revision = client.revision(&name.revision, insist).await?;
+    if let Some(kind) = revision.model_type().filter(|_| name.wanted == Wanted::Weights) {
+        listing::check_architecture(kind)?;
+    }
+    let commit = &revision.sha;
+    let mut files = client.files(commit).await?;
+    let choice = name.choose(&files.iter().map(|file| file.path.clone()).collect::<Vec<_>>())?;
+    files.retain(|file| choice.files.contains(&file.path) && !cache.snapshot(commit).join(&file.path).exists());
+    // The weights come last, so that a snapshot which has them has their tokenizer too.
+    files.sort_by_key(|file| file.size);
+    for file in &files {
+        download::into_cache(&client, cache, commit, file).await.with_context(|| format!("{:?}", file.path))?;
+    }
+    cache.point(&name.revision, commit)?;
+    Ok(located(name, cache, commit, &choice))
+}
+
+fn located(name: &Name, cache: &Cache, commit: &str, choice: &Choice) -> Fetched {
+    let path = cache.snapshot(commit).join(&choice.path).to_string_lossy().into_owned();
+    let label = if choice.path.is_empty() { &name.repository } else { &choice.path };
+    Fetched { path, name: label.rsplit('/').next().unwrap_or(label).to_owned() }
+}

@@ -1,0 +1,98 @@
+//! Gives the tensors of each layout the author's names. Values stay as they are, and low-rank matrices may still lie
+//! either way.
+
+use super::{Lazy, Stored};
+use crate::Result;
+use crate::error::{ensure, invalid};
+
+/// What trainers and libraries put before a name.
+const WRAPPERS: [&str; 9] =
+    ["_forward_module", "_orig_mod", "module", "base_model", "model", "rwkv", "rwkv5", "rwkv6", "rwkv7"];
+
+/// One part of a name, in `transformers` and `fla`, and then as the author has it.
+const PARTS: [(&str, &str); 20] = [
+    ("embeddings", "emb"),
+    ("layers", "blocks"),
+    ("norm", "ln_out"),
+    ("lm_head", "head"),
+    ("pre_ln", "ln0"),
+    ("pre_norm", "ln0"),
+    ("attn_norm", "ln1"),
+    ("ffn_norm", "ln2"),
+    ("g_norm", "ln_x"),
+    ("attention", "att"),
+    ("attn", "att"),
+    ("feed_forward", "ffn"),
+    ("r_proj", "receptance"),
+    ("k_proj", "key"),
+    ("v_proj", "value"),
+    ("o_proj", "output"),
+    ("time_mix_receptance", "time_mix_r"),
+    ("time_mix_key", "time_mix_k"),
+    ("time_mix_value", "time_mix_v"),
+    ("time_mix_gate", "time_mix_g"),
+];
+
+/// `fla` makes each low-rank pair a module: its `w_lora.lora.0.weight` is `w1`.
+const LOW_RANK: [(&str, &str); 3] =
+    [("_lora.lora.0.weight", "1"), ("_lora.lora.2.weight", "2"), ("_lora.lora.2.bias", "0")];
+
+pub(super) fn to_authors(stored: Stored) -> Result<Stored> {
+    refuse_other_kinds(&stored)?;
+    // web-rwkv gives RWKV-6's mixes the names of RWKV-5's, and the bonus of both the name of its logarithm in 5.0.
+    let length = |part: &str| stored.get(&format!("blocks.0.att.{part}")).map(Lazy::values);
+    let mut renamed = Vec::new();
+    if length("time_mix_x").is_some() {
+        renamed.push((".time_mix_", ".time_maa_"));
+    }
+    if length("time_first").is_some_and(|bonus| Some(bonus) == length("ln_x.weight")) {
+        renamed.push((".time_first", ".time_faaaa"));
+    }
+
+    let mut tensors = Stored::new();
+    for (name, tensor) in stored {
+        let name = renamed.iter().fold(authors_name(&name), |name, (theirs, ours)| name.replace(theirs, ours));
+        match name.strip_suffix("att.x_x") {
+            Some(layer) => split_stack(&mut tensors, &format!("{layer}att.x_"), "rwkvag", &tensor)?,
+            None => insert(&mut tensors, name, tensor)?,
+        }
+    }
+    Ok(tensors)
+}
+
+pub(super) fn authors_name(name: &str) -> String {
+    let translate = |part| PARTS.into_iter().find(|&(theirs, _)| theirs == part).map_or(part, |(_, ours)| ours);
+    let parts: Vec<_> = name.split('.').skip_while(|part| WRAPPERS.contains(part)).map(translate).collect();
+    LOW_RANK.iter().fold(parts.join("."), |name, (theirs, ours)| name.replace(theirs, ours))
+}
+
+/// Adds each vector of a stack, named by its letter.
+pub(super) fn split_stack(tensors: &mut Stored, prefix: &str, letters: &str, stack: &Lazy) -> Result<()> {
+    let desc = stack.desc();
+    ensure!(desc.shape.first() == Some(&letters.len()), "tensor {desc} should stack {} vectors", letters.len());
+    for (index, letter) in letters.chars().enumerate() {
+        insert(tensors, format!("{prefix}{letter}"), stack.rows(index..index + 1)?.into())?;
+    }
+    Ok(())
+}
+
+/// The tensor keeps the name that it has in its file, for messages.
+pub(super) fn insert(tensors: &mut Stored, name: String, tensor: Lazy) -> Result<()> {
+    let second = tensor.desc().name.clone();
+    match tensors.insert(name, tensor) {
+        Some(first) => Err(invalid!("tensors {:?} and {second:?} stand for the same weights", first.desc().name)),
+        None => Ok(()),
+    }
+}
+
+fn refuse_other_kinds(tensors: &Stored) -> Result<()> {
+    let any = |part| tensors.keys().any(|name| name.contains(part));
+    ensure!(!any(".lora_A"), "it is a LoRA; pass it to --lora, with its base model as --model");
+    ensure!(!is_tuned_state(tensors), "it is a tuned state, not a model");
+    ensure!(!any(".attn.x_proj."), "it is RWKV-6 as `fla` lays it out; use the author's .pth");
+    Ok(())
+}
+
+pub(super) fn is_tuned_state(tensors: &Stored) -> bool {
+    !tensors.is_empty() && tensors.keys().all(|name| name.ends_with(".time_state"))
+}

@@ -1,0 +1,194 @@
+//! Tensors that are worked out as they are read, a range of rows at a time, so that opening a model converts nothing.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use anamnesis::{F32Out, GgufType};
+use bytes::Bytes;
+use rayon::prelude::*;
+
+use crate::error::{ensure, invalid};
+use crate::{DType, Result, Tensor, TensorDesc};
+
+/// Clones share the bytes.
+#[derive(Clone)]
+pub(super) struct Lazy {
+    /// What reading it gives.
+    desc: TensorDesc,
+    source: Arc<Source>,
+}
+
+enum Source {
+    Plain(Bytes),
+    /// GGUF's quantised blocks. Only f32 holds their values exactly.
+    Blocks(GgufType, Bytes),
+    /// A stack of matrices, each to be transposed. `columns` is their width before that.
+    Transposed {
+        bytes: Bytes,
+        columns: usize,
+    },
+    Scaled(Lazy, f32),
+    /// `base + scale · up · down`
+    Merged {
+        base: Lazy,
+        up: Tensor,
+        down: Tensor,
+        scale: f32,
+    },
+}
+
+impl Lazy {
+    pub(super) fn desc(&self) -> &TensorDesc {
+        &self.desc
+    }
+
+    pub(super) fn values(&self) -> usize {
+        self.desc.shape.iter().fold(1, |values, &axis| values.saturating_mul(axis))
+    }
+
+    /// A range of the first axis.
+    pub(super) fn rows(&self, rows: Range<usize>) -> Result<Tensor> {
+        let desc = self.desc.rows(rows.clone())?;
+        let (length, size) = (self.values() / self.desc.shape[0], desc.dtype.size());
+        let values = rows.start * length..rows.end * length;
+        let bytes = match &*self.source {
+            Source::Plain(bytes) => bytes.slice(values.start * size..values.end * size),
+            Source::Blocks(kind, bytes) => dequantise(*kind, bytes, values)?,
+            Source::Transposed { bytes, columns } => {
+                let first = |row: usize| row / columns * columns * length + row % columns;
+                let places = rows.flat_map(|row| (first(row)..).step_by(*columns).take(length));
+                let mut gathered = Vec::with_capacity(values.len() * size);
+                places.for_each(|place| gathered.extend_from_slice(&bytes[place * size..][..size]));
+                gathered.into()
+            }
+            Source::Scaled(base, factor) => {
+                let mut values = base.rows(rows)?.to_f32();
+                values.iter_mut().for_each(|value| *value *= factor);
+                desc.dtype.encode(values)
+            }
+            Source::Merged { base, up, down, scale } => {
+                let mut values = base.rows(rows.clone())?.to_f32();
+                add_product(&mut values, &up.rows(rows)?.to_f32(), &down.to_f32(), length, *scale);
+                desc.dtype.encode(values)
+            }
+        };
+        Tensor::new(desc, bytes)
+    }
+
+    pub(super) fn whole(&self) -> Result<Tensor> {
+        self.rows(0..self.desc.shape.first().copied().unwrap_or(0))
+    }
+
+    pub(super) fn blocks(name: &str, shape: &[usize], kind: GgufType, bytes: Bytes) -> Self {
+        Self::new(TensorDesc::new(name, DType::F32, shape), Source::Blocks(kind, bytes))
+    }
+
+    /// Free for a tensor that is still as its file has it.
+    pub(super) fn reshape(self, shape: &[usize]) -> Result<Self> {
+        let desc = TensorDesc { shape: shape.to_vec(), ..self.desc.clone() };
+        ensure!(desc.byte_len()? == self.desc.byte_len()?, "tensor {} should have shape {shape:?}", self.desc);
+        match *self.source {
+            Source::Plain(_) | Source::Blocks(..) => Ok(Self { desc, ..self }),
+            _ if self.desc == desc => Ok(self),
+            _ => Ok(self.whole()?.reshape(shape)?.into()),
+        }
+    }
+
+    pub(super) fn named(mut self, name: &str) -> Self {
+        name.clone_into(&mut self.desc.name);
+        self
+    }
+
+    /// Swaps the last two axes. The matrices of a stack end up one below the other.
+    pub(super) fn transposed(&self) -> Result<Self> {
+        let (count, rows, columns) = match self.desc.shape[..] {
+            [rows, columns] => (1, rows, columns),
+            [count, rows, columns] => (count, rows, columns),
+            _ => return Err(invalid!("tensor {} should have two axes", self.desc)),
+        };
+        let bytes = self.whole()?.bytes().clone();
+        let desc = TensorDesc { shape: vec![count.saturating_mul(columns), rows], ..self.desc.clone() };
+        Ok(Self::new(desc, Source::Transposed { bytes, columns }))
+    }
+
+    /// The type stays, so the factor should be a power of two.
+    pub(super) fn scaled(self, factor: f32) -> Self {
+        Self::new(self.desc.clone(), Source::Scaled(self, factor))
+    }
+
+    /// Adds `scale · up · down` to a matrix. The sum is f32, since 16 bits would lose much of a small change.
+    pub(super) fn merged(self, up: Tensor, down: Tensor, scale: f32) -> Result<Self> {
+        let fits = matches!(
+            (&self.desc.shape[..], &up.desc().shape[..], &down.desc().shape[..]),
+            ([rows, columns], [up_rows, rank], [down_rows, down_columns])
+                if *rank > 0 && (rows, rank, columns) == (up_rows, down_rows, down_columns)
+        );
+        ensure!(fits, "tensors {} and {} do not fit the model's {}", up.desc(), down.desc(), self.desc);
+        let desc = TensorDesc { dtype: DType::F32, ..self.desc.clone() };
+        Ok(Self::new(desc, Source::Merged { base: self, up, down, scale }))
+    }
+
+    fn new(desc: TensorDesc, source: Source) -> Self {
+        Self { desc, source: Arc::new(source) }
+    }
+}
+
+impl From<Tensor> for Lazy {
+    fn from(tensor: Tensor) -> Self {
+        Self::new(tensor.desc().clone(), Source::Plain(tensor.bytes().clone()))
+    }
+}
+
+/// Decodes the blocks that hold these values.
+fn dequantise(kind: GgufType, bytes: &[u8], values: Range<usize>) -> Result<Bytes> {
+    let (length, size) = (kind.block_size(), kind.type_size().unwrap_or(0));
+    let blocks = values.start / length..values.end.div_ceil(length);
+    let encoded = bytes.get(blocks.start * size..blocks.end * size).unwrap_or_default();
+    let decoded = anamnesis::dequantize_gguf::<F32Out>(encoded, kind, blocks.len() * length);
+    let decoded = Bytes::from(decoded.map_err(|error| invalid!("cannot read blocks of {kind:?}: {error}"))?);
+    Ok(decoded.slice(4 * (values.start % length)..).slice(..4 * values.len()))
+}
+
+/// Each row's sum is taken in one fixed order, so the result is the same on every machine and for any range of rows.
+fn add_product(values: &mut [f32], up: &[f32], down: &[f32], columns: usize, scale: f32) {
+    let rank = down.len() / columns;
+    values.par_chunks_mut(columns).zip(up.par_chunks(rank)).for_each_with(vec![0.; columns], |change, (row, up)| {
+        change.fill(0.);
+        for (weight, down) in up.iter().zip(down.chunks(columns)) {
+            change.iter_mut().zip(down).for_each(|(change, down)| *change += weight * down);
+        }
+        row.iter_mut().zip(change).for_each(|(value, change)| *value += scale * *change);
+    });
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn counting(shape: &[usize]) -> Tensor {
+        Tensor::from_f32("t", shape, (0..shape.iter().product::<usize>()).map(|value| value as f32).collect()).unwrap()
+    }
+
+    #[test]
+    fn transposes_any_rows_of_a_stack() {
+        let lazy = Lazy::from(counting(&[2, 2, 3])).transposed().unwrap();
+        assert_eq!(lazy.desc().shape, [6, 2]);
+        assert_eq!(lazy.rows(1..5).unwrap().to_f32(), [1., 4., 2., 5., 6., 9., 7., 10.]);
+        assert!(lazy.rows(5..7).is_err());
+    }
+
+    #[test]
+    fn merges_any_rows() {
+        let lazy = Lazy::from(counting(&[3, 2])).merged(counting(&[3, 2]), counting(&[2, 2]), 0.5).unwrap();
+        assert_eq!(lazy.rows(1..3).unwrap().to_f32(), [2. + 3., 3. + 5.5, 4. + 5., 5. + 9.5]);
+        assert!(lazy.merged(counting(&[3, 0]), counting(&[0, 2]), 1.).is_err());
+    }
+
+    #[test]
+    fn reads_values_that_start_inside_a_block() {
+        // Two blocks of Q8_0, with scales of 0.5 and 2.
+        let block = |scale: [u8; 2]| scale.into_iter().chain(0..32);
+        let lazy = Lazy::blocks("t", &[64], GgufType::Q8_0, block([0, 0x38]).chain(block([0, 0x40])).collect());
+        assert_eq!(lazy.rows(30..35).unwrap().to_f32(), [15., 15.5, 0., 2., 4.]);
+    }
+}

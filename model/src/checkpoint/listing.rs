@@ -1,0 +1,82 @@
+//! Which of a folder's files make up a model. These rules go by names alone, so they also serve for a repository that
+//! has not been downloaded.
+
+use crate::Result;
+use crate::error::{ensure, invalid};
+
+pub(super) const INDEX_SUFFIX: &str = ".index.json";
+pub(super) const MODEL_CONFIG: &str = "config.json";
+pub(super) const LORA_CONFIG: &str = "adapter_config.json";
+
+/// What `transformers` and `peft` write, best first.
+const STANDARD: [&str; 6] = [
+    "model.safetensors.index.json",
+    "model.safetensors",
+    "pytorch_model.bin.index.json",
+    "pytorch_model.bin",
+    "adapter_model.safetensors",
+    "adapter_model.bin",
+];
+
+/// The file to open: the weights, or the index of their shards.
+pub fn entry<'a>(names: &[&'a str]) -> Result<&'a str> {
+    let having = |test: fn(&str) -> bool| names.iter().copied().filter(|name| test(name)).collect::<Vec<_>>();
+    let standard = STANDARD.into_iter().find(|standard| names.contains(standard));
+    match (standard, &having(|name| name.ends_with(INDEX_SUFFIX))[..], &having(is_weights)[..]) {
+        (Some(name), ..) | (_, &[name], _) | (.., &[name]) => Ok(name),
+        (.., []) => Err(invalid!("it holds no .pth, .safetensors, .st, .gguf or .bin file")),
+        (.., weights) if weights.iter().all(|name| is_shard(name)) => {
+            Err(invalid!("it holds shards, but their index, such as {}, is missing", STANDARD[0]))
+        }
+        (.., weights) => Err(invalid!("it holds several models; add one to the name: {}", few(weights))),
+    }
+}
+
+/// A file with all that is read when it is opened: shards, settings and tokenizers.
+pub fn needed_with<'a>(file: &'a str, names: &[&'a str]) -> Vec<&'a str> {
+    let file = index_of(file, names).unwrap_or(file);
+    let is_needed = |&name: &&str| {
+        [file, MODEL_CONFIG, LORA_CONFIG].contains(&name) || is_tokenizer(name) || index_of(name, &[file]).is_some()
+    };
+    names.iter().copied().filter(is_needed).collect()
+}
+
+/// `model.safetensors.index.json`, for `model-00001-of-00003.safetensors`.
+pub(super) fn index_of<'a>(shard: &str, names: &[&'a str]) -> Option<&'a str> {
+    names.iter().copied().find(|name| {
+        let whole = name.strip_suffix(INDEX_SUFFIX).and_then(|whole| whole.rsplit_once('.'));
+        whole.is_some_and(|(stem, extension)| is_shard(shard) && shard.starts_with(stem) && shard.ends_with(extension))
+    })
+}
+
+fn is_shard(name: &str) -> bool {
+    name.contains("-of-0")
+}
+
+pub fn is_weights(name: &str) -> bool {
+    let name = name.to_lowercase();
+    [".pth", ".pt", ".safetensors", ".st", ".gguf", ".bin"].iter().any(|extension| name.ends_with(extension))
+}
+
+/// Whether a file is worth trying as a tokenizer.
+pub fn is_tokenizer(name: &str) -> bool {
+    let name = name.to_lowercase();
+    name.ends_with("tokenizer.json") || (name.contains("vocab") && name.ends_with(".txt"))
+}
+
+/// Checks the `model_type` of a `config.json`.
+pub fn check_architecture(kind: &str) -> Result<()> {
+    ensure!(kind.to_lowercase().contains("rwkv"), "its architecture is {kind:?}, and Skein runs RWKV");
+    Ok(())
+}
+
+/// Names for a message.
+pub fn few(names: &[impl AsRef<str>]) -> String {
+    const SHOWN: usize = 12;
+    let shown: Vec<_> = names.iter().take(SHOWN).map(|name| format!("{:?}", name.as_ref())).collect();
+    match names.len() - shown.len() {
+        0 if shown.is_empty() => "no files".into(),
+        0 => shown.join(", "),
+        more => format!("{} and {more} more", shown.join(", ")),
+    }
+}
