@@ -75,6 +75,7 @@ enum Command {
 }
 
 fn main() {
+    quiet_mesa();
     exit(match settings::parse().and_then(run) {
         Ok(()) => 0,
         // Whoever read the output has had enough, as `head` does.
@@ -84,6 +85,15 @@ fn main() {
             1
         }
     })
+}
+
+/// Without a desktop, Mesa's Vulkan layer for choosing a display's GPU prints lines that begin with "error:".
+#[allow(unsafe_code)]
+fn quiet_mesa() {
+    if std::env::var_os("XDG_RUNTIME_DIR").is_none() {
+        // SAFETY: there is no other thread yet.
+        unsafe { std::env::set_var("NODEVICE_SELECT", "1") }
+    }
 }
 
 /// Ends the process without running exit handlers. CUDA's would crash under a device thread that is still at work.

@@ -13,9 +13,13 @@ use skein_worker::Device;
 
 use crate::support::pipeline::Pipeline;
 use crate::support::process::serve;
-use crate::support::{external, greedy};
+use crate::support::{external, greedy, is_software};
 
-on_every_backend!(c6_every_cut_and_chunk_size_matches, a_state_continues_on_another_split, the_client_api_matches);
+on_every_backend!(
+    c6_every_cut_and_chunk_size_matches + wgpu,
+    a_state_continues_on_another_split,
+    the_client_api_matches
+);
 
 pub(crate) struct Case {
     /// The options that open the model.
@@ -102,9 +106,11 @@ async fn c6_every_cut_and_chunk_size_matches(device: Device) {
         let (tokens, layers) = (case.get::<u32>("tokens"), case.model.shape().layers);
         let splits = [vec![], (1..layers).collect()].into_iter().chain((1..layers.min(3)).map(|cut| vec![cut]));
         let mut first = None;
-        for (cuts, state_dtype) in splits.map(|cuts| (cuts, None)).chain([(vec![], Some(DType::F32))]) {
+        let (runs, sizes): (_, &[_]) =
+            if is_software(&device) { (2, &[3]) } else { (usize::MAX, &[1, 3, 7, 16, 41, 96]) };
+        for (cuts, state_dtype) in splits.map(|cuts| (cuts, None)).chain([(vec![], Some(DType::F32))]).take(runs) {
             let mut pipeline = Pipeline::start(&device, &case.model, &cuts, state_dtype).await;
-            let chunks: &[_] = if first.is_none() { &[1, 3, 7, 16, 41, 96] } else { &[[41, 7][cuts.len() % 2]] };
+            let chunks = if first.is_none() { sizes } else { &[[41, 7][cuts.len() % 2]] };
             for (&chunk, slot) in chunks.iter().zip(0..) {
                 let logits = pipeline.logits(slot, &tokens, chunk).await;
                 let context = format!("cuts {cuts:?}, chunks of {chunk}, state {state_dtype:?}");
