@@ -83,6 +83,10 @@ impl Cluster {
         &self.address
     }
 
+    pub(crate) fn key(&self) -> String {
+        String::from_utf8_lossy(self.link.key.as_ref().map_or(&[], |key| key.expose())).into()
+    }
+
     pub(crate) async fn client(&self) -> Result<Client> {
         Ok(Client::connect_with(&self.address, self.link.clone().into()).await?)
     }

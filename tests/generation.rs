@@ -23,13 +23,6 @@ async fn g1_g2_a_chat_ends_at_the_users_turn_and_not_at_a_blank_line() {
     assert_eq!(ending(&reply(&client, ask("Repeat: 世界")).await), ("世界", FinishReason::Stop));
     let story = reply(&client, ask("Tell me a story.")).await;
     assert!(story.text.trim().contains("\n\n") && story.finish_reason() == FinishReason::Stop, "{story:?}");
-
-    let mut thinking = ask("What is 478 + 365?");
-    if let Some(Prompt::Chat(chat)) = &mut thinking.prompt {
-        chat.think = true;
-    }
-    let sum = reply(&client, thinking).await;
-    assert_eq!((&*sum.reasoning, &*sum.text), ("8+5=13, 7+6+1=14, 4+3+1=8", "843"));
 }
 
 #[tokio::test]

@@ -3,7 +3,9 @@
 #[macro_use]
 mod support;
 
+mod batch;
 mod chaos;
+mod chat;
 mod cli;
 mod cluster;
 mod conformance;
@@ -15,4 +17,6 @@ mod hub;
 mod migration;
 mod refusals;
 mod security;
+mod states;
+mod store;
 mod worker;

@@ -23,7 +23,7 @@ const STREAM_TOKENS: u32 = 65_536;
 
 pub(super) struct Load {
     clients: Vec<Client>,
-    vocab: usize,
+    pub(super) vocab: usize,
 }
 
 /// In seconds.
@@ -112,8 +112,7 @@ impl Load {
         let progress = Arc::new(Progress { starting: streams.into(), unfinished: (streams + 1).into() });
         let mut tasks = JoinSet::new();
         for index in 0..streams {
-            let (client, request) =
-                (self.clients[index % CONNECTIONS].clone(), self.request(index, context, STREAM_TOKENS));
+            let (client, request) = (self.client(index).clone(), self.request(index, context, STREAM_TOKENS));
             let progress = progress.clone();
             tasks.spawn(async move { progress.follow(client.generate_stream(request).await?, runs).await });
         }
@@ -139,7 +138,11 @@ impl Load {
         Ok(outcome)
     }
 
-    fn request(&self, seed: usize, prompt_tokens: usize, max_tokens: u32) -> GenerateRequest {
+    pub(super) fn client(&self, index: usize) -> &Client {
+        &self.clients[index % CONNECTIONS]
+    }
+
+    pub(super) fn request(&self, seed: usize, prompt_tokens: usize, max_tokens: u32) -> GenerateRequest {
         GenerateRequest {
             prompt: Some(Prompt::Tokens(TokenIds { ids: prompt(seed, prompt_tokens, self.vocab) })),
             max_tokens: Some(max_tokens),

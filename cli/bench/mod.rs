@@ -1,6 +1,7 @@
 //! `skein bench`: tokens a second through the public API, with the engine's own speed beside it, and a check of each
 //! path that was timed. `docs/performance.md` gives the method.
 
+mod api;
 mod client;
 mod engine;
 mod memory;
@@ -43,6 +44,10 @@ pub(crate) struct Args {
     /// Measure the time between tokens of 64 streams, while prompts of 4,096 tokens keep arriving
     #[arg(long)]
     mixed: bool,
+
+    /// Measure only the API: a question on a stored document, and 128 streams by gRPC, by HTTP and with a JSON schema
+    #[arg(long, conflicts_with_all = ["decode", "prefill", "mixed", "disrupt", "engine_only"])]
+    api: bool,
 
     /// Measure the longest pause of 64 streams with 2,000 tokens of context, when one worker is taken away
     #[arg(long, value_enum, value_name = "HOW")]
@@ -87,11 +92,14 @@ pub(crate) enum Case {
 pub(crate) async fn run(args: Args) -> Result<()> {
     let (mut config, workers) = args.pipeline.open_local(args.workers, 1)?;
     // A prompt that is timed must be read.
-    config.cache_slots = 0;
+    config.cache_slots *= usize::from(args.api);
     let cases = args.cases(workers.device.backend() == "cpu");
     let streams = cases.iter().map(|case| if let Case::Decode(streams) = case { *streams } else { 1 });
-    config.slots =
-        streams.chain((args.mixed || args.disrupt.is_some()).then_some(client::MIXED_STREAMS + 1)).max().unwrap_or(1);
+    config.slots = streams
+        .chain(args.api.then_some(api::STREAMS))
+        .chain((args.mixed || args.disrupt.is_some()).then_some(client::MIXED_STREAMS + 1))
+        .max()
+        .unwrap_or(1);
     let rig = Rig {
         device: workers.device.clone(),
         model: config.model.clone(),
@@ -133,6 +141,9 @@ impl Args {
             let (rates, busy) = load.time(*case, self.runs).await?;
             (*served, *least_busy) = (Some(median(rates)), busy);
         }
+        if self.api {
+            report.api = Some(load.api_costs(&cluster, self.runs).await?);
+        }
         if self.mixed {
             report.mixed = Some(load.mixed().await?);
         }
@@ -165,7 +176,7 @@ impl Args {
 
     fn cases(&self, on_cpu: bool) -> Vec<Case> {
         let (decode, prefill): (&[u16], &[u16]) =
-            match (&self.decode[..], &self.prefill[..], self.mixed || self.disrupt.is_some()) {
+            match (&self.decode[..], &self.prefill[..], self.api || self.mixed || self.disrupt.is_some()) {
                 ([], [], false) if on_cpu => (&[1, 8], &[256]),
                 ([], [], false) => (&[1, 32, 128, 1024], &[4096]),
                 (decode, prefill, _) => (decode, prefill),

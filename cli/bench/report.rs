@@ -14,6 +14,7 @@ pub(super) struct Report {
     device: String,
     pub(super) cases: Vec<Measurement>,
     pub(super) mixed: Option<Latencies>,
+    pub(super) api: Option<super::api::Costs>,
     pub(super) longest_pause: Option<f64>,
     /// Of this whole process, whose own clients make the load.
     pub(super) host_peak: Option<u64>,
@@ -41,6 +42,7 @@ impl Report {
                 .map(|&case| Measurement { case, served: None, alone: None, least_busy: None, error: None })
                 .collect(),
             mixed: None,
+            api: None,
             longest_pause: None,
             host_peak: None,
             zero_share: None,
@@ -69,6 +71,7 @@ impl Report {
                 "between_tokens_p99_seconds": mixed.between_tokens_p99,
                 "first_token_median_seconds": mixed.first_token_median,
             })),
+            "api": self.api.as_ref().map(super::api::Costs::to_json),
             "longest_pause_seconds": self.longest_pause,
             "serving_host_peak_bytes": self.host_peak,
             "zero_share": self.zero_share,
@@ -97,6 +100,7 @@ impl fmt::Display for Report {
                 writeln!(f, "  The idlest stage was {:.0}% busy", 100. * share)?;
             }
         }
+        self.api.iter().try_for_each(|costs| write!(f, "{costs}"))?;
         if let Some(mixed) = &self.mixed {
             let [median, p99, first] =
                 [mixed.between_tokens_median, mixed.between_tokens_p99, mixed.first_token_median]

@@ -3,6 +3,7 @@ pub(crate) mod pipeline;
 pub(crate) mod pool;
 pub(crate) mod process;
 pub(crate) mod replies;
+pub(crate) mod states;
 
 use std::io::Write;
 use std::path::PathBuf;

@@ -59,7 +59,10 @@ pub(crate) struct Server {
 
 impl Server {
     pub(crate) fn start(args: &[&str]) -> Self {
-        let mut command = skein(args);
+        Self::spawn(&mut skein(args))
+    }
+
+    pub(crate) fn spawn(command: &mut Command) -> Self {
         command.env("SKEIN_LISTEN", "127.0.0.1:0").stdout(Stdio::piped()).stderr(Stdio::null());
         let mut server = Self { child: command.spawn().unwrap(), address: String::new() };
         let line = BufReader::new(server.child.stdout.take().unwrap()).lines().next().expect("the server starts");

@@ -1,7 +1,17 @@
 //! Replies, and ways to compare them.
 
 use skein_sdk::Client;
-use skein_sdk::v1::{FinishReason, GenerateRequest, GenerateResponse};
+use skein_sdk::v1::generate_request::Prompt;
+use skein_sdk::v1::{Chat, FinishReason, GenerateRequest, GenerateResponse};
+
+/// A greedy chat of one message, after a change.
+pub(crate) fn chat(message: &str, change: impl FnOnce(&mut Chat)) -> GenerateRequest {
+    let mut request = super::ask(message);
+    if let Some(Prompt::Chat(chat)) = &mut request.prompt {
+        change(chat);
+    }
+    request
+}
 
 /// The reply, which must be the same whole and streamed.
 pub(crate) async fn reply(client: &Client, request: GenerateRequest) -> GenerateResponse {

@@ -14,6 +14,8 @@ use crate::states::Loaded;
 use crate::text::Call;
 use crate::text::chat::{self, Thinking, Tool, Turn};
 
+const NO_PARAMETERS: &str = r#"{"type":"object","properties":{},"additionalProperties":false}"#;
+
 #[derive(Clone)]
 pub(super) struct Chat {
     state: Option<Arc<Loaded>>,
@@ -127,7 +129,7 @@ fn tools(config: &Config, asked: &[v1::Tool]) -> Result<Vec<Tool>, Status> {
             "a tool's name has 1 to 64 letters, digits, `_`, `-` and `.`",
         )?;
         require(names.insert(name.clone()), &format!("two tools are named {name:?}"))?;
-        let parameters: Value = schema(config, if parameters.is_empty() { "{}" } else { parameters })
+        let parameters: Value = schema(config, if parameters.is_empty() { NO_PARAMETERS } else { parameters })
             .map_err(|status| Status::invalid_argument(format!("tool {name:?}: {}", status.message())))?;
         Ok(Tool { name: name.clone(), description: description.clone(), parameters })
     };

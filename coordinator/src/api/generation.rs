@@ -15,7 +15,7 @@ use super::validate::{self, Order};
 use super::{Api, Caller, unexpected};
 use crate::control::{Finish, Goal, Score, Update, Work};
 use crate::driver::{Delivery, Updates, off_thread, stopping};
-use crate::text::chat::Turn;
+use crate::text::chat::{END_OF_TURN, Turn};
 use crate::text::{Call, Guide, Piece, Reply};
 
 /// The most tokens that are joined into one piece.
@@ -162,6 +162,9 @@ impl Generation {
         self.usage.completion_tokens += response.tokens.len() as u32;
         self.updates.take_if(|_| ending.is_some());
         let reason = ending.and_then(|ending| ending.map_err(|status| self.failure = Some(status)).ok());
+        if reason == Some(FinishReason::Length) && self.order.chat.is_some() && self.order.guide.is_none() {
+            self.reply.drop_start_of(END_OF_TURN);
+        }
         if reason.is_some() {
             self.reply.finish(&mut piece);
         }

@@ -65,6 +65,11 @@ impl Reply {
         self.answer.clone()
     }
 
+    /// For a reply that is cut short: the start of this stop is no text of its own.
+    pub(crate) fn drop_start_of(&mut self, stop: &str) {
+        self.stops.drop_start_of(stop.as_bytes());
+    }
+
     /// Adds all that was held back. A character that was cut off becomes U+FFFD.
     pub(crate) fn finish(&mut self, piece: &mut Piece) {
         let (held, earlier) = (self.stops.flush(), std::mem::take(&mut piece.text));

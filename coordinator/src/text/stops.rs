@@ -30,6 +30,11 @@ impl Stops {
         (text, None)
     }
 
+    pub(super) fn drop_start_of(&mut self, stop: &[u8]) {
+        let start = (0..self.held.len()).find(|&start| stop.starts_with(&self.held[start..]));
+        self.held.truncate(start.unwrap_or(usize::MAX));
+    }
+
     /// Gives up the bytes that were held back.
     pub(super) fn flush(&mut self) -> Vec<u8> {
         std::mem::take(&mut self.held)

@@ -23,6 +23,7 @@ pub(super) async fn create(call: Call, mut fields: Fields) -> Result<Response> {
         _ => return Err(fields.error("top_logprobs", "needs `logprobs` to be true")),
     };
     fields.only("modalities", ["text"])?;
+    fields.only("verbosity", "medium")?;
     fields.finish(HARMLESS)?;
 
     let (is_stream, is_ranked, mut calls) = (envelope.is_stream, request.top_logprobs.is_some(), HashMap::new());
@@ -50,8 +51,10 @@ fn chat(fields: &mut Fields) -> Result<Chat> {
         None | Some("none" | "minimal") => Effort::Unspecified,
         Some("low") => Effort::Low,
         Some("medium") => Effort::Medium,
-        Some("high" | "xhigh") => Effort::High,
-        Some(_) => return Err(fields.error("reasoning_effort", "must be none, minimal, low, medium, high or xhigh")),
+        Some("high" | "xhigh" | "max") => Effort::High,
+        Some(_) => {
+            return Err(fields.error("reasoning_effort", "must be none, minimal, low, medium, high, xhigh or max"));
+        }
     });
     chat.set_tool_choice(match fields.text("tool_choice").as_deref() {
         None | Some("auto") => ToolChoice::Unspecified,
@@ -84,7 +87,11 @@ fn messages(all: Vec<Fields>) -> Result<Vec<ChatMessage>> {
         }
         let tool_calls: Vec<_> = fields.objects("tool_calls")?.into_iter().map(tool_call).collect::<Result<_>>()?;
         places.extend(tool_calls.iter().enumerate().map(|(place, call)| (call.id.clone(), place)));
-        let place = fields.take::<String>("tool_call_id")?.and_then(|id| places.get(&id).copied());
+        let place = fields.take::<String>("tool_call_id")?.map(|id| places.get(&id).copied());
+        // The call may also lie in the state that the messages follow.
+        if place == Some(None) && !places.is_empty() {
+            return Err(fields.error("tool_call_id", "is not the id of an earlier call"));
+        }
         // Clients send back the messages that they got. The format leaves earlier thoughts out.
         fields.finish(&["reasoning_content", "reasoning", "annotations", "parsed"])?;
         messages.push((ChatMessage { role: role.into(), content, tool_calls }, place));
@@ -98,7 +105,7 @@ fn content(fields: &mut Fields) -> Result<String> {
     let part = |mut part: Fields| {
         part.only("type", "text")?;
         let text: String = part.need("text")?;
-        part.finish(&["cache_control"]).map(|()| text)
+        part.finish(&["cache_control", "prompt_cache_breakpoint"]).map(|()| text)
     };
     match fields.text("content") {
         Some(text) => Ok(text),

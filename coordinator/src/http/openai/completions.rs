@@ -85,6 +85,7 @@ async fn complete(
             .flat_map(move |piece| replies.clone().map(move |index| Ok(Piece { index, ..piece.clone() }))),
     );
     if echo && request.max_tokens == Some(0) {
+        api.render(caller, GenerateRequest { max_tokens: None, ..request }).await?;
         return Ok(openings.boxed());
     }
     Ok(openings.chain(api.generate(caller, request).await?).boxed())

@@ -18,9 +18,19 @@ use super::{Call, Error, Fields, Result};
 use crate::api::{Pieces, gather};
 use crate::states::now;
 
+pub(super) const END_OF_TEXT: &str = "<|endoftext|>";
 /// Fields that cannot change a reply.
-pub(super) const HARMLESS: &[&str] =
-    &["user", "store", "metadata", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"];
+pub(super) const HARMLESS: &[&str] = &[
+    "user",
+    "store",
+    "metadata",
+    "service_tier",
+    "safety_identifier",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "prompt_cache_options",
+    "prediction",
+];
 
 /// Takes the fields that both routes have. The request has no prompt yet.
 pub(super) async fn request(call: &Call, fields: &mut Fields) -> Result<(GenerateRequest, Envelope)> {
@@ -181,7 +191,7 @@ impl Envelope {
 /// A token as OpenAI spells it. Different tokens never look alike.
 pub(super) fn spelling(TokenLogprob { id, piece, .. }: &TokenLogprob) -> String {
     match str::from_utf8(piece) {
-        Ok("") if *id == 0 => "<|endoftext|>".into(),
+        Ok("") if *id == 0 => END_OF_TEXT.into(),
         Ok("") => format!("<|{id}|>"),
         Ok(text) => text.into(),
         Err(_) => format!("bytes:{}", piece.escape_ascii()),

@@ -7,6 +7,7 @@ mod error;
 mod fields;
 mod generation;
 mod models;
+mod tokens;
 
 use axum::Router;
 use axum::body::to_bytes;
@@ -32,6 +33,9 @@ pub(super) fn routes(api: Api, clients: Guard) -> Router {
         .route("/v1/chat/completions", post(chat::create))
         .route("/v1/completions", post(completions::create))
         .route("/v1/embeddings", post(embeddings::create))
+        .route("/tokenizer_info", get(tokens::info))
+        .route("/tokenize", post(tokens::tokenize))
+        .route("/detokenize", post(tokens::detokenize))
         .method_not_allowed_fallback(async || Error::wrong_method())
         .with_state(Server { api, clients })
 }

@@ -1,0 +1,128 @@
+//! What the API's features cost: a question on a stored document, HTTP in place of gRPC, and a JSON schema.
+
+use std::fmt;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use serde_json::{Value, json};
+use skein_sdk::Client;
+use skein_sdk::v1::generate_request::Constraint;
+use skein_sdk::v1::{CreateStateRequest, GenerateRequest, TokenIds, create_state_request};
+use tokio::task::JoinSet;
+
+use super::client::Load;
+use super::{SAMPLING, median, prompt};
+use crate::local::Cluster;
+
+pub(super) const STREAMS: usize = 128;
+const DOCUMENT_TOKENS: usize = 16_000;
+const QUESTION_TOKENS: usize = 24;
+const REPLY_TOKENS: u32 = 512;
+/// No reply can reach the end of this.
+const SCHEMA: &str = r#"{"type": "array", "minItems": 512, "items": {"type": "object", "required": ["name", "age"],
+    "properties": {"name": {"type": "string", "maxLength": 24}, "age": {"type": "integer", "minimum": 0, "maximum": 150}},
+    "additionalProperties": false}}"#;
+
+pub(super) struct Costs {
+    question_seconds: f64,
+    /// Tokens a second, from the first request to the last token.
+    grpc: f64,
+    http: f64,
+    schema: f64,
+}
+
+impl Load {
+    pub(super) async fn api_costs(&self, cluster: &Cluster, runs: usize) -> Result<Costs> {
+        let grpc = |constraint: Option<Constraint>| {
+            move |index| {
+                let request =
+                    GenerateRequest { constraint: constraint.clone(), ..self.request(index, 8, REPLY_TOKENS) };
+                read_grpc(self.client(index).clone(), request)
+            }
+        };
+        #[allow(deprecated, reason = "the other provider needs a C toolchain and minutes to build")]
+        let _ = rustls::crypto::ring::default_provider().install_default();
+        let http = reqwest::Client::builder().no_proxy().build()?;
+        let post = |index| {
+            let body = json!({
+                "prompt": prompt(index, 8, self.vocab), "max_tokens": REPLY_TOKENS, "top_p": SAMPLING.top_p,
+                "seed": index, "ignore_eos": true, "stream": true,
+            });
+            read_http(
+                http.post(format!("http://{}/v1/completions", cluster.address()))
+                    .bearer_auth(cluster.key())
+                    .json(&body),
+            )
+        };
+        Ok(Costs {
+            question_seconds: self.question(runs).await?,
+            grpc: rate(runs, grpc(None)).await?,
+            http: rate(runs, post).await?,
+            schema: rate(runs, grpc(Some(Constraint::JsonSchema(SCHEMA.into())))).await?,
+        })
+    }
+
+    /// The first question brings the state from the store to the workers, and is not counted.
+    async fn question(&self, runs: usize) -> Result<f64> {
+        let document =
+            create_state_request::Prompt::Tokens(TokenIds { ids: prompt(STREAMS, DOCUMENT_TOKENS, self.vocab) });
+        let created = self.client(0).create_state(CreateStateRequest { prompt: Some(document), ..Default::default() });
+        let (state, mut times) = (created.await?.state.unwrap_or_default().id, Vec::new());
+        for run in 0..=runs {
+            let request = GenerateRequest { state: state.clone(), ..self.request(run, QUESTION_TOKENS, 1) };
+            let started = Instant::now();
+            self.client(0).generate(request).await?;
+            times.push(started.elapsed().as_secs_f64());
+        }
+        self.client(0).delete_state(&state).await?;
+        Ok(median(times.split_off(1)))
+    }
+}
+
+/// The median of the runs, after one to warm up.
+async fn rate<F: Future<Output = Result<()>> + Send + 'static>(
+    runs: usize,
+    stream: impl Fn(usize) -> F,
+) -> Result<f64> {
+    let mut rates = Vec::new();
+    for _ in 0..=runs {
+        let started = Instant::now();
+        JoinSet::from_iter((0..STREAMS).map(&stream)).join_all().await.into_iter().collect::<Result<()>>()?;
+        rates.push(STREAMS as f64 * f64::from(REPLY_TOKENS) / started.elapsed().as_secs_f64());
+    }
+    Ok(median(rates.split_off(1)))
+}
+
+async fn read_grpc(client: Client, request: GenerateRequest) -> Result<()> {
+    let (mut stream, mut tokens) = (client.generate_stream(request).await?, 0);
+    while let Some(piece) = stream.next().await? {
+        tokens += piece.tokens.len();
+    }
+    ensure!(tokens == REPLY_TOKENS as usize, "a reply ended after {tokens} tokens");
+    Ok(())
+}
+
+async fn read_http(request: reqwest::RequestBuilder) -> Result<()> {
+    let events = request.send().await?.error_for_status()?.text().await?;
+    ensure!(events.contains(r#""finish_reason":"length""#), "a reply over HTTP ended early");
+    Ok(())
+}
+
+impl Costs {
+    pub(super) fn to_json(&self) -> Value {
+        json!({ "question_seconds": self.question_seconds, "grpc": self.grpc, "http": self.http, "schema": self.schema })
+    }
+}
+
+impl fmt::Display for Costs {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { question_seconds, grpc, http, schema } = self;
+        writeln!(
+            f,
+            "A question on {DOCUMENT_TOKENS} stored tokens: {:.1} ms to the first token",
+            1e3 * question_seconds
+        )?;
+        let [http, schema] = [http, schema].map(|rate| format!("{rate:.0} ({:.0}%)", 100. * rate / grpc));
+        writeln!(f, "{STREAMS} streams: {grpc:.0} tokens a second by gRPC, {http} by HTTP, {schema} with a JSON schema")
+    }
+}

@@ -1,0 +1,195 @@
+//! The state store: restarts, crashes, a real S3 server, and stores that fail.
+
+use std::io::Write;
+use std::net::TcpListener;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use futures_util::future::join_all;
+use futures_util::{StreamExt, stream};
+use skein_sdk::v1::GenerateRequest;
+use skein_sdk::{Client, Code, Options};
+
+use crate::support::process::{Server, run, run_with, serve, skein};
+use crate::support::replies::{chat, uncached};
+use crate::support::states::{COLD, create, creation, named, probe};
+use crate::support::{any_wgpu, ask, assert_mentions, until};
+
+fn text(path: &Path) -> &str {
+    path.to_str().unwrap()
+}
+
+fn on_s3(endpoint: &str, args: &[&str]) -> Server {
+    let mut command = skein(&[&["serve", "--workers", "1", "--state-store", "s3://states/a/b"], args].concat());
+    let variables =
+        [("ENDPOINT", endpoint), ("ALLOW_HTTP", "true"), ("ACCESS_KEY_ID", "id"), ("SECRET_ACCESS_KEY", "secret")];
+    Server::spawn(
+        command
+            .env_clear()
+            .env("SKEIN_BACKEND", "cpu")
+            .envs(variables.map(|(name, value)| (format!("AWS_{name}"), value))),
+    )
+}
+
+#[test]
+fn a_state_of_three_cpu_stages_goes_on_in_one_wgpu_stage() {
+    let (folder, Some(_)) = (tempfile::tempdir().unwrap(), any_wgpu()) else { return };
+    let chat = |args: &[&str]| {
+        run(&[&["chat", "--temperature", "0", "--json", "--state-store", text(folder.path())], args].concat()).json()
+    };
+    chat(&["--workers", "3", "--save-state", "week", "My name is Marika."]);
+    assert_eq!(chat(&["--backend", "wgpu", "--state", "week", "What is my name?"])["text"], "Your name is Marika.");
+}
+
+#[test]
+fn the_command_line_keeps_states() {
+    let folder = tempfile::tempdir().unwrap();
+    let (store, file) = (folder.path().join("my states"), folder.path().join("a.safetensors"));
+    let state = |args: &[&str]| run(&[&["state", "--json", "--state-store", text(&store)], args].concat());
+    assert_eq!(state(&["create", "User: My name is Marika.", "--name", "a", "--ttl", "999"]).json()["tokens"], 24);
+    assert!(state(&["expire", "a"]).json()["expires"].is_null());
+    state(&["export", "a", text(&file)]).json();
+    state(&["import", text(&file), "--name", "b"]).json();
+    state(&["delete", "a"]).json();
+    assert_eq!(state(&["list"]).json()["states"], serde_json::json!([state(&["show", "b"]).json()]));
+    assert_mentions(state(&["show", "a"]).error(), &["no state \"a\""]);
+    assert_mentions(state(&["export", "b"]).error(), &["export ID FILE"]);
+    assert_mentions(run(&["chat", "Hi", "--save-state", "c"]).error(), &["--state-store"]);
+}
+
+/// What a release stored must open in every later one. Never make this folder anew.
+#[test]
+fn a_store_of_version_1_opens() {
+    let args =
+        ["chat", "--temperature", "0", "--json", "--state-store", "tests/fixtures/states/store", "--state", "marika"];
+    assert_eq!(run_with(&mut skein(&args), b"What is my name?").json()["text"], "Your name is Marika.");
+}
+
+#[tokio::test]
+async fn killing_the_coordinator_loses_no_acknowledged_state() {
+    let (folder, mut acknowledged) = (tempfile::tempdir().unwrap(), Vec::new());
+    let args = ["--workers", "1", "--state-store", text(folder.path())];
+    for round in 1..=3 {
+        let (mut server, _) = serve(&args).await;
+        let client = Client::connect_with(&server.address, Options::default().retries(0)).await.unwrap();
+        let mut saves = stream::iter(0..64)
+            .map(|number| client.create_state(creation("", &format!("No. {number}"))))
+            .buffer_unordered(16);
+        while let Some(saved) = saves.next().await {
+            acknowledged.extend(saved.ok().and_then(|saved| saved.state).map(|state| state.id));
+            if acknowledged.len() >= 7 * round {
+                server.child.kill().unwrap();
+            }
+        }
+    }
+    let (_server, client) = serve(&args).await;
+    let listed: Vec<_> = client.states().await.unwrap().into_iter().map(|state| state.id).collect();
+    assert!(acknowledged.len() >= 21 && acknowledged.iter().all(|id| listed.contains(id)));
+    for reply in join_all(listed.iter().map(|id| client.generate(probe(id, "")))).await {
+        assert_eq!(reply.unwrap().tokens.len(), 6);
+    }
+}
+
+#[tokio::test]
+async fn d12_200_restores_at_once_stay_within_the_budget() {
+    let folder = tempfile::tempdir().unwrap();
+    let (_maker, maker) = serve(&["--workers", "1", "--state-store", text(folder.path())]).await;
+    let states = join_all((0..200).map(async |number| create(&maker, "", &number.to_string()).await)).await;
+
+    // With no worker yet, every request holds its state for as long as the test likes. Six fit.
+    let server = Server::start(&["serve", "--state-store", text(folder.path()), "--state-memory-bytes", "4MB"]);
+    let client = server.client().await;
+    let requests = join_all(
+        states.iter().map(|state| client.generate(GenerateRequest { max_tokens: Some(1), ..probe(state, "") })),
+    );
+    let watch = async {
+        until("the budget is full", async || client.status().await.unwrap().waiting >= 6).await;
+        let worker = server.worker(&[]);
+        loop {
+            let (status, _) = (client.status().await.unwrap(), &worker);
+            assert!(status.waiting + status.running <= 6, "{status:?}");
+            tokio::time::sleep(std::time::Duration::from_millis(5)).await;
+        }
+    };
+    tokio::select! {
+        replies = requests => assert!(replies.into_iter().all(|reply| reply.unwrap().tokens.len() == 1)),
+        () = watch => {}
+    }
+}
+
+#[tokio::test]
+async fn d13_when_the_store_is_full_or_hangs_only_the_save_fails() {
+    // The limit on a file's size stands in for a full disk.
+    let (folder, binary) = (tempfile::tempdir().unwrap(), skein(&[]).get_program().to_owned());
+    let script = r#"trap '' XFSZ; ulimit -f 64; exec "$0" serve --workers 1 --backend cpu --state-store "$1""#;
+    let full = Server::spawn(Command::new("sh").arg("-c").arg(script).arg(binary).arg(folder.path()));
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    let hung = on_s3(&format!("http://{}", silent.local_addr().unwrap()), &["--store-timeout", "0.3"]);
+    for server in [&full, &hung] {
+        let client = server.ready().await;
+        let reply = client.generate(GenerateRequest { save: Some(named("a")), ..ask("What is 1 + 2?") }).await.unwrap();
+        assert_eq!((&*reply.text, reply.state), ("3", None));
+        assert_mentions(&reply.save_error, &["the state store"]);
+        assert_eq!(client.create_state(creation("", "Once")).await.unwrap_err().code(), Code::Unavailable);
+    }
+    assert_eq!(full.client().await.states().await.unwrap(), []);
+    assert_eq!(std::fs::read_dir(folder.path().join("states-v1/anyone/files")).unwrap().count(), 0);
+}
+
+#[tokio::test]
+async fn two_coordinators_share_a_real_s3_bucket() {
+    let folder = tempfile::tempdir().unwrap();
+    let Some(s3) = seaweed(folder.path()).await else { return };
+    let endpoint = format!("http://{}", s3.address);
+    let (first, second, (_cold, cold)) = (on_s3(&endpoint, &[]), on_s3(&endpoint, &[]), serve(COLD).await);
+    let (one, two) = (first.ready().await, second.ready().await);
+    until("the bucket takes files", async || one.create_state(creation("", "Ready?")).await.is_ok()).await;
+
+    let racers = [(&one, "Hi"), (&two, "Hello")]
+        .map(|(client, text)| client.generate(GenerateRequest { save: Some(named("a")), ..chat(text, |_| {}) }));
+    assert_eq!(join_all(racers).await.into_iter().filter_map(|reply| reply.unwrap().state).count(), 1);
+    let state = create(&one, "", "It was a truth").await;
+    drop(first);
+    assert_eq!(
+        uncached(two.generate(probe(&state, " that")).await.unwrap()),
+        cold.generate(probe("", "It was a truth that")).await.unwrap()
+    );
+    cold.import_state(two.export_state(&state).await.unwrap(), named("")).await.unwrap();
+    two.delete_state("a").await.unwrap();
+    let listed: Vec<_> = two.states().await.unwrap().into_iter().map(|state| state.id).collect();
+    assert!(listed.contains(&state) && !listed.contains(&"a".into()), "{listed:?}");
+}
+
+/// SeaweedFS on loopback, with the bucket `states`.
+async fn seaweed(folder: &Path) -> Option<Server> {
+    let free = [(); 8].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
+    let ports = free.map(|listener| listener.local_addr().unwrap().port());
+    let parts = ["master", "volume", "filer", "s3"].into_iter().zip(ports.chunks(2));
+    let flags = parts
+        .flat_map(|(part, ports)| [format!("-{part}.port={}", ports[0]), format!("-{part}.port.grpc={}", ports[1])]);
+    let mut command = Command::new("weed");
+    command.args([
+        "server",
+        "-s3",
+        "-dir=.",
+        "-ip=127.0.0.1",
+        "-ip.bind=127.0.0.1",
+        "-s3.ip.bind=127.0.0.1",
+        "-master.telemetry=false",
+    ]);
+    command
+        .args(["-s3.port.iceberg=0", "-master.volumeSizeLimitMB=16", "-volume.max=32", "-volume.minFreeSpace=0"])
+        .args(flags);
+    command.envs([("AWS_ACCESS_KEY_ID", "id"), ("AWS_SECRET_ACCESS_KEY", "secret")]).current_dir(folder);
+    let Ok(child) = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn() else {
+        assert!(std::env::var_os("SKEIN_TEST_NO_SKIPS").is_none(), "`weed` is not on the PATH");
+        let _ = writeln!(std::io::stderr(), "SKIPPED: the S3 test needs SeaweedFS's `weed` (see CONTRIBUTING.md)");
+        return None;
+    };
+    let server = Server { child, address: format!("127.0.0.1:{}", ports[6]) };
+    until("SeaweedFS listens", async || std::net::TcpStream::connect(&server.address).is_ok()).await;
+    let mut shell = Command::new("weed");
+    let shell = shell.args(["shell", &format!("-master=127.0.0.1:{}.{}", ports[0], ports[1])]).current_dir(folder);
+    assert!(run_with(shell, b"s3.bucket.create -name states\n").succeeded);
+    Some(server)
+}
