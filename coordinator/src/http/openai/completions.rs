@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use axum::response::Response;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde_json::{Value, json};
+use skein_model::Tokenizer;
 use skein_proto::v1::generate_request::Prompt;
 use skein_proto::v1::{
     FinishReason, GenerateRequest, GenerateStreamResponse as Piece, RankedToken, ScoreRequest, TokenIds, TokenLogprob,
@@ -75,6 +76,10 @@ async fn complete(
         opening = Some(echoed(&api, caller, &request, ids).await?);
     }
     request.prompt = Some(match prompt {
+        // No text is the start of a new document.
+        Input::Text(text) if text.is_empty() && request.state.is_empty() => {
+            Prompt::Tokens(TokenIds { ids: api.config.tokenizer.iter().filter_map(Tokenizer::end_of_text).collect() })
+        }
         Input::Text(text) => Prompt::Text(text),
         Input::Tokens(ids) => Prompt::Tokens(TokenIds { ids }),
     });

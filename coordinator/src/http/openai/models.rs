@@ -11,8 +11,9 @@ use crate::states::UNNAMED;
 const MAX_LISTED: usize = 1000;
 
 pub(super) async fn list(call: Call) -> Result<Json<Value>> {
+    let is_persona = |name: &str| !name.starts_with(UNNAMED) && name != call.api.config.model.name();
     // A store that is down must not hide the model.
-    let states = call.api.states.shelf(call.caller.owner).list(|name| !name.starts_with(UNNAMED), MAX_LISTED).await;
+    let states = call.api.states.shelf(call.caller.owner).list(is_persona, MAX_LISTED).await;
     let states = states.unwrap_or_default().0.into_iter().map(|state| entry(&state.name, state.created));
     let models: Value = [entry(call.api.config.model.name(), 0)].into_iter().chain(states).collect();
     Ok(Json(json!({ "object": "list", "data": models })))
