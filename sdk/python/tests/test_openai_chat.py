@@ -41,6 +41,7 @@ def test_ends_at_a_stop_or_a_length(chat):
         ({"stop": ["9", "2"]}, "1, ", "stop"),
         ({"max_tokens": 4}, "1, 2", "length"),
         ({"max_completion_tokens": 1}, "1", "length"),
+        ({"max_tokens": len(COUNT_TO_10 + "\n\nUs")}, COUNT_TO_10, "length"),
     ]:
         [choice] = chat("Count to 10.", **options).choices
         assert (choice.message.content, choice.finish_reason) == (text, reason)

@@ -4,6 +4,7 @@ import json
 import math
 import subprocess
 
+import openai
 import pytest
 from pool import BINARY, PATIENCE, ids
 
@@ -46,6 +47,15 @@ def test_an_echo_has_the_log_probabilities_of_skein_score(api, server, more):
     for token, logprob, top, offset in list(places)[1:]:
         assert top[token] == logprob and len(top) in (2, 3)
         assert token.startswith("bytes:") or choice.text[offset] == token
+
+
+def test_serves_the_tokenizer_as_lm_eval_asks_for_it(server):
+    with openai.OpenAI(base_url=f"http://{server}", api_key="unused") as root:
+        end = root.get("/tokenizer_info", cast_to=object)["eos_token"]
+        for text, tokens in ("naïve", ids("naïve")), (end, [0]):
+            body = {"prompt": text, "add_special_tokens": False}
+            assert root.post("/tokenize", body=body, cast_to=object)["tokens"] == tokens
+        assert root.post("/detokenize", body={"tokens": ids("naïve")}, cast_to=object)["prompt"] == "naïve"
 
 
 def test_embeds_text_and_ids_in_both_encodings(api):

@@ -44,6 +44,10 @@ class AsyncStream:
         self._is_closed = True
         self._exchange.cancel()
 
+    def __del__(self) -> None:
+        # `grpc.aio` keeps a call alive until it ends, although nobody can read it.
+        self.close()
+
     async def __aenter__(self) -> Self:
         return self
 
