@@ -108,6 +108,17 @@ async fn a_constraint_decides_what_the_model_can_write(device: Device) {
     assert_eq!(text(thinking, Constraint::JsonSchema(r#"{"type": "integer"}"#.into())).await, "843");
     let texts = ["4", "41", "42", "no"].map(String::from).into();
     assert_eq!(text(ask("What is 12 + 30?"), Constraint::Choices(Choices { texts })).await, "42");
+    let spaced = Constraint::Choices(Choices { texts: vec![" yes".into()] });
+    assert_eq!(text(chat("What is 1 + 1?", |chat| chat.think = true), spaced).await, " yes");
+    // The compiler follows each of these references by recursion.
+    let link = |at: usize| {
+        (
+            at.to_string(),
+            if at == 1000 { json!({ "type": "integer" }) } else { json!({ "$ref": format!("#/$defs/{}", at + 1) }) },
+        )
+    };
+    let chain = json!({ "$ref": "#/$defs/0", "$defs": (0..=1000).map(link).collect::<Value>() });
+    assert_eq!(text(ask("What is 12 + 30?"), Constraint::JsonSchema(chain.to_string())).await, "42");
     let properties = json!({ "name": { "$ref": "#/$defs/name" }, "ok": { "type": "boolean" } });
     let schema = json!({ "$defs": { "name": { "type": "string", "maxLength": 6 } }, "type": "object", "properties": properties, "required": ["name", "ok"], "additionalProperties": false });
     let object: Value =
@@ -127,6 +138,11 @@ async fn a_request_that_cannot_be_served_says_why() {
         (schema(r#"{"type": "array", "uniqueItems": true}"#), "uniqueItems"),
         (schema(&format!("{}{{}}{}", r#"{"items":"#.repeat(40), "}".repeat(40))), "--max-schema-depth"),
         (schema(&" ".repeat(70_000)), "--max-schema-bytes"),
+        (schema(&json!({ "prefixItems": vec![json!({}); 2000] }).to_string()), "--max-schema-parts"),
+        (
+            GenerateRequest { n: Some(64), max_tokens: Some(9000), top_logprobs: Some(20), ..ask("Hi") },
+            "--max-response-tokens",
+        ),
         (constrained(Constraint::Regex("(a".into())), "cannot be used"),
         (constrained(Constraint::Choices(Choices::default())), "must be choices"),
         (chat("Hi", |chat| chat.tool_name = "f".into()), "no such tool"),

@@ -144,6 +144,7 @@ async fn names_expiry_and_the_quota_hold() {
     );
 
     assert!(client.expire_state("b", Some(99)).await.unwrap().expires > Some(first.unwrap().created));
+    assert_eq!(save("b", "Twice").await.unwrap().state.unwrap().expires, None);
     client.expire_state("a", Some(0)).await.unwrap();
     assert_eq!(client.state("a").await.unwrap_err().code(), Code::NotFound);
     save("c", "Thrice").await.unwrap();

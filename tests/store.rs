@@ -91,6 +91,25 @@ async fn killing_the_coordinator_loses_no_acknowledged_state() {
 }
 
 #[tokio::test]
+async fn a_state_is_listed_only_while_it_has_its_file() {
+    let folder = tempfile::tempdir().unwrap();
+    let (_server, client) = serve(&["--workers", "1", "--state-store", text(folder.path())]).await;
+    for _ in 0..10 {
+        let state = create(&client, "", "Once").await;
+        tokio::join!(client.expire_state(&state, Some(99)), client.delete_state(&state)).1.unwrap();
+    }
+    assert_eq!(client.states().await.unwrap(), []);
+
+    let save =
+        || client.create_state(skein_sdk::v1::CreateStateRequest { save: Some(named("a")), ..creation("", "Once") });
+    save().await.unwrap();
+    std::fs::remove_dir_all(folder.path().join("states-v1/anyone/files")).unwrap();
+    assert_eq!(client.generate(probe("a", "")).await.unwrap_err().code(), Code::DataLoss);
+    save().await.unwrap();
+    client.generate(probe("a", "")).await.unwrap();
+}
+
+#[tokio::test]
 async fn d12_200_restores_at_once_stay_within_the_budget() {
     let folder = tempfile::tempdir().unwrap();
     let (_maker, maker) = serve(&["--workers", "1", "--state-store", text(folder.path())]).await;

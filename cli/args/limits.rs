@@ -108,6 +108,14 @@ pub(crate) struct LimitArgs {
     #[arg(long, value_name = "N", default_value = "32", value_parser = count, hide_short_help = true)]
     max_schema_depth: usize,
 
+    /// The most objects and booleans in a JSON schema
+    #[arg(long, value_name = "N", default_value = "1024", value_parser = count, hide_short_help = true)]
+    max_schema_parts: usize,
+
+    /// The most tokens and log-probabilities that a request's replies could hold
+    #[arg(long, value_name = "N", default_value = "4194304", value_parser = count, hide_short_help = true)]
+    max_response_tokens: usize,
+
     /// The most that one key's stored states may take
     #[arg(long, value_name = "SIZE", default_value = "4GiB", value_parser = size, hide_short_help = true)]
     state_quota_bytes: usize,
@@ -149,6 +157,8 @@ impl LimitArgs {
             max_inputs: self.max_inputs,
             max_schema_bytes: self.max_schema_bytes,
             max_schema_depth: self.max_schema_depth,
+            max_schema_parts: self.max_schema_parts,
+            max_response_tokens: self.max_response_tokens,
             state_quota_bytes: self.state_quota_bytes,
             state_memory_bytes: self.state_memory_bytes,
             store_timeout: self.store_timeout,

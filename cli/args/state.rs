@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use skein_sdk::Client;
 use skein_sdk::v1::{SaveOptions, State};
+use skein_sdk::{Client, Code};
 
 use super::seconds;
 
@@ -32,10 +32,17 @@ impl StateArgs {
             return Ok(state);
         }
         let file = read_state(&state)?;
-        let hash = blake3::Hasher::new().update(client.model().await?.name.as_bytes()).update(&file).finalize();
-        let save = SaveOptions { name: format!("st-{}", &hash.to_hex()[..24]), ttl_seconds: Some(LOAN_SECONDS) };
-        let id = import(client, &state, file, save).await?.id;
-        Ok(client.expire_state(&id, Some(LOAN_SECONDS)).await?.id)
+        let save = SaveOptions {
+            name: format!("st-{}", &blake3::hash(&file).to_hex()[..24]),
+            ttl_seconds: Some(LOAN_SECONDS),
+        };
+        match client.import_state(file.clone(), save.clone()).await {
+            Ok(imported) => return Ok(imported.id),
+            // The same file was lent to another model that uses this store.
+            Err(error) if error.code() == Code::AlreadyExists => client.delete_state(&save.name).await?,
+            Err(error) => return Err(error).with_context(|| format!("cannot import {state:?}")),
+        }
+        Ok(import(client, &state, file, save).await?.id)
     }
 }
 

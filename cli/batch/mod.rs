@@ -12,7 +12,8 @@ use anyhow::{Context, Result, ensure};
 use futures_util::{StreamExt, stream};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::json;
-use skein_sdk::v1::GenerateRequest;
+use skein_sdk::v1::generate_request::Prompt;
+use skein_sdk::v1::{GenerateRequest, TokenIds};
 use skein_sdk::{Client, Code};
 use tokio::sync::{Semaphore, mpsc};
 
@@ -60,6 +61,9 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     let mut results = Results::open(args.output.as_deref(), &mut lines)?;
     let (client, _cluster) = args.target.connect(args.concurrency).await?;
     let defaults = GenerateRequest { state: args.state.id(&client).await?, ..defaults };
+    // A wrong option is no fault of the rows.
+    let prompt = Some(Prompt::Tokens(TokenIds { ids: vec![0] }));
+    client.render_prompt(GenerateRequest { prompt, ..defaults.clone() }).await?;
 
     // A pipe can be read only once, so its length is unknown.
     let total = std::path::Path::new(&args.file)

@@ -1,11 +1,11 @@
 use std::io::{self, IsTerminal};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
-use skein_sdk::Client;
 use skein_sdk::v1::generate_request::Prompt;
 use skein_sdk::v1::{Chat, CreateStateRequest, GenerateRequest, Role, SaveOptions, create_state_request};
+use skein_sdk::{Client, Code};
 
 use super::generate::{answer, print_reply};
 use crate::args::{RequestArgs, SaveArgs, StateArgs, TargetArgs, read_stdin, text_or_file};
@@ -74,7 +74,12 @@ pub(crate) async fn run(args: Args) -> Result<()> {
 
     let Some(text) = text else {
         if let Some(SaveOptions { name, .. }) = &save {
-            ensure!(client.state(name).await.is_err(), "a state is named {name:?} already; states never change");
+            // What would keep the conversation from being saved must show before it begins.
+            client.render_prompt(GenerateRequest { save: save.clone(), ..ask(&request, &opening, "Hello") }).await?;
+            match client.state(name).await {
+                Err(error) if error.code() == Code::NotFound => {}
+                found => bail!("a state is named {:?} already, and states never change", found?.id),
+            }
         }
         let chat = converse(&client, &request, opening).await?;
         if save.is_some() {

@@ -92,9 +92,11 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         (Action::Expire, [id]) => print(connect().await?.0.expire_state(id, save.ttl_seconds).await?, describe),
         (Action::Delete, ids @ [_, ..]) => {
             let (client, _cluster) = connect().await?;
+            let mut outcome = Ok(());
             for id in ids {
-                client.delete_state(id).await?;
+                outcome = outcome.and(client.delete_state(id).await);
             }
+            outcome?;
             if as_json { output::line(json!({ "deleted": ids })) } else { Ok(()) }
         }
         (Action::Export, [id, path]) => {

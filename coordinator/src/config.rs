@@ -116,6 +116,8 @@ pub struct Limits {
     pub max_inputs: usize,
     pub max_schema_bytes: usize,
     pub max_schema_depth: usize,
+    pub max_schema_parts: usize,
+    pub max_response_tokens: usize,
     pub state_quota_bytes: usize,
     pub state_memory_bytes: usize,
     pub store_timeout: Duration,

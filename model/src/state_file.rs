@@ -1,4 +1,4 @@
-//! A sequence's state as a file, which depends on neither split nor back end. `docs/states.md` describes the format.
+//! A sequence's state as a file, which depends on neither split nor back end. `docs/api.md` describes the format.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -79,7 +79,7 @@ impl StateFile {
         let (shape, Context { tokens, pending, .. }) = (model.shape(), &self.context);
         ensure!(
             self.fingerprint == fingerprint(model)?,
-            "it belongs to the model {:?}, whose weights are not those of {:?}",
+            "it belongs to a model named {:?}, with other weights than the {:?} that is served",
             self.model,
             model.name()
         );

@@ -3,18 +3,21 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::stream::{self, BoxStream};
 use futures_util::{StreamExt, TryStreamExt};
 use skein_proto::v1::{FinishReason, GenerateRequest, GenerateStreamResponse, RankedToken, ToolCall, Usage};
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
 use super::prompt::{Prompt, encode, pending};
 use super::steering::steer;
-use super::validate::{self, Order};
+use super::validate::Order;
 use super::{Api, Caller, unexpected};
 use crate::control::{Finish, Goal, Score, Update, Work};
-use crate::driver::{Delivery, Updates, off_thread, stopping};
+use crate::driver::{Delivery, Updates, off_thread, slow_reader, stopping};
 use crate::text::chat::{END_OF_TURN, Turn};
 use crate::text::{Call, Guide, Piece, Reply};
 
@@ -25,27 +28,38 @@ pub(crate) type Pieces = BoxStream<'static, Result<GenerateStreamResponse, Statu
 
 impl Api {
     pub(crate) async fn generate(&self, caller: Caller, request: GenerateRequest) -> Result<Pieces, Status> {
-        let state = request.state.clone();
-        let (order, guides) = self
-            .prepare(caller, &state, move |api, state| {
-                let order = validate::generate(api, caller, state, request)?;
-                let guides: Vec<_> = (0..order.replies).map(|_| order.guide.as_ref().map(Guide::fork)).collect();
-                Ok((Arc::new(order), guides))
-            })
-            .await?;
-
-        let mut replies = Vec::new();
-        for (guide, index) in guides.into_iter().zip(0..) {
+        let (order, mut replies) = (Arc::new(self.order(caller, request).await?), Vec::new());
+        for index in 0..order.replies as u32 {
             let updates = self.driver.submit(work(&order, index)).await?;
-            let updates = match guide {
+            let updates = match order.guide.as_ref().map(Guide::fork) {
                 Some(guide) => steer(self.clone(), guide, updates),
                 None => updates,
             };
             let generation = Generation::new(self.clone(), order.clone(), index, updates);
             replies.push(stream::try_unfold(generation, Generation::next).boxed());
         }
-        Ok(if replies.len() == 1 { replies.remove(0) } else { stream::select_all(replies).boxed() })
+        let pieces = if replies.len() == 1 { replies.remove(0) } else { stream::select_all(replies).boxed() };
+        Ok(if order.prompt.state.is_some() { push(pieces, self.config.limits.reader_timeout) } else { pieces })
     }
+}
+
+/// A stream that nobody reads would hold its state's memory for as long as its connection lasts. This one ends.
+fn push(mut pieces: Pieces, timeout: Duration) -> Pieces {
+    let (reader, receiver) = mpsc::channel(2);
+    tokio::spawn(async move {
+        let Ok(last_word) = reader.reserve().await else { return };
+        let relay = async {
+            while let Some(piece) = pieces.try_next().await? {
+                reader.send_timeout(Ok(piece), timeout).await.map_err(|_| slow_reader(timeout))?;
+            }
+            Ok(())
+        };
+        tokio::select! {
+            relayed = relay => relayed.unwrap_or_else(|status| last_word.send(Err(status))),
+            () = reader.closed() => {}
+        }
+    });
+    ReceiverStream::new(receiver).boxed()
 }
 
 /// Each reply as one piece, in the order of their indexes.

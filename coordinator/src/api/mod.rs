@@ -13,7 +13,10 @@ mod validate;
 use std::sync::{Arc, OnceLock};
 
 use skein_model::Weights;
-use skein_proto::v1::{GenerateRequest, GetModelResponse, RankedToken, RenderPromptResponse, Sampling, TokenLogprob};
+use skein_proto::v1::{
+    GenerateRequest, GetModelResponse, RankedToken, RenderPromptResponse, Sampling, TokenLogprob, generate_request,
+};
+use tokio::sync::Semaphore;
 use tonic::Status;
 
 use crate::Config;
@@ -23,6 +26,11 @@ use crate::states::{Loaded, States};
 use crate::text::Compiler;
 pub(crate) use caller::Caller;
 pub(crate) use generation::{Pieces, gather};
+use validate::Order;
+pub(crate) use validate::check_response;
+
+/// Compiling a grammar cannot be interrupted, so a few hard ones must not take every core.
+const GRAMMARS_AT_ONCE: usize = 4;
 
 /// Clones share it.
 #[derive(Clone)]
@@ -32,11 +40,12 @@ pub(crate) struct Api {
     pub(crate) states: Arc<States>,
     /// Made at the first request that has a constraint.
     compiler: Arc<OnceLock<Result<Compiler, String>>>,
+    compiling: Arc<Semaphore>,
 }
 
 impl Api {
     pub(crate) fn new(config: Arc<Config>, driver: Handle, states: Arc<States>) -> Self {
-        Self { config, driver, states, compiler: Arc::default() }
+        Self { config, driver, states, compiler: Arc::default(), compiling: Semaphore::new(GRAMMARS_AT_ONCE).into() }
     }
 
     pub(crate) async fn render(
@@ -44,12 +53,8 @@ impl Api {
         caller: Caller,
         request: GenerateRequest,
     ) -> Result<RenderPromptResponse, Status> {
-        let state = request.state.clone();
-        self.prepare(caller, &state, move |api, state| {
-            let prompt = validate::generate(api, caller, state, request)?.prompt;
-            Ok(RenderPromptResponse { text: prompt.shown(&api.config), tokens: prompt.tokens })
-        })
-        .await
+        let Order { prompt, .. } = self.order(caller, request).await?;
+        Ok(RenderPromptResponse { text: prompt.shown(&self.config), tokens: prompt.tokens })
     }
 
     pub(crate) async fn tokenize(&self, caller: Caller, text: String) -> Result<Vec<u32>, Status> {
@@ -82,6 +87,25 @@ impl Api {
         }
     }
 
+    async fn order(&self, caller: Caller, request: GenerateRequest) -> Result<Order, Status> {
+        let has_tools = matches!(&request.prompt, Some(generate_request::Prompt::Chat(chat)) if !chat.tools.is_empty());
+        let (state, may_compile) = (request.state.clone(), has_tools || request.constraint.is_some());
+        let (prompt_state, compiling) = (self.load(caller, &state).await?, self.compiling.clone());
+        let busy = || Status::resource_exhausted("too many constraints are being compiled; try again later");
+        let turn = async {
+            tokio::time::timeout(self.config.limits.pipeline_timeout, compiling.acquire_owned())
+                .await
+                .map_err(|_| busy())
+        };
+        let (api, turn) = (self.clone(), if may_compile { Some(caller.in_time(turn).await?) } else { None });
+        let check = move || (validate::generate(&api, caller, prompt_state, request), turn).0;
+        caller.in_time(off_thread(check)).await
+    }
+
+    async fn load(&self, caller: Caller, state: &str) -> Result<Option<Arc<Loaded>>, Status> {
+        if state.is_empty() { Ok(None) } else { caller.in_time(self.states.load(caller.owner, state)).await.map(Some) }
+    }
+
     /// Loads the request's state, if it names one, and checks the request on a thread that may take its time.
     async fn prepare<T: Send + 'static>(
         &self,
@@ -89,9 +113,7 @@ impl Api {
         state: &str,
         check: impl FnOnce(&Self, Option<Arc<Loaded>>) -> Result<T, Status> + Send + 'static,
     ) -> Result<T, Status> {
-        let state =
-            if state.is_empty() { None } else { Some(caller.in_time(self.states.load(caller.owner, state)).await?) };
-        let api = self.clone();
+        let (state, api) = (self.load(caller, state).await?, self.clone());
         off_thread(move || check(&api, state)).await
     }
 

@@ -35,6 +35,7 @@ impl Api {
             .await?;
         let from = pending(&prompt.state).len().max(1);
         require(prompt.tokens.len() > from, "there is nothing to score; give text, or at least two token ids")?;
+        validate::check_response(&self.config, prompt.tokens.len(), ranks)?;
 
         let work = Work { landmark: None, ..prompt.work(caller, Goal::Score { from, ranks }) };
         let (scores, _) = caller.in_time(self.scores(work)).await?;

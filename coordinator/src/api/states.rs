@@ -10,9 +10,10 @@ use tonic::{Status, Streaming};
 use super::chat::Chat;
 use super::prompt::Prompt;
 use super::{Api, Caller, unexpected};
+use crate::Config;
 use crate::control::{Goal, Update};
 use crate::driver::off_thread;
-use crate::states::{Label, Record, UNNAMED, check_name};
+use crate::states::{Label, Record, UNNAMED, check_name, expiry};
 
 /// A state leaves its last tokens unread: one gives the logits that a reply begins with, and two show whether its text
 /// ends in a blank line.
@@ -50,11 +51,14 @@ impl Api {
     ) -> Result<(State, Usage), Status> {
         let (mut work, mut usage) = (prompt.work(caller, Goal::Save), prompt.usage());
         let mut source = blake3::Hasher::new();
-        source.update(self.config.model.name().as_bytes());
+
         source.update(&work.origin.as_ref().map_or(0, |origin| origin.id).to_le_bytes());
         source.update(&work.prompt.iter().flat_map(|id| id.to_le_bytes()).collect::<Vec<_>>());
-        let label = label(options, source.finalize())?;
-        if let Some(twin) = self.states.shelf(caller.owner).twin(&label.name, &label.source).await? {
+        let config = self.config.clone();
+        let label = off_thread(move || label(&config, options, source)).await?;
+        if let Some(twin) =
+            self.states.shelf(caller.owner).twin(&label.name, &label.source, expiry(label.ttl_seconds)).await?
+        {
             return Ok((twin.into(), Usage { cached_tokens: usage.prompt_tokens, ..usage }));
         }
 
@@ -102,20 +106,26 @@ impl Api {
 
         let config = self.config.clone();
         let (label, state) = off_thread(move || {
-            let label = label(options.unwrap_or_default(), blake3::hash(&bytes))?;
+            let label = label(&config, options.unwrap_or_default(), blake3::Hasher::new().update(&bytes).clone())?;
             let state = StateFile::import(Bytes::from(bytes), &config.model).map_err(status_of)?;
             state.check(&config.model).map_err(|error| Status::failed_precondition(error.to_string()))?;
             Ok((label, state))
         })
         .await?;
-        match self.states.shelf(caller.owner).twin(&label.name, &label.source).await? {
+        match self.states.shelf(caller.owner).twin(&label.name, &label.source, expiry(label.ttl_seconds)).await? {
             Some(twin) => Ok(twin.into()),
             None => self.states.save(caller.owner, label, state, share).await.map(Into::into),
         }
     }
 }
 
-fn label(SaveOptions { name, ttl_seconds }: SaveOptions, source: blake3::Hash) -> Result<Label, Status> {
+/// `source` has hashed what the state is made from, but for the model.
+fn label(
+    config: &Config,
+    SaveOptions { name, ttl_seconds }: SaveOptions,
+    mut source: blake3::Hasher,
+) -> Result<Label, Status> {
+    let source = source.update(&config.model.fingerprint().map_err(status_of)?).finalize();
     let name = if name.is_empty() { format!("{UNNAMED}{:024x}", fastrand::u128(..1 << 96)) } else { name };
     check_name(&name).map(|()| Label { name, source: source.to_string(), ttl_seconds })
 }

@@ -58,6 +58,8 @@ pub(super) fn generate(
     within("n is", replies, limits.max_replies, "max-replies")?;
     require(replies == 1 || request.save.is_none(), "a state can be saved after one reply only, so n must be 1")?;
     request.save.iter().filter(|save| !save.name.is_empty()).try_for_each(|save| check_name(&save.name))?;
+    let ranks = ranks(config, request.top_logprobs)?;
+    check_response(config, replies * max_tokens, ranks)?;
     let (sampling, biases) = sampling(config, request.sampling.unwrap_or_default())?;
 
     let mut stops = request.stop;
@@ -80,6 +82,7 @@ pub(super) fn generate(
     };
     prompt.require_tokens()?;
     let style = match &chat {
+        Some(chat) if chat.thinking != Thinking::Off && request.constraint.is_some() => Style::ThoughtThenPlain,
         Some(chat) if chat.thinking != Thinking::Off => Style::Thought,
         Some(_) if request.constraint.is_none() => Style::Answer,
         _ => Style::Plain,
@@ -89,8 +92,7 @@ pub(super) fn generate(
         config.tokenizer.as_ref().map_or(Some(0), Tokenizer::end_of_text).filter(|_| !request.ignore_end_of_text);
     let mut guide = guide(api, request.constraint, chat.as_ref(), end_of_text)?;
     let permit = guide.as_mut().map_or(Ok(Permit::FREE), Guide::permit).map_err(unusable)?;
-    let drawing =
-        Drawing { sampling, biases, max_tokens, end_of_text, ranks: ranks(config, request.top_logprobs)?, permit };
+    let drawing = Drawing { sampling, biases, max_tokens, end_of_text, ranks, permit };
     Ok(Order { caller, prompt, chat, drawing, guide, replies, save: request.save, style, stops })
 }
 
@@ -99,21 +101,39 @@ pub(super) fn ranks(config: &Config, asked: Option<u32>) -> Result<Option<usize>
     within("top_logprobs is", asked.unwrap_or(0), limit, "max-top-logprobs").map(|()| asked)
 }
 
+pub(crate) fn check_response(config: &Config, tokens: usize, ranks: Option<usize>) -> Result<(), Status> {
+    let size = tokens.saturating_mul(ranks.map_or(1, |ranks| ranks + 2));
+    within(
+        "the response's tokens and log-probabilities could number",
+        size,
+        config.limits.max_response_tokens,
+        "max-response-tokens",
+    )
+}
+
 /// A JSON schema, as an object.
 pub(super) fn schema(config: &Config, text: &str) -> Result<Value, Status> {
-    fn depth(value: &Value) -> usize {
-        match value {
-            Value::Array(items) => 1 + items.iter().map(depth).max().unwrap_or(0),
-            Value::Object(fields) => 1 + fields.values().map(depth).max().unwrap_or(0),
-            _ => 0,
-        }
+    /// The depth, and the number of values that could be schemas.
+    fn measure(value: &Value) -> (usize, usize) {
+        let inner = value
+            .as_array()
+            .into_iter()
+            .flatten()
+            .chain(value.as_object().into_iter().flat_map(|fields| fields.values()));
+        let (depth, objects) = inner.map(measure).fold((0, 0), |sum, each| (sum.0.max(each.0), sum.1 + each.1));
+        (
+            depth + usize::from(value.is_array() || value.is_object()),
+            objects + usize::from(value.is_object() || value.is_boolean()),
+        )
     }
     let limits = &config.limits;
     within("the schema's size in bytes is", text.len(), limits.max_schema_bytes, "max-schema-bytes")?;
     let schema = serde_json::from_str(text).map(Value::Object);
     let schema =
         schema.map_err(|error| Status::invalid_argument(format!("the schema is not a JSON object: {error}")))?;
-    within("the schema's depth is", depth(&schema), limits.max_schema_depth, "max-schema-depth").map(|()| schema)
+    let (depth, parts) = measure(&schema);
+    within("the number of the schema's parts is", parts, limits.max_schema_parts, "max-schema-parts")?;
+    within("the schema's depth is", depth, limits.max_schema_depth, "max-schema-depth").map(|()| schema)
 }
 
 pub(super) fn unusable(cause: String) -> Status {
@@ -128,6 +148,10 @@ fn guide(
 ) -> Result<Option<Guide>, Status> {
     let (config, vocab) = (&*api.config, api.config.model.shape().vocab);
     let answer = constraint.map(|constraint| answer(config, constraint)).transpose()?;
+    require(
+        answer.is_none() || chat.is_none_or(|chat| !chat.must_call),
+        "a required call and a constraint rule each other out",
+    )?;
     let has_grammar = answer.is_some() || chat.is_some_and(|chat| chat.must_call || chat.is_strict);
     if !has_grammar && chat.is_none_or(|chat| chat.think_budget.is_none()) {
         return Ok(None);

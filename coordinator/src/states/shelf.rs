@@ -6,7 +6,7 @@
 //! ```
 //!
 //! A file is written before its record, and deleted after it. So a state is seen whole or not at all, and coordinators
-//! can share a store with no lock.
+//! can share a store. Only changes to one state at the same moment, through two of them, can cross.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -20,6 +20,7 @@ use object_store::path::Path;
 use object_store::{Error, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode};
 use serde::{Deserialize, Serialize};
 use skein_proto::transport::do_not_retry;
+use tokio::sync::{Mutex, MutexGuard};
 use tonic::{Code, Status};
 
 use crate::Limits;
@@ -36,6 +37,8 @@ pub(crate) struct Shelf {
     timeout: Duration,
     /// The bytes of the saves that are under way.
     incoming: AtomicU64,
+    /// One is held, by the name's hash, from reading a record to changing it.
+    locks: [Mutex<()>; 32],
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -57,7 +60,7 @@ pub(crate) struct Record {
 impl Shelf {
     pub(super) fn new(objects: Arc<dyn ObjectStore>, owner: String, limits: &Limits) -> Self {
         let (quota, timeout) = (limits.state_quota_bytes as u64, limits.store_timeout);
-        Self { objects, owner, quota, timeout, incoming: AtomicU64::new(0) }
+        Self { objects, owner, quota, timeout, incoming: AtomicU64::new(0), locks: Default::default() }
     }
 
     pub(crate) async fn get(&self, name: &str) -> Result<Record, Status> {
@@ -78,15 +81,20 @@ impl Shelf {
         Ok((records.filter(|record| !record.has_expired()).collect(), next))
     }
 
-    /// The state that already has this name, if it was made from the same source.
-    pub(crate) async fn twin(&self, name: &str, source: &str) -> Result<Option<Record>, Status> {
-        match self.read_record(name).await {
-            Ok(record) if record.has_expired() => self.remove(name, Some(&record)).await.map(|()| None),
-            Ok(record) if record.source == source => Ok(Some(record)),
-            Ok(_) => Err(taken(name)),
-            Err(status) if status.code() == Code::NotFound => Ok(None),
-            Err(status) => Err(status),
+    /// The state that already has this name, if it was made from the same source. It then lasts at least until `expires`.
+    pub(crate) async fn twin(&self, name: &str, source: &str, expires: Option<u64>) -> Result<Option<Record>, Status> {
+        let _lock = self.lock(name).await?;
+        let Some(record) = found(self.read_record(name).await)? else { return Ok(None) };
+        if record.has_expired() || found(self.call(name, self.objects.head(&self.file_path(&record))).await)?.is_none()
+        {
+            return self.remove(name, Some(&record)).await.map(|()| None);
+        } else if record.source != source {
+            return Err(taken(name));
+        } else if record.expires.unwrap_or(u64::MAX) >= expires.unwrap_or(u64::MAX) {
+            return Ok(Some(record));
         }
+        let record = Record { expires, ..record };
+        self.write_record(&record, PutMode::Overwrite).await.map(|()| Some(record))
     }
 
     /// Returns once the state has reached the store's disk. It must not be cancelled.
@@ -102,7 +110,7 @@ impl Shelf {
         match self.write_record(&record, PutMode::Create).await {
             Err(status) if status.code() == Code::AlreadyExists => {
                 // A store that is asked twice, after a lost answer, refuses this very record.
-                let twin = self.twin(&record.name, &record.source).await;
+                let twin = self.twin(&record.name, &record.source, record.expires).await;
                 let is_surplus = match &twin {
                     Ok(twin) => twin.as_ref().is_none_or(|twin| twin.file != record.file),
                     Err(status) => status.code() == Code::AlreadyExists,
@@ -117,12 +125,14 @@ impl Shelf {
     }
 
     pub(crate) async fn set_expiry(&self, name: &str, expires: Option<u64>) -> Result<Record, Status> {
+        let _lock = self.lock(name).await?;
         let record = Record { expires, ..self.get(name).await? };
         self.write_record(&record, PutMode::Overwrite).await.map(|()| record)
     }
 
     /// A state whose record is damaged can be deleted too.
     pub(crate) async fn delete(&self, name: &str) -> Result<(), Status> {
+        let _lock = self.lock(name).await?;
         match self.get(name).await {
             Err(status) if status.code() != Code::DataLoss => Err(status),
             record => self.remove(name, record.ok().as_ref()).await,
@@ -134,7 +144,11 @@ impl Shelf {
         self: Arc<Self>,
         record: Record,
     ) -> Result<BoxStream<'static, Result<Bytes, Status>>, Status> {
-        let pieces = self.call(&record.name, self.objects.get(&self.file_path(&record))).await?.into_stream();
+        let Some(file) = found(self.call(&record.name, self.objects.get(&self.file_path(&record))).await)? else {
+            let name = self.get(&record.name).await?.name;
+            return Err(Status::data_loss(format!("the file of state {name:?} is missing; delete the state")));
+        };
+        let pieces = file.into_stream();
         let next = |(shelf, name, mut pieces): (Arc<Self>, String, BoxStream<'static, _>)| async move {
             let piece = shelf.call(&name, pieces.try_next()).await?;
             Ok(piece.map(|piece| (piece, (shelf, name, pieces))))
@@ -146,6 +160,7 @@ impl Shelf {
     pub(super) async fn sweep(&self) -> Result<(), Status> {
         let (files, records) = (self.objects_in("files").await?, self.read_records(self.names().await?).await?);
         for record in records.iter().flatten().filter(|record| record.has_expired()) {
+            let _lock = self.lock(&record.name).await?;
             // The name may have been given to another state in the meantime.
             if self.read_record(&record.name).await.is_ok_and(|record| record.has_expired()) {
                 self.remove(&record.name, Some(record)).await?;
@@ -182,12 +197,14 @@ impl Shelf {
 
     async fn remove(&self, name: &str, record: Option<&Record>) -> Result<(), Status> {
         for path in [self.record_path(name)].into_iter().chain(record.map(|record| self.file_path(record))) {
-            match self.call(name, self.objects.delete(&path)).await {
-                Err(status) if status.code() != Code::NotFound => return Err(status),
-                _ => {}
-            }
+            found(self.call(name, self.objects.delete(&path)).await)?;
         }
         Ok(())
+    }
+
+    async fn lock(&self, name: &str) -> Result<MutexGuard<'_, ()>, Status> {
+        let lock = &self.locks[usize::from(blake3::hash(name.as_bytes()).as_bytes()[0]) % self.locks.len()];
+        self.call(name, async { Ok(lock.lock().await) }).await
     }
 
     async fn read_record(&self, name: &str) -> Result<Record, Status> {
@@ -270,6 +287,10 @@ pub(crate) fn check_name(name: &str) -> Result<(), Status> {
 
 pub(crate) fn now() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
+}
+
+fn found<T>(outcome: Result<T, Status>) -> Result<Option<T>, Status> {
+    outcome.map(Some).or_else(|status| if status.code() == Code::NotFound { Ok(None) } else { Err(status) })
 }
 
 fn missing(name: &str) -> Status {

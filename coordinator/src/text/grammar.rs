@@ -11,8 +11,11 @@ use skein_model::Tokenizer;
 use super::calls::{CLOSING_FENCE, OPENING_FENCE};
 use super::chat::Tool;
 
+/// The library follows references and properties by recursion. Only the part of this that it touches takes memory.
+const STACK_BYTES: usize = 512 << 20;
+
 pub(crate) enum Answer {
-    /// Any text that does not begin like a call.
+    /// Any text in which no call could hide.
     Text,
     /// A JSON schema, as an object.
     Json(Value),
@@ -39,10 +42,16 @@ impl Compiler {
 
     /// The reply is the answer, or else calls of the tools. Without an answer, it is one call.
     pub(crate) fn compile(&self, answer: Option<Answer>, tools: &[Tool]) -> Result<Matcher, String> {
-        let parser = self.0.create_parser(TopLevelGrammar::from_lark(lark(answer, tools)));
-        let mut matcher = Matcher::new(Ok(parser.map_err(|error| cause(&error.to_string()))?));
-        matcher.compute_mask().map_err(|error| cause(&error.to_string()))?;
-        Ok(matcher)
+        let compile = || {
+            let parser = self.0.create_parser(TopLevelGrammar::from_lark(lark(answer, tools)));
+            let mut matcher = Matcher::new(Ok(parser.map_err(|error| cause(&error.to_string()))?));
+            matcher.compute_mask().map_err(|error| cause(&error.to_string()))?;
+            Ok(matcher)
+        };
+        std::thread::scope(|scope| {
+            let thread = std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, compile);
+            thread.map_err(|error| error.to_string())?.join().unwrap_or_else(|_| Err("its compiler failed".into()))
+        })
     }
 }
 
@@ -57,7 +66,7 @@ fn lark(answer: Option<Answer>, tools: &[Tool]) -> String {
         .to_owned(),
     ];
     rules.extend(answer.map(|answer| match answer {
-        Answer::Text => format!("answer: TEXT\nTEXT: /(?s:.+)/ & ~/{OPENING_FENCE}(?s:.*)/"),
+        Answer::Text => format!("answer: TEXT\nTEXT: /(?s:.+)/ & ~/(?s:.*){OPENING_FENCE}(?s:.*)/"),
         Answer::Json(schema) => format!("answer: {}", json_rule(schema)),
         Answer::Regex(regex) => format!("answer: /{}/", regex_to_lark(&regex, "")),
         Answer::Choice(texts) => format!("answer: CHOICE\nCHOICE: {}", either(texts.iter().map(|text| quoted(text)))),

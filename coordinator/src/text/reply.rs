@@ -16,6 +16,8 @@ pub(crate) enum Style {
     Answer,
     /// `>`, a thought, `</think>`, and then an answer.
     Thought,
+    /// The same, but the answer loses only the line breaks before it.
+    ThoughtThenPlain,
 }
 
 #[derive(Debug, Default, PartialEq)]
@@ -30,6 +32,7 @@ pub(crate) struct Reply {
     /// Present while the model is thinking.
     end_of_thought: Option<Stops>,
     tag_is_open: bool,
+    keeps_spaces: bool,
     at_start: bool,
     /// The start of a character whose other bytes are still to come.
     partial: Vec<u8>,
@@ -39,10 +42,12 @@ pub(crate) struct Reply {
 
 impl Reply {
     pub(crate) fn new(style: Style, stops: Vec<String>, calls: Option<Calls>) -> Self {
+        let thinks = matches!(style, Style::Thought | Style::ThoughtThenPlain);
         Self {
             stops: Stops::new(stops.into_iter().map(String::into_bytes).collect()),
-            end_of_thought: (style == Style::Thought).then(|| Stops::new(vec![END_OF_THOUGHT.into()])),
-            tag_is_open: style == Style::Thought,
+            end_of_thought: thinks.then(|| Stops::new(vec![END_OF_THOUGHT.into()])),
+            tag_is_open: thinks,
+            keeps_spaces: style == Style::ThoughtThenPlain,
             at_start: style != Style::Plain,
             partial: Vec::new(),
             calls,
@@ -98,7 +103,8 @@ impl Reply {
 
     fn decode(&mut self, mut bytes: &[u8], text: &mut String) {
         if self.at_start {
-            bytes = bytes.trim_ascii_start();
+            let is_blank = |byte: &&u8| **byte == b'\n' || (byte.is_ascii_whitespace() && !self.keeps_spaces);
+            bytes = &bytes[bytes.iter().take_while(is_blank).count()..];
             self.at_start = bytes.is_empty();
             if self.end_of_thought.is_none() {
                 self.answer.start = self.answer.end - bytes.len();

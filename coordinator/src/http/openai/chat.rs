@@ -65,6 +65,9 @@ fn chat(fields: &mut Fields) -> Result<Chat> {
     if let Some(choice) = fields.object("tool_choice")? {
         let mut function = function(choice, &[])?;
         chat.tool_name = function.need("name")?;
+        if chat.tool_name.is_empty() {
+            return Err(function.error("name", "is empty"));
+        }
         function.finish(&[])?;
     }
     Ok(chat)

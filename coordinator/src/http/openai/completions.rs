@@ -16,7 +16,7 @@ use tonic::Status;
 use super::fields::{Input, Inputs};
 use super::generation::{self, HARMLESS, spelling};
 use super::{Call, Fields, Result};
-use crate::api::{Api, Caller, Pieces, within};
+use crate::api::{Api, Caller, Pieces, check_response, within};
 
 /// OpenAI's default for this route.
 const DEFAULT_TOKENS: u32 = 16;
@@ -31,9 +31,23 @@ pub(super) async fn create(call: Call, mut fields: Fields) -> Result<Response> {
     let (replies, limits) = (request.n.unwrap_or(1).max(1), &call.api.config.limits);
     within("the number of prompts is", prompts.len(), limits.max_inputs, "max-inputs")?;
     within("n is", replies as usize, limits.max_replies, "max-replies")?;
-    if prompts.len() > 1 && request.save.is_some() {
-        return Err(fields.error("save_state", "takes one prompt"));
+    if request.save.is_some() && (prompts.len() > 1 || request.max_tokens == Some(0)) {
+        return Err(fields.error("save_state", "takes one prompt, and a reply to it"));
     }
+    // No token is shorter than a byte.
+    let length = |prompt: &Input| match prompt {
+        Input::Text(text) => text.len(),
+        Input::Tokens(ids) => ids.len(),
+    };
+    let tokens = prompts
+        .iter()
+        .map(|prompt| usize::from(echo) * length(prompt) + request.max_tokens.unwrap_or(0) as usize)
+        .sum::<usize>();
+    check_response(
+        &call.api.config,
+        tokens.saturating_mul(replies as usize),
+        request.top_logprobs.map(|count| count as usize),
+    )?;
     fields.only("best_of", replies)?;
     fields.only("suffix", "")?;
     fields.finish(HARMLESS)?;
@@ -104,13 +118,16 @@ async fn echoed(
     ids: Vec<u32>,
 ) -> std::result::Result<Piece, Status> {
     let mut piece = Piece { text: String::from_utf8_lossy(&api.config.bytes(&ids)).into(), ..Piece::default() };
+    let (state, top_logprobs) = (request.state.clone(), request.top_logprobs);
+    let before =
+        if state.is_empty() { 0 } else { api.states.shelf(caller.owner).get(&state).await?.tokens.min(1 << 31) as u32 };
     if request.max_tokens == Some(0) {
         piece.set_finish_reason(FinishReason::Length);
-        piece.usage = Some(Usage { prompt_tokens: ids.len() as u32, ..Usage::default() });
+        piece.usage = Some(Usage { prompt_tokens: before + ids.len() as u32, ..Usage::default() });
     }
     let Some(&id) = ids.first().filter(|_| request.top_logprobs.is_some()) else { return Ok(piece) };
-    let (count, state, top_logprobs) = (ids.len(), request.state.clone(), request.top_logprobs);
-    if count > 1 {
+    let count = ids.len();
+    if count > 1 || before > 0 {
         let input = Some(score_request::Input::Tokens(TokenIds { ids }));
         piece.logprobs = api.score(caller, ScoreRequest { input, state, top_logprobs }).await?.ranked;
     }
