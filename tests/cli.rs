@@ -27,9 +27,10 @@ async fn clients_print_one_json_object() {
     let json = |args: &[&str], stdin: &str| {
         run_with(skein(args).args(["--json", "--server", &server.address]), stdin.as_bytes()).json()
     };
+    let usage = json!({ "prompt_tokens": 46, "completion_tokens": 4, "cached_tokens": 0 });
     assert_eq!(
         json(&["chat", "--temperature", "0", "--max-tokens", "4"], "\u{feff}Count to 9.\r\n\r\n"),
-        json!({ "text": "1, 2", "reasoning": "", "tokens": ids("1, 2"), "finish_reason": "length" })
+        json!({ "text": "1, 2", "reasoning": "", "tokens": ids("1, 2"), "finish_reason": "length", "usage": usage })
     );
     assert_eq!(
         json(&["generate", "--stop", ",", "-"], "User: Count to 9.\n\nAssistant: <think></think>\n"),

@@ -163,7 +163,8 @@ fn channel(server: &Server) -> Channel {
 async fn c11_a_worker_of_another_protocol_or_at_anothers_address_is_refused() {
     let server = Server::start(&["serve"]);
     let worker = server.worker(&[]);
-    for (protocol, cause) in [(99, "protocol 99, and the coordinator 1"), (PROTOCOL, "another worker answers")] {
+    let both = format!("protocol 99, and the coordinator {PROTOCOL}");
+    for (protocol, cause) in [(99, &*both), (PROTOCOL, "another worker answers")] {
         let request = RegisterRequest { protocol, worker_id: "other".into(), address: worker.address.clone() };
         let status = CoordinatorServiceClient::new(channel(&server)).register(request).await.unwrap_err();
         assert_mentions(status.message(), &[cause]);

@@ -12,6 +12,7 @@ use tokio::task::JoinSet;
 
 use crate::support::pool::{Pool, Reading, seeded};
 use crate::support::process::Server;
+use crate::support::replies::uncached;
 use crate::support::{ask, assert_mentions, counting, endless, greedy, until};
 
 #[tokio::test]
@@ -111,7 +112,7 @@ async fn c5_a_failover_inside_a_character_or_a_stop_changes_no_byte() {
         let (before, reading) =
             (pool.totals().await.replayed_tokens, Reading::start(&pool.client, request.clone(), 1).await);
         drop(victim);
-        assert_eq!(reading.finish().await.unwrap(), expected);
+        assert_eq!(uncached(reading.finish().await.unwrap()), expected);
         if pool.totals().await.replayed_tokens > before {
             return;
         }

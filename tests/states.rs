@@ -198,7 +198,7 @@ async fn a_damaged_file_is_refused() {
     for (bytes, cause) in [
         (flipped, "checksum"),
         (newer.unwrap(), "version \"2\""),
-        (Vec::new(), "0 bytes"),
+        (Vec::new(), "empty"),
         (file[..9000].into(), "cut"),
         (vec![0; 1 << 20], "larger than"),
     ] {
