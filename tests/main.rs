@@ -15,6 +15,7 @@ mod formats;
 mod generation;
 mod hub;
 mod migration;
+mod monitoring;
 mod refusals;
 mod security;
 mod states;

@@ -13,6 +13,7 @@ use anyhow::Result;
 use clap::{Args, ValueEnum};
 use skein_coordinator::Config;
 use skein_model::{DType, Quant};
+use skein_monitor::Monitor;
 use skein_proto::transport::Link;
 use skein_sdk::Client;
 use skein_worker::{BackendChoice, Device, Simulation};
@@ -151,6 +152,7 @@ impl PipelineArgs {
             cache_slots: self.cache_slots.map_or((slots / 4).max(4), usize::from),
             state_store: self.state_store.clone(),
             is_private: false,
+            monitor: Monitor::coordinator(),
             prefill_chunk: self.prefill_chunk,
             state_dtype: self
                 .state_dtype

@@ -1,6 +1,7 @@
 use anyhow::{Result, ensure};
 use indicatif::HumanBytes;
-use serde_json::{Value, json};
+use serde_json::json;
+use skein_coordinator::report;
 use skein_model::Weights;
 use skein_sdk::v1::{Pipeline, Stage};
 use skein_worker::Device;
@@ -43,31 +44,23 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         let footprint = Device::cuda_footprint(*config.model.shape(), config.quant, config.state_dtype)?;
         skein_coordinator::plan(&config, footprint, &memories)?
     };
-    if args.json { output::line(json!({ "pipelines": to_json(&pipelines) })) } else { print(&pipelines) }
+    if args.json { output::line(json!({ "pipelines": report::pipelines(&pipelines) })) } else { print(&pipelines) }
 }
 
 pub(super) fn print(pipelines: &[Pipeline]) -> Result<()> {
     for (Pipeline { stages, slots, state, reason }, number) in pipelines.iter().zip(1..) {
         output::line(format_args!("Pipeline {number}, {state}, with {slots} slots: {reason}"))?;
-        for Stage { worker_id, layers, bytes, time_share, busy } in stages {
+        for (index, Stage { worker_id, layers, bytes, time_share, busy }) in stages.iter().enumerate() {
             let layers = layers.map(|layers| format!("{}..{}", layers.first, layers.end)).unwrap_or_default();
             let busy = if state == "planned" { String::new() } else { format!(", {:.0}% busy", 100. * busy) };
+            let mark = if report::bottleneck(stages) == Some(index) { "  <- bottleneck" } else { "" };
             let (bytes, share) = (HumanBytes(*bytes), 100. * time_share);
             output::line(format_args!(
-                "  worker {worker_id}  layers {layers:<6}  {bytes}, {share:.0}% of a token's time{busy}"
+                "  worker {worker_id}  layers {layers:<6}  {bytes}, {share:.0}% of a token's time{busy}{mark}"
             ))?;
         }
     }
     Ok(())
-}
-
-pub(super) fn to_json(pipelines: &[Pipeline]) -> Value {
-    let stage = |Stage { worker_id, layers, bytes, time_share, busy }: &Stage| {
-        let layers = layers.map(|layers| [layers.first, layers.end]);
-        json!({ "worker": worker_id, "layers": layers, "bytes": bytes, "time_share": time_share, "busy": busy })
-    };
-    let pipeline = |Pipeline { stages, slots, state, reason }: &Pipeline| json!({ "stages": stages.iter().map(stage).collect::<Value>(), "slots": slots, "state": state, "reason": reason });
-    pipelines.iter().map(pipeline).collect()
 }
 
 /// `24GiB` or `2x24GiB`.

@@ -1,10 +1,12 @@
 use anyhow::{Result, anyhow, ensure};
 use skein_coordinator::Config;
+use skein_monitor::Monitor;
 
 use crate::args::{AccessArgs, DEFAULT_ADDRESS, DEFAULT_SLOTS, PipelineArgs, note_demo, random_key};
 use crate::local::{Cluster, listen};
 use crate::output;
 use crate::signals::Signals;
+use crate::telemetry::MonitorArgs;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -26,6 +28,9 @@ pub(crate) struct Args {
 
     #[command(flatten)]
     access: AccessArgs,
+
+    #[command(flatten)]
+    monitoring: MonitorArgs,
 }
 
 pub(crate) async fn run(args: Args) -> Result<()> {
@@ -44,13 +49,16 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     }
     link.check_server().map_err(|status| anyhow!("{}", status.message()))?;
 
+    let monitor = Monitor::coordinator();
+    let _traces = args.monitoring.start(&monitor, "skein-coordinator").await?;
     let (config, workers) = args.pipeline.open(args.workers.into(), args.slots.into())?;
     let signals = Signals::listen()?;
     output::line(format_args!("listening on {}", listener.local_addr()?))?;
     if config.model.is_built_in() {
         note_demo();
     }
-    let mut cluster = Cluster::spawn(Config { link, api_keys, admin_key, ..config }, listener, workers).await?;
+    let config = Config { link, api_keys, admin_key, monitor, ..config };
+    let mut cluster = Cluster::spawn(config, listener, workers).await?;
     let serve = async {
         cluster.ready().await?;
         Err(cluster.failure().await)

@@ -1,13 +1,21 @@
-use std::time::Duration;
+use std::io::{self, IsTerminal};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result};
 use indicatif::HumanBytes;
-use serde_json::{Value, json};
-use skein_sdk::v1::{GetStatusResponse, Totals, Worker};
+use serde_json::json;
+use skein_coordinator::report;
+use skein_sdk::Client;
+use skein_sdk::v1::{GetStatusResponse, PoolEvent, Worker};
 
 use super::plan;
 use crate::args::{AccessArgs, DEFAULT_ADDRESS};
 use crate::output;
+
+const TIMEOUT: Duration = Duration::from_secs(10);
+const INTERVAL: Duration = Duration::from_secs(1);
+const EVENTS_SHOWN: usize = 8;
+const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -15,7 +23,11 @@ pub(crate) struct Args {
     #[arg(long, value_name = "HOST:PORT", default_value = DEFAULT_ADDRESS)]
     server: String,
 
-    /// Print one JSON object
+    /// Show it again every second, with the speed and recent events, until Ctrl-C
+    #[arg(long)]
+    watch: bool,
+
+    /// Print one JSON object, or with --watch one on each line
     #[arg(long)]
     json: bool,
 
@@ -25,27 +37,50 @@ pub(crate) struct Args {
 
 pub(crate) async fn run(args: Args) -> Result<()> {
     let client = args.access.client(&args.server).await?;
-    let model = tokio::time::timeout(Duration::from_secs(10), client.model())
-        .await
-        .context("the coordinator does not answer")??
-        .name;
-    let GetStatusResponse { ready, detail, workers, slots, running, waiting, loaded, pipelines, totals, .. } =
-        client.status().await?;
-    let Totals { plans, failovers, moved_states, restored_snapshots, replayed_tokens, weight_bytes } =
-        totals.unwrap_or_default();
-    if args.json {
-        return output::line(json!({
-            "model": model, "ready": ready, "detail": detail, "loaded": loaded,
-            "slots": slots, "running": running, "waiting": waiting,
-            "workers": workers.iter().map(worker_json).collect::<Value>(),
-            "pipelines": plan::to_json(&pipelines),
-            "totals": {
-                "plans": plans, "failovers": failovers, "moved_states": moved_states,
-                "restored_snapshots": restored_snapshots, "replayed_tokens": replayed_tokens, "weight_bytes": weight_bytes,
-            },
-        }));
+    let (model, status) = fetch(&client).await?;
+    match (args.watch, args.json) {
+        (true, _) => watch(&client, args.json).await,
+        (false, true) => output::line(report::status(&model, &status)),
+        (false, false) => print(&model, &status),
     }
+}
 
+async fn fetch(client: &Client) -> Result<(String, GetStatusResponse)> {
+    let both = async { Ok((client.model().await?.name, client.status().await?)) };
+    tokio::time::timeout(TIMEOUT, both).await.context("the coordinator does not answer")?
+}
+
+/// Outlasts a coordinator that goes away, since that is worth watching too.
+async fn watch(client: &Client, json: bool) -> Result<()> {
+    let between = if io::stdout().is_terminal() { CLEAR_SCREEN } else { "\n" };
+    let mut previous: Option<(Instant, u64)> = None;
+    loop {
+        let fetched = fetch(client).await;
+        output::write(if json { "" } else { between })?;
+        match fetched {
+            Ok((model, status)) if json => output::line(report::status(&model, &status))?,
+            Err(error) if json => output::line(json!({ "ready": false, "detail": format!("{error:#}") }))?,
+            Ok((model, status)) => {
+                let totals = status.totals.unwrap_or_default();
+                let rate = previous.replace((Instant::now(), totals.generated_tokens)).map(|(then, tokens)| {
+                    totals.generated_tokens.saturating_sub(tokens) as f64 / then.elapsed().as_secs_f64()
+                });
+                print(&model, &status)?;
+                output::line(format_args!(
+                    "{:.0} tokens a second, {} failovers",
+                    rate.unwrap_or(0.),
+                    totals.failovers
+                ))?;
+                print_events(&status.events)?;
+            }
+            Err(error) => output::line(format_args!("{error:#}"))?,
+        }
+        tokio::time::sleep(INTERVAL).await;
+    }
+}
+
+fn print(model: &str, status: &GetStatusResponse) -> Result<()> {
+    let GetStatusResponse { ready, detail, workers, slots, running, waiting, loaded, pipelines, .. } = status;
     output::line(match (ready, slots) {
         (true, _) => format!("{model} is ready: {running} of {slots} slots in use, {waiting} waiting"),
         (false, 0) => format!("{model} is not ready: {detail}"),
@@ -53,19 +88,19 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     })?;
     for Worker { id, address, backend, device, memory_bytes, layers, draining, .. } in workers {
         let layers = layers.map_or("spare".into(), |layers| format!("layers {}..{}", layers.first, layers.end));
-        let layers = if draining { "draining".into() } else { layers };
+        let layers = if *draining { "draining".into() } else { layers };
         output::line(format_args!(
             "{id}  {address:<21}  {layers:<13}  {backend} ({device}), {}",
-            HumanBytes(memory_bytes)
+            HumanBytes(*memory_bytes)
         ))?;
     }
-    plan::print(&pipelines)
+    plan::print(pipelines)
 }
 
-fn worker_json(worker: &Worker) -> Value {
-    json!({
-        "id": worker.id, "address": worker.address, "backend": worker.backend, "device": worker.device,
-        "draining": worker.draining, "layer_seconds": worker.layer_seconds,
-        "memory_bytes": worker.memory_bytes, "layers": worker.layers.map(|layers| [layers.first, layers.end]),
+fn print_events(events: &[PoolEvent]) -> Result<()> {
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+    events.iter().rev().take(EVENTS_SHOWN).try_for_each(|PoolEvent { time, text, .. }| {
+        let age = indicatif::HumanDuration(Duration::from_secs(now.saturating_sub(*time)));
+        output::line(format_args!("{:>4} ago  {text}", format!("{age:#}")))
     })
 }

@@ -2,6 +2,7 @@ use std::time::Duration;
 
 use skein_model::sampling::Sampling;
 use skein_model::{Checkpoint, DType, Quant, Tokenizer, Weights};
+use skein_monitor::Monitor;
 use skein_proto::security::Secret;
 use skein_proto::transport::Link;
 
@@ -37,6 +38,7 @@ pub struct Config {
     pub admin_key: Option<Secret>,
     /// Whether the keys were made for this process alone. Its states are then those of a server that has no keys.
     pub is_private: bool,
+    pub monitor: Monitor,
 }
 
 impl Config {

@@ -3,11 +3,13 @@
 use std::collections::{HashMap, VecDeque};
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
+use skein_monitor::journal;
+use skein_proto::cluster::Step;
 use skein_proto::transport::do_not_retry;
 use skein_proto::v1::inference_service_server::SERVICE_NAME;
-use skein_proto::v1::{GetStatusResponse, Pipeline};
+use skein_proto::v1::{GetStatusResponse, Pipeline, PoolEvent};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::MissedTickBehavior;
 use tonic::Status;
@@ -16,6 +18,7 @@ use tonic_health::server::HealthReporter;
 
 use crate::cluster::{Contact, Wire};
 use crate::control::{Action, Control, Event, Failure, Member, Permit, SequenceId, Update, Work};
+use crate::telemetry::{self, Metrics, Request};
 use crate::{Config, Error};
 
 /// How often deadlines are checked, and how soon a client that left or caught up is noticed.
@@ -44,11 +47,14 @@ pub(crate) struct Driver {
     config: Arc<Config>,
     control: Control,
     wire: Wire,
+    metrics: Arc<Metrics>,
     calls: mpsc::Receiver<Call>,
     events: mpsc::Receiver<Event>,
     readers: HashMap<SequenceId, Reader>,
     /// The order in which readers are looked at. It may still name some that have gone.
     rounds: VecDeque<SequenceId>,
+    /// How many readers' sequences are traced.
+    traced: usize,
     /// For sequences and workers alike.
     next_id: u64,
     stopping_since: Option<Instant>,
@@ -57,10 +63,11 @@ pub(crate) struct Driver {
 struct Reader {
     updates: mpsc::Sender<Delivery>,
     paused_since: Option<Instant>,
+    telemetry: telemetry::Sequence,
 }
 
 impl Driver {
-    pub(crate) fn new(config: Arc<Config>) -> (Self, Handle) {
+    pub(crate) fn new(config: Arc<Config>, metrics: Arc<Metrics>) -> (Self, Handle) {
         let ((handle, calls), (sender, events)) = (mpsc::channel(1024), mpsc::channel(1024));
         let (control, wire) =
             (Control::new(config.settings(), fastrand::u64(..), Instant::now()), Wire::new(config.clone(), sender));
@@ -69,10 +76,12 @@ impl Driver {
                 config,
                 control,
                 wire,
+                metrics,
                 calls,
                 events,
                 readers: HashMap::new(),
                 rounds: VecDeque::new(),
+                traced: 0,
                 next_id: 0,
                 stopping_since: None,
             },
@@ -84,17 +93,14 @@ impl Driver {
     pub(crate) async fn run(mut self, health: HealthReporter, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
         let mut ticks = tokio::time::interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let (mut shutdown, mut calls, mut was_ready) = (pin!(shutdown), Vec::new(), None);
+        let (mut shutdown, mut calls, mut announced) = (pin!(shutdown), Vec::new(), None);
         loop {
             // The server as a whole is always live. The inference service is serving only while a pipeline is.
-            let is_ready = self.control.is_ready() && self.stopping_since.is_none();
-            if was_ready.replace(is_ready) != Some(is_ready) {
-                health
-                    .set_service_status(
-                        SERVICE_NAME,
-                        if is_ready { ServingStatus::Serving } else { ServingStatus::NotServing },
-                    )
-                    .await;
+            let readiness = self.readiness();
+            if announced.replace(readiness) != Some(readiness) {
+                self.config.monitor.set_readiness(readiness);
+                let status = if readiness.is_ok() { ServingStatus::Serving } else { ServingStatus::NotServing };
+                health.set_service_status(SERVICE_NAME, status).await;
             }
             tokio::select! {
                 Some(event) = self.events.recv() => self.handle(event),
@@ -102,9 +108,12 @@ impl Driver {
                 1.. = self.calls.recv_many(&mut calls, 1024) => calls.drain(..).for_each(|call| call(&mut self)),
                 () = &mut shutdown, if self.stopping_since.is_none() => self.stopping_since = Some(Instant::now()),
             }
-            while let Some(action) = self.control.poll(Instant::now()) {
+            while let now = Instant::now()
+                && let Some(action) = self.control.poll(now)
+            {
                 match action {
-                    Action::Deliver(id, update) => self.deliver(id, update),
+                    Action::Deliver(id, update) => self.deliver(id, update, now),
+                    Action::Step { pipeline, number, step } => self.send_step(Step::pack(pipeline, number, step)),
                     action => self.wire.perform(action),
                 }
             }
@@ -124,13 +133,31 @@ impl Driver {
         self.control.handle(event, Instant::now());
     }
 
-    fn deliver(&mut self, id: SequenceId, update: Update) {
+    fn readiness(&self) -> Result<(), &'static str> {
+        match (self.stopping_since, self.control.is_ready()) {
+            (Some(_), _) => Err("stopping"),
+            (None, false) => Err("no pipeline is ready"),
+            (None, true) => Ok(()),
+        }
+    }
+
+    fn send_step(&mut self, mut step: Step) {
+        if self.traced > 0 {
+            let traceparent = |id| self.readers.get_mut(&id)?.telemetry.note_step(step.assignment);
+            step.traceparents =
+                self.control.sequences_in(step.assignment, step.number).filter_map(traceparent).collect();
+        }
+        self.wire.send_step(step);
+    }
+
+    fn deliver(&mut self, id: SequenceId, update: Update, now: Instant) {
         match (update, self.readers.get_mut(&id)) {
             (update @ (Update::Token(..) | Update::Cached(_)), Some(reader)) => {
+                reader.telemetry.note(&update, now, &self.metrics);
                 if reader.updates.try_send(Ok(update)).is_err() {
                     self.end(id, None);
                 } else if reader.updates.capacity() < READER_SLACK {
-                    reader.paused_since.get_or_insert_with(Instant::now);
+                    reader.paused_since.get_or_insert(now);
                     self.handle(Event::Pause(id, true));
                 }
             }
@@ -156,7 +183,7 @@ impl Driver {
     }
 
     /// Each key has an equal share of the queue.
-    fn submit(&mut self, work: Work) -> Result<Updates, Status> {
+    fn submit(&mut self, work: Work, request: Arc<Request>) -> Result<Updates, Status> {
         let (limits, keys) = (&self.config.limits, self.config.api_keys.len().max(1));
         let (requests, tokens) = self.control.waiting(work.owner);
         let full = |limit: usize, unit: &str| {
@@ -177,8 +204,11 @@ impl Driver {
         let (updates, deliveries) = mpsc::channel(
             limits.reader_buffer_bytes / (size_of::<Delivery>() + work.goal.score_bytes()) + READER_SLACK,
         );
+        request.log_prompt(|| String::from_utf8_lossy(&self.config.bytes(&work.prompt)).into_owned());
+        let telemetry = telemetry::Sequence::start(request, work.prompt.len(), &self.metrics);
+        self.traced += usize::from(telemetry.is_traced());
         self.next_id += 1;
-        self.readers.insert(self.next_id, Reader { updates, paused_since: None });
+        self.readers.insert(self.next_id, Reader { updates, paused_since: None, telemetry });
         self.rounds.push_back(self.next_id);
         self.handle(Event::Submit(self.next_id, work));
         Ok(Updates { id: self.next_id, deliveries })
@@ -224,9 +254,29 @@ impl Driver {
 
     fn end(&mut self, id: SequenceId, last_word: Option<Delivery>) {
         self.handle(Event::Cancel(id));
-        if let (Some(reader), Some(last_word)) = (self.readers.remove(&id), last_word) {
+        let Some(reader) = self.readers.remove(&id) else { return };
+        self.traced -= usize::from(reader.telemetry.is_traced());
+        if let Some(Err(status)) = &last_word {
+            reader.telemetry.request.note_failure(status);
+        }
+        if let Some(last_word) = last_word {
             let _ = reader.updates.try_send(last_word);
         }
+    }
+
+    fn status(&self) -> GetStatusResponse {
+        let mut status = self.control.status();
+        if self.stopping_since.is_some() {
+            (status.ready, status.detail) = (false, stopping().message().into());
+        }
+        let totals = status.totals.get_or_insert_default();
+        totals.generated_tokens = self.metrics.generated_tokens.get();
+        totals.weight_bytes = self.metrics.weight_bytes.get();
+        let event = |journal::Entry { time, text, is_warning }| {
+            let time = time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs();
+            PoolEvent { time, text, is_warning }
+        };
+        GetStatusResponse { events: journal::recent().into_iter().map(event).collect(), ..status }
     }
 }
 
@@ -236,7 +286,8 @@ pub(crate) struct Handle(mpsc::Sender<Call>);
 
 impl Handle {
     pub(crate) async fn submit(&self, work: Work) -> Result<Updates, Status> {
-        self.call(|driver| driver.submit(work)).await
+        let request = Request::current();
+        self.call(|driver| driver.submit(work, request)).await
     }
 
     /// Lets a sequence draw further. This does not wait for the driver.
@@ -258,16 +309,7 @@ impl Handle {
     }
 
     pub(crate) async fn status(&self) -> Result<GetStatusResponse, Status> {
-        self.call(|driver| {
-            let status = driver.control.status();
-            let is_stopping = driver.stopping_since.is_some();
-            Ok(if is_stopping {
-                GetStatusResponse { ready: false, detail: stopping().message().into(), ..status }
-            } else {
-                status
-            })
-        })
-        .await
+        self.call(|driver| Ok(driver.status())).await
     }
 
     pub(crate) async fn dry_run(&self) -> Result<Vec<Pipeline>, Status> {

@@ -12,13 +12,15 @@ mod control;
 mod driver;
 mod grpc;
 mod http;
+pub mod report;
 mod states;
+mod telemetry;
 mod text;
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
+use axum::middleware;
 use skein_model::engine::Footprint;
 use skein_proto::cluster::coordinator_service_server::CoordinatorServiceServer;
 use skein_proto::security::Guard;
@@ -34,6 +36,7 @@ pub use config::{Config, Limits};
 use control::planner::Offer;
 use driver::Driver;
 use states::States;
+use telemetry::Metrics;
 
 /// How long clients get to receive their last messages when the server stops.
 const FAREWELL: Duration = Duration::from_secs(1);
@@ -58,11 +61,13 @@ pub async fn run(config: Config, listener: TcpListener, shutdown: impl Future<Ou
 
     let config = Arc::new(config);
     let (reporter, health) = tonic_health::server::health_reporter();
-    let (driver, handle) = Driver::new(config.clone());
-    let weight_bytes = Arc::new(AtomicU64::new(0));
+    let metrics = Arc::new(Metrics::new(&config.monitor));
+    let (driver, handle) = Driver::new(config.clone(), metrics.clone());
+    Metrics::follow_pool(&config.monitor, handle.clone());
     let states = Arc::new(States::open(config.clone())?);
     let api = Api::new(config.clone(), handle.clone(), states.clone());
-    let cluster = CoordinatorServiceServer::new(cluster::Service::new(config.clone(), handle, weight_bytes.clone()));
+    let cluster =
+        CoordinatorServiceServer::new(cluster::Service::new(config.clone(), handle, metrics.weight_bytes.clone()));
 
     let Config { api_keys, admin_key, link, .. } = &*config;
     let has_credentials = !api_keys.is_empty() || admin_key.is_some() || link.key.is_some();
@@ -70,9 +75,10 @@ pub async fn run(config: Config, listener: TcpListener, shutdown: impl Future<Ou
     let admins = Guard::new(has_credentials.then(|| admin_key.iter().cloned().collect()), "--admin-key");
     let workers = Guard::new(has_credentials.then(|| link.key.iter().cloned().collect()), "--cluster-token");
 
-    let services = grpc::routes(&api, weight_bytes, &clients, admins).map_err(|error| failed(&error))?;
+    let services = grpc::routes(&api, &clients, admins).map_err(|error| failed(&error))?;
     let services = services.add_service(health).add_service(Guarded::new(cluster, workers));
     let routes = http::routes(api, clients, services.into_axum_router());
+    let routes = routes.layer(middleware::from_fn_with_state(metrics, telemetry::observe));
     let (stop, stopped) = oneshot::channel::<()>();
     let server = link.serve(routes.into(), listener, Box::pin(async { stopped.await.unwrap_or(()) }));
 

@@ -63,7 +63,11 @@ impl Server {
     }
 
     pub(crate) fn spawn(command: &mut Command) -> Self {
-        command.env("SKEIN_LISTEN", "127.0.0.1:0").stdout(Stdio::piped()).stderr(Stdio::null());
+        Self::spawn_with_log(command, Stdio::null())
+    }
+
+    pub(crate) fn spawn_with_log(command: &mut Command, log: Stdio) -> Self {
+        command.env("SKEIN_LISTEN", "127.0.0.1:0").stdout(Stdio::piped()).stderr(log);
         let mut server = Self { child: command.spawn().unwrap(), address: String::new() };
         let line = BufReader::new(server.child.stdout.take().unwrap()).lines().next().expect("the server starts");
         server.address = line.unwrap().strip_prefix("listening on ").unwrap().to_owned();

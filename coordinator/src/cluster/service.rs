@@ -2,9 +2,9 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use prometheus_client::metrics::counter::Counter;
 use skein_model::engine::Capacity;
 use skein_model::{MatrixSource, Tensor, Weights};
 use skein_proto::cluster::coordinator_service_server::CoordinatorService;
@@ -32,11 +32,11 @@ pub(crate) struct Service {
     config: Arc<Config>,
     driver: Handle,
     fingerprint: OnceCell<Vec<u8>>,
-    weight_bytes: Arc<AtomicU64>,
+    weight_bytes: Counter,
 }
 
 impl Service {
-    pub(crate) fn new(config: Arc<Config>, driver: Handle, weight_bytes: Arc<AtomicU64>) -> Self {
+    pub(crate) fn new(config: Arc<Config>, driver: Handle, weight_bytes: Counter) -> Self {
         Self { config, driver, fingerprint: OnceCell::new(), weight_bytes }
     }
 
@@ -146,7 +146,7 @@ impl CoordinatorService for Service {
         request: Request<FetchWeightsRequest>,
     ) -> Result<Response<Self::FetchWeightsStream>, Status> {
         let piece = self.read(request.into_inner(), |piece| piece).await?;
-        self.weight_bytes.fetch_add(piece.bytes().len() as u64, Ordering::Relaxed);
+        self.weight_bytes.inc_by(piece.bytes().len() as u64);
         Ok(Response::new(Box::pin(tokio_stream::iter(chunks(&piece).map(Ok)))))
     }
 }

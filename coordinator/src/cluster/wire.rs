@@ -100,12 +100,6 @@ impl Wire {
                     }
                 });
             }
-            Action::Step { pipeline, number, step } => {
-                if let Some(steps) = self.pipelines.get(&pipeline).and_then(|streams| streams.steps.as_ref()) {
-                    let _ =
-                        steps.try_send(RunStepsRequest { part: Some(Part::Step(Step::pack(pipeline, number, step))) });
-                }
-            }
             Action::Close(pipeline) => drop(self.pipelines.remove(&pipeline)),
             Action::Transfer { pipeline, stages, id, slot, kind } => {
                 let sources = if let crate::control::Transfer::Pull(parked) = &kind {
@@ -133,7 +127,14 @@ impl Wire {
                     let _ = contact.membership.try_send(Ok(RegisterResponse { released }));
                 }
             }
-            Action::Deliver(..) => {}
+            // The driver adds to these, and sends them itself.
+            Action::Step { .. } | Action::Deliver(..) => {}
+        }
+    }
+
+    pub(crate) fn send_step(&self, step: Step) {
+        if let Some(steps) = self.pipelines.get(&step.assignment).and_then(|streams| streams.steps.as_ref()) {
+            let _ = steps.try_send(RunStepsRequest { part: Some(Part::Step(step)) });
         }
     }
 

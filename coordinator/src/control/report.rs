@@ -6,7 +6,7 @@ use skein_proto::security::Owner;
 use skein_proto::v1::{GetStatusResponse, LayerRange, Pipeline, Stage, Worker};
 
 use super::planner::{self, NoPlacement, Offer};
-use super::{Control, Duty, Settings, WorkerId};
+use super::{Control, Duty, PipelineId, SequenceId, Settings, WorkerId};
 
 impl Control {
     pub(crate) fn is_ready(&self) -> bool {
@@ -30,6 +30,11 @@ impl Control {
     /// How many of an owner's sequences wait for a slot, and how many tokens they hold.
     pub(crate) fn waiting(&self, owner: Owner) -> (usize, usize) {
         self.scheduler.waiting(owner)
+    }
+
+    /// The sequences that have a row in a step in flight.
+    pub(crate) fn sequences_in(&self, pipeline: PipelineId, step: u64) -> impl Iterator<Item = SequenceId> {
+        self.scheduler.owners(pipeline, step)
     }
 
     pub(crate) fn find_worker(&self, name_or_address: &str) -> Option<WorkerId> {

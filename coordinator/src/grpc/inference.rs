@@ -1,6 +1,3 @@
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
-
 use skein_proto::v1::inference_service_server::InferenceService;
 use skein_proto::v1::*;
 use tonic::{Request, Response, Status};
@@ -9,7 +6,6 @@ use crate::api::{Api, Caller, Pieces, gather};
 
 pub(super) struct Inference {
     pub(super) api: Api,
-    pub(super) weight_bytes: Arc<AtomicU64>,
 }
 
 #[tonic::async_trait]
@@ -85,8 +81,6 @@ impl InferenceService for Inference {
     }
 
     async fn get_status(&self, _: Request<GetStatusRequest>) -> Result<Response<GetStatusResponse>, Status> {
-        let mut status = self.api.driver.status().await?;
-        status.totals.get_or_insert_default().weight_bytes = self.weight_bytes.load(Ordering::Relaxed);
-        Ok(Response::new(status))
+        self.api.driver.status().await.map(Response::new)
     }
 }

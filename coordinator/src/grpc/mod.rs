@@ -5,9 +5,6 @@ mod explain_size;
 mod inference;
 mod states;
 
-use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-
 use skein_proto::security::Guard;
 use skein_proto::v1::admin_service_server::AdminServiceServer;
 use skein_proto::v1::inference_service_server::InferenceServiceServer;
@@ -19,14 +16,14 @@ use tonic_reflection::server::{Builder, Error};
 use crate::api::Api;
 use explain_size::ExplainSize;
 
-pub(crate) fn routes(api: &Api, weight_bytes: Arc<AtomicU64>, clients: &Guard, admins: Guard) -> Result<Routes, Error> {
+pub(crate) fn routes(api: &Api, clients: &Guard, admins: Guard) -> Result<Routes, Error> {
     let reflection = || {
         Builder::configure()
             .register_encoded_file_descriptor_set(skein_proto::v1::DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
     let limit = api.config.limits.max_request_bytes;
-    let inference = InferenceServiceServer::new(inference::Inference { api: api.clone(), weight_bytes });
+    let inference = InferenceServiceServer::new(inference::Inference { api: api.clone() });
     let states = StateServiceServer::new(states::States(api.clone()));
     Ok(Routes::new(Guarded::new(reflection().build_v1()?, clients.clone()))
         .add_service(Guarded::new(reflection().build_v1alpha()?, clients.clone()))

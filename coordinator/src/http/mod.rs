@@ -1,6 +1,7 @@
 //! HTTP, on the same port as gRPC.
 
 mod openai;
+mod view;
 
 use axum::Router;
 use axum::extract::Request;
@@ -12,7 +13,11 @@ use tonic::Status;
 use crate::api::Api;
 
 pub(crate) fn routes(api: Api, clients: Guard, grpc: Router) -> Router {
-    grpc.merge(openai::routes(api, clients)).fallback(unknown)
+    let probes = api.config.monitor.routes();
+    grpc.merge(probes)
+        .merge(view::routes(api.clone(), clients.clone()))
+        .merge(openai::routes(api, clients))
+        .fallback(unknown)
 }
 
 /// Each kind of client is told in its own way.

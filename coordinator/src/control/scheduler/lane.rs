@@ -179,6 +179,12 @@ impl Lane {
         (self.members.len() + 1) as f32 * 4f32.powf(self.token_seconds.max(1e-3).log(4.).round())
     }
 
+    /// Whose rows a step in flight has.
+    pub(super) fn owners(&self, step: u64) -> impl Iterator<Item = SequenceId> {
+        let rows = step.checked_sub(self.finished_steps).and_then(|index| self.in_flight.get(index as usize));
+        rows.into_iter().flatten().map(|(id, _)| *id)
+    }
+
     pub(super) fn in_flight_ids(&self) -> BTreeSet<SequenceId> {
         self.in_flight.iter().flatten().map(|(id, _)| *id).collect()
     }

@@ -181,6 +181,10 @@ impl Scheduler {
         self.queue.waiting(owner)
     }
 
+    pub(super) fn owners(&self, pipeline: PipelineId, step: u64) -> impl Iterator<Item = SequenceId> {
+        self.lanes.get(&pipeline).into_iter().flat_map(move |lane| lane.owners(step))
+    }
+
     /// Each free slot goes to the next in the queue, on the lane that would be quickest with it.
     fn admit(&mut self, out: &mut Outbox) {
         while self.lanes.values().any(|lane| lane.room() > 0)
