@@ -1,7 +1,7 @@
 //! Quantised matrices, defined once for every back end.
 //!
-//! A row is cut into blocks of [`BLOCK`] inputs, and its last block is padded with zeros. A block has one f16 scale, its
-//! weight of the largest magnitude. Each weight is a code for a level from -1 to 1: `weight = scale · level(code)`.
+//! A row is cut into blocks of [`BLOCK`] inputs, and its last block is padded with zeros. A block has one f16 scale,
+//! its weight of the largest magnitude. A weight is a code for a level from -1 to 1: `weight = scale · level(code)`.
 
 use std::fmt;
 use std::ops::Range;

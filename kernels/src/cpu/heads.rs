@@ -5,25 +5,44 @@ use std::ops::Range;
 use rayon::prelude::*;
 use skein_model::engine::{Buffer, Field};
 
+use super::state::{Advance, Read};
 use super::{Cpu, items_per_task};
 
 /// One head of one row.
 pub(super) struct Head<'a> {
     cpu: &'a Cpu,
     /// `[value, key]`.
-    pub(super) state: &'a mut [f32],
+    state: &'a mut [f32],
     pub(super) tokens: Range<usize>,
-    pub(super) channels: Range<usize>,
+    first_channel: usize,
+    pub(super) size: usize,
 }
 
 impl<'a> Head<'a> {
     /// This head's channels of one token.
+    #[inline(always)]
     pub(super) fn read(&self, buffer: Buffer, token: usize) -> &'a [f32] {
-        &self.cpu.read(buffer)[token * buffer.width..][self.channels.clone()]
+        self.of(&self.cpu.read(buffer)[token * buffer.width..])
+    }
+
+    #[inline(always)]
+    pub(super) fn of<'b>(&self, vector: &'b [f32]) -> &'b [f32] {
+        &vector[self.first_channel..][..self.size]
+    }
+
+    /// `output = S · vector`.
+    pub(super) fn multiply(&self, vector: &[f32], output: &mut [f32]) {
+        self.cpu.simd.run(Read { state: self.state, vector, output });
+    }
+
+    /// See [`Advance`].
+    pub(super) fn advance<const TERMS: usize>(&mut self, decay: &[f32], terms: [(&[f32], &[f32]); TERMS]) {
+        self.cpu.simd.run(Advance { state: self.state, decay, terms });
     }
 }
 
-/// `scan` advances a head's state, and gives the output of each of its tokens. It is [vectorised](super::Simd::vectorise).
+/// `scan` advances a head's state, and gives the output of each of its tokens.
+/// It is [vectorised](super::Simd::vectorise).
 pub(super) fn run(
     cpu: &mut Cpu,
     field: Field,
@@ -40,7 +59,7 @@ pub(super) fn run(
         let tokens = end..end + row.len as usize;
         end = tokens.end;
         for (state, first) in state.chunks_mut(size * size).zip((0..).step_by(size)) {
-            heads.push(Head { cpu, state, tokens: tokens.clone(), channels: first..first + size });
+            heads.push(Head { cpu, state, tokens: tokens.clone(), first_channel: first, size });
         }
     }
     let work = 8 * size * size * cpu.tokens.len() / cpu.rows.len();
@@ -53,7 +72,7 @@ pub(super) fn run(
     let results: Vec<_> = heads.par_iter_mut().with_min_len(items_per_task(work)).map(scan).collect();
     for (head, result) in heads.iter().zip(results) {
         for (token, y) in head.tokens.clone().zip(result.chunks(size)) {
-            output[token * to.width..][head.channels.clone()].copy_from_slice(y);
+            output[token * to.width..][head.first_channel..][..size].copy_from_slice(y);
         }
     }
 

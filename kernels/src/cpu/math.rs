@@ -8,7 +8,9 @@ pub(super) fn dot(left: &[f32], right: &[f32]) -> f32 {
     let ((left, left_rest), (right, right_rest)) = (left.as_chunks::<LANES>(), right.as_chunks::<LANES>());
     let mut sums = [0.; LANES];
     for (left, right) in left.iter().zip(right) {
-        (0..LANES).for_each(|lane| sums[lane] += left[lane] * right[lane]);
+        for lane in 0..LANES {
+            sums[lane] += left[lane] * right[lane];
+        }
     }
     left_rest.iter().zip(right_rest).fold(total(sums), |sum, (left, right)| sum + left * right)
 }
@@ -17,14 +19,17 @@ pub(super) fn dot(left: &[f32], right: &[f32]) -> f32 {
 pub(super) fn sum(values: &[f32]) -> f32 {
     let ((values, rest), mut sums) = (values.as_chunks::<LANES>(), [0.; LANES]);
     for values in values {
-        (0..LANES).for_each(|lane| sums[lane] += values[lane]);
+        for lane in 0..LANES {
+            sums[lane] += values[lane];
+        }
     }
     rest.iter().fold(total(sums), |sum, value| sum + value)
 }
 
 #[inline(always)]
 fn total(sums: [f32; LANES]) -> f32 {
-    sums.iter().sum()
+    let [a, b, c, d]: [f32; 4] = std::array::from_fn(|lane| sums[lane] + sums[lane + 4]);
+    (a + c) + (b + d)
 }
 
 #[inline(always)]

@@ -14,6 +14,8 @@ mod panel;
 #[allow(unsafe_code)]
 mod simd;
 mod slots;
+#[allow(unsafe_code)]
+mod state;
 mod wkv4;
 mod wkv6;
 mod wkv7;

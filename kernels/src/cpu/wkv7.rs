@@ -23,10 +23,9 @@ pub(super) fn run(cpu: &mut Cpu, wkv: &Wkv7<'_, Cpu>) {
 
 #[inline(always)]
 fn scan(head: &mut Head<'_>, wkv: &Wkv7<'_, Cpu>) -> Vec<f32> {
-    let size = wkv.head_size;
+    let size = head.size;
     let [w0, a0, k_k, k_a, r_k, weight, bias] =
-        [wkv.w0, wkv.a0, wkv.k_k, wkv.k_a, wkv.r_k, wkv.norm_weight, wkv.norm_bias]
-            .map(|all| &all[head.channels.clone()]);
+        [wkv.w0, wkv.a0, wkv.k_k, wkv.k_a, wkv.r_k, wkv.norm_weight, wkv.norm_bias].map(|all| head.of(all));
     let [mut decay, mut kappa, mut removal, mut key, mut value, mut bonus] = [(); 6].map(|()| vec![0f32; size]);
     let mut output = vec![0.; head.tokens.len() * size];
 
@@ -34,32 +33,34 @@ fn scan(head: &mut Head<'_>, wkv: &Wkv7<'_, Cpu>) -> Vec<f32> {
         let read = |buffer| head.read(buffer, token);
         let [r, k, v, w, a, g, v_first] = [wkv.r, wkv.k, wkv.v, wkv.w, wkv.a, wkv.g, wkv.v_first].map(read);
 
-        (0..size).for_each(|c| kappa[c] = k[c] * k_k[c]);
+        for c in 0..size {
+            kappa[c] = k[c] * k_k[c];
+        }
         let length = dot(&kappa, &kappa).sqrt().max(1e-12);
         for c in 0..size {
             let rate = sigmoid(a0[c] + a[c]);
             decay[c] = exp(-(-0.5f32).exp() * sigmoid(w0[c] + w[c]));
             kappa[c] /= length;
-            removal[c] = kappa[c] * rate;
+            removal[c] = -kappa[c] * rate;
             key[c] = k[c] * (1. + (rate - 1.) * k_a[c]);
             bonus[c] = r[c] * key[c] * r_k[c];
         }
         let bonus = sum(&bonus);
         value.copy_from_slice(v);
         if let Some((v0, gate)) = wkv.value_residual {
-            let (v0, gate) = (&v0[head.channels.clone()], read(gate));
-            (0..size).for_each(|c| value[c] += (v_first[c] - v[c]) * sigmoid(v0[c] + gate[c]));
+            let (v0, gate) = (head.of(v0), read(gate));
+            for c in 0..size {
+                value[c] += (v_first[c] - v[c]) * sigmoid(v0[c] + gate[c]);
+            }
         }
 
-        for ((row, y), value) in head.state.chunks_mut(size).zip(&mut *y).zip(&value) {
-            let removed = dot(row, &kappa);
-            for (((s, decay), removal), key) in row.iter_mut().zip(&decay).zip(&removal).zip(&key) {
-                *s = *s * decay - removed * removal + value * key;
-            }
-            *y = dot(row, r);
-        }
+        head.multiply(&kappa, y);
+        head.advance(&decay, [(y, &removal), (&value, &key)]);
+        head.multiply(r, y);
         normalize(y, NormKind::Layer, 64e-5, weight, bias);
-        (0..size).for_each(|c| y[c] = (y[c] + bonus * value[c]) * g[c]);
+        for c in 0..size {
+            y[c] = (y[c] + bonus * value[c]) * g[c];
+        }
     }
     output
 }

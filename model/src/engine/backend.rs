@@ -147,8 +147,8 @@ pub enum Activation {
     Silu,
 }
 
-/// RWKV-4's recurrence: for each channel, a decaying average of `v` weighted by `exp(k)`. Its numerator is `aa · exp(pp)`
-/// and its denominator `bb · exp(pp)`, so that nothing overflows. All three fields are f32, and so is `k`.
+/// RWKV-4's recurrence: for each channel, a decaying average of `v` weighted by `exp(k)`. Its numerator is
+/// `aa · exp(pp)` and its denominator `bb · exp(pp)`, so that nothing overflows. All three fields and `k` are f32.
 ///
 /// ```text
 /// if bb = 0: pp = -1e30                    (the state is empty)

@@ -126,6 +126,7 @@ pub(super) trait Vector: Copy {
     unsafe fn load(element: Element, from: *const u8) -> Self;
     unsafe fn store(self, to: *mut f32);
     unsafe fn add_product(self, left: Self, right: Self) -> Self;
+    unsafe fn sum(self) -> f32;
 
     /// From two signed bytes for each lane.
     unsafe fn load_pairs(from: *const u8) -> Self::Pairs;

@@ -45,6 +45,11 @@ impl Vector for float32x4_t {
     }
 
     #[inline(always)]
+    unsafe fn sum(self) -> f32 {
+        vaddvq_f32(self)
+    }
+
+    #[inline(always)]
     unsafe fn load_pairs(from: *const u8) -> int16x8_t {
         vmovl_s8(vtbl1_s8(vld1_s8(from.cast()), vcreate_s8(u64::from_le_bytes([0, 2, 4, 6, 1, 3, 5, 7]))))
     }

@@ -38,6 +38,11 @@ impl<const LANES: usize> Vector for [f32; LANES] {
     }
 
     #[inline(always)]
+    unsafe fn sum(self) -> f32 {
+        self.iter().sum()
+    }
+
+    #[inline(always)]
     unsafe fn load_pairs(from: *const u8) -> Self::Pairs {
         from.cast::<Self::Pairs>().read()
     }

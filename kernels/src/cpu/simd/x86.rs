@@ -56,6 +56,11 @@ impl Vector for __m512 {
     }
 
     #[inline(always)]
+    unsafe fn sum(self) -> f32 {
+        _mm512_reduce_add_ps(self)
+    }
+
+    #[inline(always)]
     unsafe fn load_pairs(from: *const u8) -> __m512i {
         _mm512_cvtepi8_epi16(_mm256_loadu_si256(from.cast()))
     }
@@ -116,6 +121,13 @@ impl Vector for __m256 {
     #[inline(always)]
     unsafe fn add_product(self, left: Self, right: Self) -> Self {
         _mm256_fmadd_ps(left, right, self)
+    }
+
+    #[inline(always)]
+    unsafe fn sum(self) -> f32 {
+        let four = _mm_add_ps(_mm256_castps256_ps128(self), _mm256_extractf128_ps(self, 1));
+        let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+        _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
     }
 
     #[inline(always)]
