@@ -32,9 +32,10 @@ async fn clients_print_one_json_object() {
         json(&["chat", "--temperature", "0", "--max-tokens", "4"], "\u{feff}Count to 9.\r\n\r\n"),
         json!({ "text": "1, 2", "reasoning": "", "tokens": ids("1, 2"), "finish_reason": "length", "usage": usage })
     );
+    let usage = json!({ "prompt_tokens": 46, "completion_tokens": 2, "cached_tokens": 29 });
     assert_eq!(
         json(&["generate", "--stop", ",", "-"], "User: Count to 9.\n\nAssistant: <think></think>\n"),
-        json!({ "text": "1", "tokens": ids("1,"), "finish_reason": "stop" })
+        json!({ "text": "1", "tokens": ids("1,"), "finish_reason": "stop", "usage": usage })
     );
     assert_eq!(json(&["tokenize", "hé"], ""), json!({ "tokens": ids("hé") }));
     let scored = json(&["score", "hi"], "");
