@@ -1,0 +1,64 @@
+# Prometheus alert rules. A pool is one job. The chart narrows each matcher on the job to its own release.
+groups:
+  - name: skein
+    rules:
+      - alert: SkeinCoordinatorDown
+        expr: |
+          max by (namespace, job) (max_over_time(skein_coordinator_ready{job!=""}[6h]))
+            unless on (namespace, job) skein_coordinator_ready{job!=""}
+        for: 3m
+        labels: { severity: critical }
+        annotations:
+          summary: The coordinator of {{ $labels.job }} does not answer.
+          description: No request is served. Look at its pod's events and at the end of its log.
+
+      - alert: SkeinNoPipeline
+        expr: max by (namespace, job) (skein_coordinator_ready{job!=""}) == 0
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: No pipeline of {{ $labels.job }} holds the whole model.
+          description: Requests wait, and then fail. `skein status` says what is missing.
+
+      - alert: SkeinRequestsFail
+        expr: |
+          sum by (namespace, job) (rate(skein_requests_total{job!="", outcome=~"failed|refused"}[5m]))
+            / sum by (namespace, job) (rate(skein_requests_total{job!=""}[5m])) > 0.05
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the requests to {{ $labels.job }} fail or are refused."
+          description: The coordinator logs the cause of each. If the queue is full, add workers.
+
+      - alert: SkeinQueueBacklog
+        expr: sum by (namespace, job) (skein_queued_requests{job!=""}) > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: Requests to {{ $labels.job }} have had to wait for a slot for ten minutes.
+          description: Add workers, or raise --slots if their memory allows.
+
+      - alert: SkeinSlowFirstToken
+        expr: |
+          histogram_quantile(0.95,
+            sum by (namespace, job, le) (rate(skein_time_to_first_token_seconds_bucket{job!=""}[5m]))) > 5
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: One request in twenty to {{ $labels.job }} waits over five seconds for its first token.
+          description: See whether they wait for a slot, or whether one stage is always busy.
+
+      - alert: SkeinFailovers
+        expr: sum by (namespace, job) (increase(skein_failovers_total{job!=""}[15m])) > 3
+        labels: { severity: warning }
+        annotations:
+          summary: Pipelines of {{ $labels.job }} keep failing.
+          description: Streams survive, but pause each time. The live view's events name the workers at fault.
+
+      - alert: SkeinWorkerNotReady
+        expr: skein_worker_ready{job!=""} == 0
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: The worker {{ $labels.instance }} of {{ $labels.job }} has not been ready for 15 minutes.
+          description: Its /readyz says whether it is loading, or cannot join the coordinator.
