@@ -211,8 +211,22 @@ async fn every_stage_quantises(device: Device) {
     assert!(scores[0] == scores[1] || device.backend() != "cpu", "the CPU is not exact");
 }
 
+/// The built-in model's own prose, in the manner of the novels that it was trained on.
+fn prose(length: usize) -> Vec<u32> {
+    let (mut engine, mut text) = (load(&device(BackendChoice::Cpu), &tiny(), 1, None), Vec::new());
+    let sampling = Sampling { top_p: 1., ..Sampling::PRESET.without_penalties() };
+    let sampler = Command::SetSampler { slot: 0, sampling, biases: [(0, -100.)].into(), history: Vec::new() };
+    let mut next =
+        Step { commands: vec![sampler], ..step([(0, ids("She had not been long in the room"), Want::Sample)]) };
+    while text.len() < length {
+        text.extend(engine.run(&next, &[]).unwrap().tokens);
+        next = step([(0, vec![Step::LAST_SAMPLED], Want::Sample)]);
+    }
+    text
+}
+
 async fn quantising_barely_moves_the_loss(device: Device) {
-    let prose = ids(&include_str!("fixtures/prose.txt").replace('\n', " "));
+    let prose = prose(2048);
     let loss = |quant| mean_loss(&mut *load_quantised(&device, &tiny(), 1, None, quant), &prose, 128, 1);
     let [plain, int8, nf4] = [None, Some(Quant::Int8), Some(Quant::Nf4)].map(loss);
     println!("the mean loss of {plain:.4} moved by {:.1e} with int8, and {:.1e} with nf4", int8 - plain, nf4 - plain);

@@ -9,7 +9,8 @@ use crate::support::{ask, assert_mentions, counting};
 on_every_backend!(streams_move_to_a_cpu_replica_when_their_worker_is_drained);
 
 async fn streams_move_to_a_cpu_replica_when_their_worker_is_drained(device: Device) {
-    let mut pool = Pool::start(1, &[], &["--backend", device.backend()]).await;
+    // With three slots each, one of four streams must be on the first worker, however slow that is.
+    let mut pool = Pool::start(1, &["--slots", "3"], &["--backend", device.backend()]).await;
     let mut replica = pool.server.worker(&[]);
     pool.serving(2).await;
     let mut readings = Vec::new();

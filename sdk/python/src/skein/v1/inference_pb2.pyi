@@ -590,20 +590,22 @@ class Stage(_message.Message):
     def __init__(self, worker_id: _Optional[str] = ..., layers: _Optional[_Union[LayerRange, _Mapping]] = ..., bytes: _Optional[int] = ..., time_share: _Optional[float] = ..., busy: _Optional[float] = ...) -> None: ...
 
 class Totals(_message.Message):
-    __slots__ = ("plans", "failovers", "moved_states", "restored_snapshots", "replayed_tokens", "weight_bytes")
+    __slots__ = ("plans", "failovers", "moved_states", "restored_snapshots", "replayed_tokens", "weight_bytes", "generated_tokens")
     PLANS_FIELD_NUMBER: _ClassVar[int]
     FAILOVERS_FIELD_NUMBER: _ClassVar[int]
     MOVED_STATES_FIELD_NUMBER: _ClassVar[int]
     RESTORED_SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
     REPLAYED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    GENERATED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     plans: int
     failovers: int
     moved_states: int
     restored_snapshots: int
     replayed_tokens: int
     weight_bytes: int
-    def __init__(self, plans: _Optional[int] = ..., failovers: _Optional[int] = ..., moved_states: _Optional[int] = ..., restored_snapshots: _Optional[int] = ..., replayed_tokens: _Optional[int] = ..., weight_bytes: _Optional[int] = ...) -> None: ...
+    generated_tokens: int
+    def __init__(self, plans: _Optional[int] = ..., failovers: _Optional[int] = ..., moved_states: _Optional[int] = ..., restored_snapshots: _Optional[int] = ..., replayed_tokens: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., generated_tokens: _Optional[int] = ...) -> None: ...
 
 class Worker(_message.Message):
     __slots__ = ("id", "address", "backend", "device", "memory_bytes", "layers", "draining", "layer_seconds")
