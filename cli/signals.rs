@@ -4,6 +4,7 @@ use anyhow::Result;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
+#[derive(Clone)]
 pub(crate) struct Signals(watch::Receiver<u32>);
 
 impl Signals {
@@ -20,6 +21,19 @@ impl Signals {
             }
         });
         Ok(Self(receiver))
+    }
+
+    /// Runs work that cannot be interrupted, such as a download, and ends the process if a signal comes meanwhile. Left
+    /// to the system, a signal would not end a container's first process.
+    pub(crate) fn exit_during<T>(&self, work: impl FnOnce() -> T) -> T {
+        let signals = self.clone();
+        let watch = tokio::spawn(async move {
+            signals.nth(1).await;
+            crate::exit(1)
+        });
+        let outcome = work();
+        watch.abort();
+        outcome
     }
 
     /// Completes when that many signals have come.

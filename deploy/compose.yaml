@@ -20,6 +20,7 @@ x-container: &container
 
 x-worker: &worker
   <<: *container
+  image: skein-worker:local
   command: [worker, "--coordinator=coordinator:7450", "--listen=0.0.0.0:7451", --weight-cache=/var/cache/skein/weights]
   volumes: ["cache:/var/cache/skein"]
   environment: &worker-environment

@@ -51,8 +51,8 @@ pub(crate) async fn run(args: Args) -> Result<()> {
 
     let monitor = Monitor::coordinator();
     let _traces = args.monitoring.start(&monitor, "skein-coordinator").await?;
-    let (config, workers) = args.pipeline.open(args.workers.into(), args.slots.into())?;
     let signals = Signals::listen()?;
+    let (config, workers) = signals.exit_during(|| args.pipeline.open(args.workers.into(), args.slots.into()))?;
     output::line(format_args!("listening on {}", listener.local_addr()?))?;
     if config.model.is_built_in() {
         note_demo();

@@ -124,6 +124,7 @@ impl Driver {
                 .stopping_since
                 .is_some_and(|since| self.readers.is_empty() || since.elapsed() > self.config.limits.drain_timeout)
             {
+                self.readers.values().for_each(|reader| reader.telemetry.request.note_failure(&stopping()));
                 return Ok(());
             }
         }
@@ -194,12 +195,16 @@ impl Driver {
         };
         let (max_requests, max_tokens) =
             (limits.max_queued_requests.div_ceil(keys), limits.max_queued_tokens.div_ceil(keys));
-        if self.stopping_since.is_some() {
-            return Err(stopping());
+        let refusal = if self.stopping_since.is_some() {
+            Some(stopping())
         } else if requests >= max_requests {
-            return Err(full(max_requests, "requests"));
-        } else if requests > 0 && tokens + work.prompt.len() > max_tokens {
-            return Err(full(max_tokens, "tokens"));
+            Some(full(max_requests, "requests"))
+        } else {
+            (requests > 0 && tokens + work.prompt.len() > max_tokens).then(|| full(max_tokens, "tokens"))
+        };
+        if let Some(refusal) = refusal {
+            request.note_failure(&refusal);
+            return Err(refusal);
         }
         let (updates, deliveries) = mpsc::channel(
             limits.reader_buffer_bytes / (size_of::<Delivery>() + work.goal.score_bytes()) + READER_SLACK,

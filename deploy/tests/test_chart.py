@@ -125,3 +125,10 @@ def test_the_chart_has_the_version_of_the_binary():
     chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
     version = re.fullmatch(r"skein (\S+)\n", subprocess.check_output([SKEIN, "--version"], text=True))[1]
     assert chart["version"] == chart["appVersion"] == version
+
+
+def test_autoscaling_keeps_a_whole_pipeline():
+    rendered = render("--set=pools.cpu.autoscaling.mode=hpa,coordinator.settings.stages=3", release="7b")
+    objects = {found["kind"]: found for found in yaml.safe_load_all(rendered.stdout) if found}
+    assert objects["HorizontalPodAutoscaler"]["spec"]["minReplicas"] == 3
+    assert objects["Service"]["metadata"]["name"].startswith("skein-7b")

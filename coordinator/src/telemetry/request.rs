@@ -65,7 +65,8 @@ impl Request {
 pub(crate) async fn observe(State(metrics): State<Arc<Metrics>>, call: extract::Request, next: Next) -> Response {
     let path = call.uri().path();
     let is_polled = path.ends_with("/GetStatus") || path.ends_with("/GetModel");
-    if is_polled || !(path.starts_with("/v1/") || path.starts_with("/skein.v1.")) {
+    let is_work = matches!(path, "/v1/chat/completions" | "/v1/completions" | "/v1/embeddings");
+    if is_polled || !(is_work || path.starts_with("/skein.v1.")) {
         return next.run(call).await;
     }
     let route: String = format!("{} {path}", call.method()).chars().take(MAX_TEXT).collect();

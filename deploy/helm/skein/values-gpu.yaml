@@ -27,7 +27,8 @@ pools:
       size: 16Gi
     tolerations:
       - { key: nvidia.com/gpu, operator: Exists, effect: NoSchedule }
-  # For AMD cards. Intel's resource is gpu.intel.com/i915.
+  # For AMD cards. Intel's resource is gpu.intel.com/i915. The pod needs the group of the nodes'
+  # /dev/dri/renderD* in podSecurityContext.supplementalGroups.
   amd:
     enabled: false
     backend: wgpu

@@ -10,7 +10,8 @@ image:
 model:
   # What `skein serve --model` takes: tiny, a size such as 7.2b, OWNER/REPO/FILE, or a path under /models.
   name: tiny
-  # A volume source that is mounted read-only at /models, such as {persistentVolumeClaim: {claimName: models}}.
+  # A volume source that is mounted read-only at /models, such as
+  # {persistentVolumeClaim: {claimName: models, readOnly: true}}. Without readOnly, a kubelet changes its group.
   volume: {}
   # A volume source that keeps downloads. Default: an emptyDir, so that each new coordinator pod downloads again.
   cache: {}
@@ -120,6 +121,7 @@ poolDefaults:
   autoscaling:
     # none, hpa or keda. Both follow the requests that are queued or running, as Prometheus has scraped them.
     mode: none
+    # Enough workers to hold the model. It is raised to `stages`, if the coordinator's settings have that.
     minReplicas: 1
     maxReplicas: 8
     requestsPerWorker: 64

@@ -1,6 +1,7 @@
 {{/* Short enough for "-worker-POOL" to follow it. */}}
 {{- define "skein.name" -}}
 {{- $name := contains "skein" .Release.Name | ternary .Release.Name (printf "%s-skein" .Release.Name) | replace "." "-" -}}
+{{- $name = regexMatch "^[a-z]" $name | ternary $name (printf "skein-%s" $name) -}}
 {{- if gt (len $name) 35 -}}
 {{- printf "%s-%s" (trunc 28 $name) (sha256sum $name | trunc 6) -}}
 {{- else -}}

@@ -3,8 +3,10 @@
 {{- range $poolName, $pool := include "skein.pools" . | fromJson }}
 {{- $scaling := $pool.autoscaling }}
 {{- if ne $scaling.mode "none" }}
-{{- if gt (int $scaling.minReplicas) (int $scaling.maxReplicas) }}
-{{- fail (printf "pools.%s.autoscaling: minReplicas is more than maxReplicas" $poolName) }}
+{{- /* With too few workers for a pipeline, no request arrives, and so nothing would scale the pool up again. */}}
+{{- $fewest := max $scaling.minReplicas (get $.Values.coordinator.settings "stages" | default 1) }}
+{{- if gt $fewest (int $scaling.maxReplicas) }}
+{{- fail (printf "pools.%s.autoscaling: minReplicas or the number of stages is more than maxReplicas" $poolName) }}
 {{- end }}
 {{- /* One pod at a time, so that the streams of each have somewhere to go. */}}
 {{- $step := dict "type" "Pods" "value" 1 "periodSeconds" (min 1800 $.Values.timeouts.drainSeconds) }}
@@ -18,7 +20,7 @@ metadata:
 spec:
   scaleTargetRef: { apiVersion: apps/v1, kind: Deployment, name: {{ $name }}-worker-{{ $poolName }} }
   {{- if eq $scaling.mode "hpa" }}
-  minReplicas: {{ int $scaling.minReplicas }}
+  minReplicas: {{ $fewest }}
   maxReplicas: {{ int $scaling.maxReplicas }}
   behavior: {{- toYaml $behavior | nindent 4 }}
   metrics:
@@ -28,7 +30,7 @@ spec:
         metric: { name: skein_open_requests }
         target: { type: AverageValue, averageValue: {{ int $scaling.requestsPerWorker | quote }} }
   {{- else }}
-  minReplicaCount: {{ int $scaling.minReplicas }}
+  minReplicaCount: {{ $fewest }}
   maxReplicaCount: {{ int $scaling.maxReplicas }}
   advanced:
     horizontalPodAutoscalerConfig:
