@@ -18,16 +18,15 @@ use crate::support::{ask, assert_mentions, counting, endless, greedy, until};
 #[tokio::test]
 async fn c1_a_stream_survives_the_death_of_each_stage_in_turn_from_its_snapshot() {
     let mut pool = Pool::start(5, &["--stages", "3", "--snapshot-interval", "50"], &[]).await;
-    let expected = pool.client.generate(seeded(1, 900)).await.unwrap();
-    let mut reading = Reading::start(&pool.client, seeded(1, 900), 0).await;
+    let mut witness = pool.witness().await;
     for stage in 0..3 {
-        reading.read_to(reading.so_far.tokens.len() + 180).await.unwrap();
+        witness.read_to(pool.totals().await.generated_tokens as usize + 180).await.unwrap();
         drop(pool.take_stage(stage).await);
         pool.workers.push(pool.server.worker(&[]));
         pool.until("it has failed over", |status| status.ready && status.totals.unwrap().failovers == stage as u64 + 1)
             .await;
     }
-    assert_eq!(reading.finish().await.unwrap(), expected);
+    pool.assert_unharmed(witness).await;
     assert!(pool.totals().await.restored_snapshots > 0);
 }
 
@@ -72,12 +71,11 @@ async fn c1_a_coordinator_finishes_its_streams_and_its_workers_return_without_a_
 #[tokio::test]
 async fn c2_a_stopped_worker_is_evicted_and_joins_again_when_it_wakes() {
     let mut pool = Pool::start(3, &["--stages", "2", "--heartbeat", "0.2", "--eviction-timeout", "2"], &[]).await;
-    let expected = pool.client.generate(seeded(2, 600)).await.unwrap();
-    let (victim, reading) = (pool.take_stage(1).await, Reading::start(&pool.client, seeded(2, 600), 1).await);
+    let (victim, witness) = (pool.take_stage(1).await, pool.witness().await);
     victim.signal("STOP");
     pool.until("it is evicted", |status| status.workers.len() == 2 && status.ready).await;
     victim.signal("CONT");
-    assert_eq!(reading.finish().await.unwrap(), expected);
+    pool.assert_unharmed(witness).await;
     pool.until("it is back", |status| status.workers.len() == 3).await;
     assert_eq!(pool.totals().await.failovers, 1);
 }

@@ -2,25 +2,31 @@
 
 use skein_worker::Device;
 
-use crate::support::pool::{Pool, Reading, seeded};
+use crate::support::pool::{Pool, Reading};
 use crate::support::process::run;
 use crate::support::{ask, assert_mentions, counting};
 
 on_every_backend!(streams_move_to_a_cpu_replica_when_their_worker_is_drained);
 
 async fn streams_move_to_a_cpu_replica_when_their_worker_is_drained(device: Device) {
-    // With three slots each, one of four streams must be on the first worker, however slow that is.
-    let mut pool = Pool::start(1, &["--slots", "3"], &["--backend", device.backend()]).await;
+    // The worker stands still until its drain has begun, so no stream can end before it could be moved.
+    let patient = ["--eviction-timeout", "120", "--step-timeout", "120"];
+    let mut pool = Pool::start(1, &patient, &["--backend", device.backend()]).await;
+    pool.workers[0].signal("STOP");
+    let mut readings = Vec::new();
+    for to in 197..=200 {
+        readings.push((to, Reading::start(&pool.client, ask(&format!("Count to {to}.")), 0).await));
+    }
     let mut replica = pool.server.worker(&[]);
     pool.serving(2).await;
-    let mut readings = Vec::new();
-    for _ in 0..4 {
-        readings.push(Reading::start(&pool.client, ask("Count to 200."), 1).await);
-    }
-    pool.client.drain(&pool.workers[0].address).await.unwrap();
+    let wake = async {
+        pool.until("it drains", |status| status.workers.iter().any(|worker| worker.draining)).await;
+        pool.workers[0].signal("CONT");
+    };
+    tokio::join!(pool.client.drain(&pool.workers[0].address), wake).0.unwrap();
     assert!(pool.workers[0].exit().await);
-    for reading in readings {
-        assert_eq!(reading.finish().await.unwrap().text, counting(200));
+    for (to, reading) in readings {
+        assert_eq!(reading.finish().await.unwrap().text, counting(to));
     }
     let totals = pool.totals().await;
     assert!(totals.moved_states > 0 && totals.replayed_tokens + totals.failovers == 0, "{totals:?}");
@@ -32,23 +38,21 @@ async fn streams_move_to_a_cpu_replica_when_their_worker_is_drained(device: Devi
 #[tokio::test]
 async fn c4_sigterm_hands_a_stage_to_a_spare_and_then_to_a_new_split() {
     let mut pool = Pool::start(2, &["--slots", "2"], &["--memory", "9MB"]).await;
-    let expected = pool.client.generate(seeded(1, 900)).await.unwrap();
     pool.workers.push(pool.server.worker(&["--memory", "9MB"]));
     pool.until("the spare has joined", |status| status.workers.len() == 3).await;
-    let reading = Reading::start(&pool.client, seeded(1, 900), 1).await;
+    let witness = pool.witness().await;
     let mut leaver = pool.take_stage(1).await;
     leaver.signal("TERM");
     assert!(leaver.exit().await);
-    assert_eq!(reading.finish().await.unwrap(), expected);
+    pool.until("the stream has moved", |status| status.totals.unwrap().moved_states == 1).await;
 
     // Two smaller workers take the place of one, so the cuts move.
     pool.workers.extend([(); 2].map(|()| pool.server.worker(&["--memory", "7.7MB"])));
     pool.until("they have joined", |status| status.workers.len() == 4).await;
-    let reading = Reading::start(&pool.client, seeded(1, 900), 1).await;
     let mut leaver = pool.take_stage(0).await;
     leaver.signal("TERM");
     assert!(leaver.exit().await);
-    assert_eq!(reading.finish().await.unwrap(), expected);
+    pool.assert_unharmed(witness).await;
 
     let status = pool.client.status().await.unwrap();
     let totals = status.totals.unwrap();

@@ -7,6 +7,8 @@ use skein_sdk::{Client, Error, ReplyStream};
 use super::process::Server;
 use super::{greedy, until};
 
+const WITNESS_SEED: u64 = 1;
+
 pub(crate) struct Pool {
     pub(crate) server: Server,
     pub(crate) workers: Vec<Server>,
@@ -35,6 +37,20 @@ impl Pool {
 
     pub(crate) async fn totals(&self) -> Totals {
         self.client.status().await.unwrap().totals.unwrap()
+    }
+
+    /// Starts a stream that outlasts whatever the test does to the pool.
+    pub(crate) async fn witness(&self) -> Reading {
+        Reading::start(&self.client, seeded(WITNESS_SEED, 65_536), 1).await
+    }
+
+    /// Reads a witness past all that has been generated so far, and compares it with a run that nothing disturbs.
+    pub(crate) async fn assert_unharmed(&self, mut witness: Reading) {
+        let count = self.totals().await.generated_tokens as usize + 20;
+        witness.read_to(count).await.unwrap();
+        drop(witness.stream);
+        let expected = self.client.generate(seeded(WITNESS_SEED, count as u32)).await.unwrap();
+        assert!(witness.so_far.tokens[..count] == expected.tokens);
     }
 
     /// Takes out the process of a stage of the first pipeline.
