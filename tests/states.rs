@@ -11,7 +11,7 @@ use crate::support::pool::{Pool, Reading};
 use crate::support::process::{Server, run, serve};
 use crate::support::replies::{chat, uncached};
 use crate::support::states::{COLD, create, named, probe};
-use crate::support::{ask, assert_mentions};
+use crate::support::{ask, assert_mentions, until};
 
 const DOCUMENT: &str = "It is a truth universally acknowledged, that a single man in possession of a good fortune";
 
@@ -123,6 +123,27 @@ async fn d11_a_stream_and_a_child_outlive_their_state_and_a_worker() {
     assert_eq!(uncached(pool.client.generate(probe(&child, "")).await.unwrap()), before);
     assert_eq!(pool.client.generate(probe(&parent, "")).await.unwrap_err().code(), Code::NotFound);
     assert_eq!(pool.totals().await.failovers, 1);
+}
+
+#[tokio::test]
+async fn keys_take_turns_at_the_memory_for_saving() {
+    // One save fits, and with no worker yet, the first keeps its place until all others wait.
+    let keys = ["--api-key", "one", "--api-key", "two", "--cluster-token", "token"];
+    let server = Server::start(&[&["serve", "--state-memory-bytes", "1MB"], &keys[..]].concat());
+    let connect =
+        async |key| Client::connect_with(&server.address, Options::default().key(key).unwrap()).await.unwrap();
+    let (greedy, modest) = (connect("one").await, connect("two").await);
+    let many = join_all((0..40).map(async |number| create(&greedy, "", &format!("{number} {DOCUMENT}")).await));
+    let one = async {
+        until("the first waits for a slot", async || greedy.status().await.unwrap().waiting == 1).await;
+        let _worker = server.worker(&keys[4..]);
+        create(&modest, "", DOCUMENT).await;
+        greedy.states().await.unwrap().len()
+    };
+    tokio::select! {
+        _ = many => panic!("the key with one save came last"),
+        before = one => assert!(before < 20, "{before} saves came first"),
+    }
 }
 
 #[tokio::test]

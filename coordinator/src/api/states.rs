@@ -67,7 +67,7 @@ impl Api {
             pending: work.prompt.split_off(work.prompt.len().saturating_sub(PENDING_TOKENS)),
             tools: chat.map_or_else(|| prompt.state.as_ref()?.context.tools.clone(), |chat| chat.known_tools.clone()),
         };
-        let share = self.states.reserve().await?;
+        let share = self.states.reserve(caller.owner).await?;
         let (Update::Saved(tensors), cached) = self.run(work).await? else { return Err(unexpected()) };
         usage.cached_tokens += cached as u32;
         let config = self.config.clone();
@@ -84,7 +84,7 @@ impl Api {
         mut chunks: Streaming<ImportStateRequest>,
     ) -> Result<State, Status> {
         let (share, limit, timeout) =
-            (self.states.reserve().await?, self.states.max_file_bytes(), self.config.limits.reader_timeout);
+            (self.states.reserve(caller.owner).await?, self.states.max_file_bytes(), self.config.limits.reader_timeout);
         let (mut bytes, mut options) = (Vec::new(), None);
         // The upload holds memory that others may wait for, so each MiB must come in time.
         let started = tokio::time::Instant::now();

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use skein_proto::security::Owner;
 use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore};
 use tonic::Status;
 
@@ -20,22 +21,28 @@ pub(super) struct Budget {
     room: Arc<Semaphore>,
     units: usize,
     waiters: Semaphore,
+    /// Each owner has one request in the line for room, so owners take turns however many each has waiting.
+    turnstiles: Vec<tokio::sync::Mutex<()>>,
     patience: Duration,
 }
 
 impl Budget {
     /// Half of the setting. Loading and saving each have one, so a request that holds a state can always save another.
-    pub(super) fn new(limits: &Limits) -> Self {
+    pub(super) fn new(limits: &Limits, owners: usize) -> Self {
         let units = (limits.state_memory_bytes / 2 / UNIT).clamp(1, u32::MAX as usize);
         let (room, waiters) = (Arc::new(Semaphore::new(units)), Semaphore::new(limits.max_queued_requests));
-        Self { room, units, waiters, patience: limits.pipeline_timeout }
+        let turnstiles = (0..owners).map(|_| Default::default()).collect();
+        Self { room, units, waiters, turnstiles, patience: limits.pipeline_timeout }
     }
 
     /// Waits in line, and meanwhile asks `free_some` for room. What is larger than the budget gets all of it.
-    pub(super) async fn take(&self, bytes: usize, free_some: impl Fn()) -> Result<Share, Status> {
+    pub(super) async fn take(&self, owner: Owner, bytes: usize, free_some: impl Fn()) -> Result<Share, Status> {
         let busy = || Status::resource_exhausted("too many states are in use (--state-memory-bytes); try again later");
         let _waiting = self.waiters.try_acquire().map_err(|_| busy())?;
-        let share = self.room.clone().acquire_many_owned(bytes.div_ceil(UNIT).min(self.units) as u32);
+        let share = async {
+            let _turn = self.turnstiles[owner.0].lock().await;
+            self.room.clone().acquire_many_owned(bytes.div_ceil(UNIT).min(self.units) as u32).await
+        };
         let make_room = async {
             loop {
                 free_some();
@@ -59,13 +66,14 @@ pub(super) struct Resident {
 }
 
 impl Resident {
-    pub(super) fn new(limits: &Limits) -> Self {
-        Self { budget: Budget::new(limits), states: Mutex::default() }
+    pub(super) fn new(limits: &Limits, owners: usize) -> Self {
+        Self { budget: Budget::new(limits, owners), states: Mutex::default() }
     }
 
     /// `load` must keep the share for as long as its tensors live.
     pub(super) async fn get<F: Future<Output = Result<Loaded, Status>>>(
         &self,
+        owner: Owner,
         hash: &str,
         bytes: usize,
         load: impl FnOnce(Share) -> F,
@@ -76,7 +84,7 @@ impl Resident {
             *used = Instant::now();
             cell.clone()
         };
-        let load = async || load(self.budget.take(bytes, || self.drop_one()).await?).await.map(Arc::new);
+        let load = async || load(self.budget.take(owner, bytes, || self.drop_one()).await?).await.map(Arc::new);
         let loaded = cell.get_or_try_init(load).await.cloned();
         if loaded.is_err() {
             self.states().remove(hash);

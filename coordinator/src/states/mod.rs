@@ -58,8 +58,9 @@ impl States {
             false => blake3::Hash::from(blake3::derive_key("skein state owner", key.expose())).to_hex()[..32].into(),
         };
         let owners = config.client_keys().map_or(vec![ANYONE.into()], |keys| keys.iter().map(owner).collect());
+        let (resident, saving) = (Resident::new(limits, owners.len()), Budget::new(limits, owners.len()));
         let shelves = owners.into_iter().map(|owner| Arc::new(Shelf::new(objects.clone(), owner, limits))).collect();
-        Ok(Self { shelves, resident: Resident::new(limits), saving: Budget::new(limits), config })
+        Ok(Self { shelves, resident, saving, config })
     }
 
     pub(crate) fn shelf(&self, owner: Owner) -> &Arc<Shelf> {
@@ -78,12 +79,12 @@ impl States {
             let config = self.config.clone();
             off_thread(move || parse(&config, &record, Bytes::from_owner(Held { bytes, _share: share }))).await
         };
-        self.resident.get(&hash, size, load).await
+        self.resident.get(owner, &hash, size, load).await
     }
 
     /// Memory for a state on its way to the store: as it arrives, as tensors, and as a file.
-    pub(crate) async fn reserve(&self) -> Result<Share, Status> {
-        self.saving.take(3 * self.max_file_bytes(), || {}).await
+    pub(crate) async fn reserve(&self, owner: Owner) -> Result<Share, Status> {
+        self.saving.take(owner, 3 * self.max_file_bytes(), || {}).await
     }
 
     pub(crate) fn max_file_bytes(&self) -> usize {
