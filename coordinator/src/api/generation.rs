@@ -8,18 +8,17 @@ use std::time::Duration;
 use futures_util::stream::{self, BoxStream};
 use futures_util::{StreamExt, TryStreamExt};
 use skein_proto::v1::{FinishReason, GenerateRequest, GenerateStreamResponse, RankedToken, ToolCall, Usage};
-use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
 use super::prompt::{Prompt, encode, pending};
 use super::steering::steer;
 use super::validate::Order;
-use super::{Api, Caller, unexpected};
+use super::{Api, Caller, relay, unexpected};
 use crate::control::{Finish, Goal, Score, Update, Work};
-use crate::driver::{Delivery, Updates, off_thread, slow_reader, stopping};
-use crate::text::chat::{END_OF_TURN, Turn};
-use crate::text::{Call, Guide, Piece, Reply};
+use crate::driver::{Delivery, Updates, off_thread, stopping};
+use crate::text::chat::Turn;
+use crate::text::{Call, Piece, Reply};
 
 /// The most tokens that are joined into one piece.
 const PIECE_TOKENS: usize = 1024;
@@ -28,10 +27,11 @@ pub(crate) type Pieces = BoxStream<'static, Result<GenerateStreamResponse, Statu
 
 impl Api {
     pub(crate) async fn generate(&self, caller: Caller, request: GenerateRequest) -> Result<Pieces, Status> {
-        let (order, mut replies) = (Arc::new(self.order(caller, request).await?), Vec::new());
+        let (order, mut guides) = self.order(caller, request).await?;
+        let (order, mut replies) = (Arc::new(order), Vec::new());
         for index in 0..order.replies as u32 {
             let updates = self.driver.submit(work(&order, index)).await?;
-            let updates = match order.guide.as_ref().map(Guide::fork) {
+            let updates = match guides.pop() {
                 Some(guide) => steer(self.clone(), guide, updates),
                 None => updates,
             };
@@ -45,21 +45,16 @@ impl Api {
 
 /// A stream that nobody reads would hold its state's memory for as long as its connection lasts. This one ends.
 fn push(mut pieces: Pieces, timeout: Duration) -> Pieces {
-    let (reader, receiver) = mpsc::channel(2);
-    tokio::spawn(async move {
-        let Ok(last_word) = reader.reserve().await else { return };
-        let relay = async {
+    let pieces = relay::spawn(1, timeout, async move |reader| {
+        let feed = async {
             while let Some(piece) = pieces.try_next().await? {
-                reader.send_timeout(Ok(piece), timeout).await.map_err(|_| slow_reader(timeout))?;
+                reader.send(Ok(piece)).await?;
             }
             Ok(())
         };
-        tokio::select! {
-            relayed = relay => relayed.unwrap_or_else(|status| last_word.send(Err(status))),
-            () = reader.closed() => {}
-        }
+        feed.await.err().map(Err)
     });
-    ReceiverStream::new(receiver).boxed()
+    ReceiverStream::new(pieces).boxed()
 }
 
 /// Each reply as one piece, in the order of their indexes.
@@ -176,8 +171,8 @@ impl Generation {
         self.usage.completion_tokens += response.tokens.len() as u32;
         self.updates.take_if(|_| ending.is_some());
         let reason = ending.and_then(|ending| ending.map_err(|status| self.failure = Some(status)).ok());
-        if reason == Some(FinishReason::Length) && self.order.chat.is_some() && self.order.guide.is_none() {
-            self.reply.drop_start_of(END_OF_TURN);
+        if reason == Some(FinishReason::Length) && self.order.chat.is_some() && !self.order.is_guided {
+            self.reply.drop_start_of_turn();
         }
         if reason.is_some() {
             self.reply.finish(&mut piece);

@@ -5,6 +5,7 @@ mod caller;
 mod chat;
 mod generation;
 mod prompt;
+mod relay;
 mod scoring;
 mod states;
 mod steering;
@@ -16,14 +17,14 @@ use skein_model::Weights;
 use skein_proto::v1::{
     GenerateRequest, GetModelResponse, RankedToken, RenderPromptResponse, Sampling, TokenLogprob, generate_request,
 };
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tonic::Status;
 
 use crate::Config;
 use crate::control::{Score, Update, Work};
 use crate::driver::{Handle, off_thread};
 use crate::states::{Loaded, States};
-use crate::text::Compiler;
+use crate::text::{Compiler, Guide};
 pub(crate) use caller::Caller;
 pub(crate) use generation::{Pieces, gather};
 use validate::Order;
@@ -53,7 +54,7 @@ impl Api {
         caller: Caller,
         request: GenerateRequest,
     ) -> Result<RenderPromptResponse, Status> {
-        let Order { prompt, .. } = self.order(caller, request).await?;
+        let (Order { prompt, .. }, _) = self.order(caller, request).await?;
         Ok(RenderPromptResponse { text: prompt.shown(&self.config), tokens: prompt.tokens })
     }
 
@@ -87,19 +88,22 @@ impl Api {
         }
     }
 
-    async fn order(&self, caller: Caller, request: GenerateRequest) -> Result<Order, Status> {
+    async fn order(&self, caller: Caller, request: GenerateRequest) -> Result<(Order, Vec<Guide>), Status> {
         let has_tools = matches!(&request.prompt, Some(generate_request::Prompt::Chat(chat)) if !chat.tools.is_empty());
-        let (state, may_compile) = (request.state.clone(), has_tools || request.constraint.is_some());
-        let (prompt_state, compiling) = (self.load(caller, &state).await?, self.compiling.clone());
-        let busy = || Status::resource_exhausted("too many constraints are being compiled; try again later");
-        let turn = async {
-            tokio::time::timeout(self.config.limits.pipeline_timeout, compiling.acquire_owned())
-                .await
-                .map_err(|_| busy())
+        let (state, api) = (self.load(caller, &request.state).await?, self.clone());
+        let may_compile = has_tools || request.constraint.is_some();
+        let turn = if may_compile { Some(caller.in_time(self.turn_to_compile()).await?) } else { None };
+        let check = move || {
+            let _turn = turn;
+            validate::generate(&api, caller, state, request)
         };
-        let (api, turn) = (self.clone(), if may_compile { Some(caller.in_time(turn).await?) } else { None });
-        let check = move || (validate::generate(&api, caller, prompt_state, request), turn).0;
         caller.in_time(off_thread(check)).await
+    }
+
+    async fn turn_to_compile(&self) -> Result<OwnedSemaphorePermit, Status> {
+        let turn = tokio::time::timeout(self.config.limits.pipeline_timeout, self.compiling.clone().acquire_owned());
+        let busy = || Status::resource_exhausted("too many constraints are being compiled; try again later");
+        turn.await.ok().and_then(Result::ok).ok_or_else(busy)
     }
 
     async fn load(&self, caller: Caller, state: &str) -> Result<Option<Arc<Loaded>>, Status> {

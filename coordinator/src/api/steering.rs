@@ -1,41 +1,33 @@
 //! The task that stands between a steered sequence and its reader. It works out what may follow each token, so that
 //! neither the driver nor a slow client is in that loop.
 
-use tokio::sync::mpsc;
-use tokio::sync::mpsc::error::SendTimeoutError;
 use tonic::Status;
 
 use super::Api;
 use super::prompt::tokenizer;
+use super::relay::{self, Outlet};
 use super::validate::unusable;
 use crate::control::{Finish, Permit, Update};
-use crate::driver::{Delivery, Updates, off_thread, slow_reader, stopping};
+use crate::driver::{Delivery, Updates, off_thread};
 use crate::text::{Guide, Verdict};
 
 /// Tokens that are kept for a reader, before the sequence waits for it.
 const BACKLOG: usize = 1024;
 
 pub(super) fn steer(api: Api, guide: Guide, upstream: Updates) -> Updates {
-    let (reader, updates) = mpsc::channel(BACKLOG);
-    let id = upstream.id;
-    tokio::spawn(async move {
-        let Ok(last_word) = reader.reserve().await else { return };
-        tokio::select! {
-            last = relay(&api, guide, upstream, &reader) => last_word.send(last.map_err(Box::new)),
-            () = reader.closed() => {}
-        }
-    });
-    Updates { id, deliveries: updates }
+    let (id, timeout) = (upstream.id, api.config.limits.reader_timeout);
+    let feed = async move |reader| Some(follow(&api, guide, upstream, reader).await.map_err(Box::new));
+    Updates { id, deliveries: relay::spawn(BACKLOG, timeout, feed) }
 }
 
 /// Passes on all updates but the last, which it gives.
-async fn relay(
+async fn follow(
     api: &Api,
     mut guide: Guide,
     mut upstream: Updates,
-    reader: &mpsc::Sender<Delivery>,
+    reader: Outlet<Delivery>,
 ) -> Result<Update, Status> {
-    let (timeout, mut is_free) = (api.config.limits.reader_timeout, false);
+    let mut is_free = false;
     loop {
         let (update, mut verdict) = (upstream.recv().await?, Verdict::GoOn);
         match update {
@@ -57,10 +49,7 @@ async fn relay(
             last => return Ok(last),
         }
         if verdict != Verdict::Surplus {
-            reader.send_timeout(Ok(update), timeout).await.map_err(|error| match error {
-                SendTimeoutError::Timeout(_) => slow_reader(timeout),
-                SendTimeoutError::Closed(_) => stopping(),
-            })?;
+            reader.send(Ok(update)).await?;
         }
         if verdict != Verdict::GoOn {
             return Ok(Update::Finished(Finish::Stop));

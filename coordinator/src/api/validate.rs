@@ -26,7 +26,7 @@ pub(super) struct Order {
     pub(super) prompt: Prompt,
     pub(super) chat: Option<Chat>,
     pub(super) drawing: Drawing,
-    pub(super) guide: Option<Guide>,
+    pub(super) is_guided: bool,
     pub(super) replies: usize,
     pub(super) save: Option<SaveOptions>,
     style: Style,
@@ -42,12 +42,13 @@ impl Order {
     }
 }
 
+/// If the replies must be steered, it gives a guide for each.
 pub(super) fn generate(
     api: &Api,
     caller: Caller,
     state: Option<Arc<Loaded>>,
     request: GenerateRequest,
-) -> Result<Order, Status> {
+) -> Result<(Order, Vec<Guide>), Status> {
     let (config, limits) = (&*api.config, &api.config.limits);
     let default_tokens = limits.default_output_tokens.min(limits.max_output_tokens);
     let max_tokens = request.max_tokens.map_or(default_tokens, |count| count as usize);
@@ -93,7 +94,10 @@ pub(super) fn generate(
     let mut guide = guide(api, request.constraint, chat.as_ref(), end_of_text)?;
     let permit = guide.as_mut().map_or(Ok(Permit::FREE), Guide::permit).map_err(unusable)?;
     let drawing = Drawing { sampling, biases, max_tokens, end_of_text, ranks, permit };
-    Ok(Order { caller, prompt, chat, drawing, guide, replies, save: request.save, style, stops })
+    let order =
+        Order { caller, prompt, chat, drawing, is_guided: guide.is_some(), replies, save: request.save, style, stops };
+    let forks: Vec<_> = guide.iter().flat_map(|guide| (1..replies).map(|_| guide.fork())).collect();
+    Ok((order, guide.into_iter().chain(forks).collect()))
 }
 
 pub(super) fn ranks(config: &Config, asked: Option<u32>) -> Result<Option<usize>, Status> {

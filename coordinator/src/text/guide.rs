@@ -8,7 +8,7 @@ use skein_model::engine::Mask;
 
 use super::chat::END_OF_TURN;
 use super::grammar::cause;
-use super::reply::END_OF_THOUGHT;
+use super::opening::END_OF_THOUGHT;
 use crate::control::Permit;
 
 #[derive(Clone)]

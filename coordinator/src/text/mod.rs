@@ -1,9 +1,11 @@
 //! Between text and tokens: the chat format on the way in; grammars, stops, UTF-8, thoughts and calls on the way out.
 
 mod calls;
+mod characters;
 pub(crate) mod chat;
 mod grammar;
 mod guide;
+mod opening;
 mod reply;
 mod stops;
 

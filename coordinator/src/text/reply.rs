@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
+use super::characters::Characters;
+use super::chat::END_OF_TURN;
+use super::opening::{Opening, Progress};
 use super::stops::Stops;
 use super::{Call, Calls};
-
-pub(super) const END_OF_THOUGHT: &[u8] = b"</think>";
 
 /// What the model is about to write.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -28,28 +29,21 @@ pub(crate) struct Piece {
 }
 
 pub(crate) struct Reply {
+    /// Present until the answer has begun.
+    opening: Option<Opening>,
     stops: Stops,
-    /// Present while the model is thinking.
-    end_of_thought: Option<Stops>,
-    tag_is_open: bool,
-    keeps_spaces: bool,
-    at_start: bool,
-    /// The start of a character whose other bytes are still to come.
-    partial: Vec<u8>,
+    characters: Characters,
     calls: Option<Calls>,
     answer: Range<usize>,
 }
 
 impl Reply {
     pub(crate) fn new(style: Style, stops: Vec<String>, calls: Option<Calls>) -> Self {
-        let thinks = matches!(style, Style::Thought | Style::ThoughtThenPlain);
+        let opening = Opening::new(style != Style::Answer, style == Style::ThoughtThenPlain);
         Self {
+            opening: (style != Style::Plain).then_some(opening),
             stops: Stops::new(stops.into_iter().map(String::into_bytes).collect()),
-            end_of_thought: thinks.then(|| Stops::new(vec![END_OF_THOUGHT.into()])),
-            tag_is_open: thinks,
-            keeps_spaces: style == Style::ThoughtThenPlain,
-            at_start: style != Style::Plain,
-            partial: Vec::new(),
+            characters: Characters::default(),
             calls,
             answer: 0..0,
         }
@@ -57,12 +51,17 @@ impl Reply {
 
     /// Adds what a token lets through to `piece`, and says whether it ended the reply.
     pub(crate) fn push(&mut self, token: &[u8], piece: &mut Piece) -> bool {
-        let (bytes, after_stop) = self.stops.push(token);
-        let earlier = std::mem::take(&mut piece.text);
-        self.route(&bytes, piece);
-        let has_called = self.calls.as_mut().is_some_and(|calls| calls.extract(piece));
-        piece.text = earlier + &piece.text;
-        after_stop.is_some() || has_called
+        let Some(opening) = &mut self.opening else { return self.push_answer(token, piece) };
+        let progress = opening.push(token, &mut piece.reasoning);
+        self.answer = opening.len()..opening.len();
+        match progress {
+            Progress::GoesOn => false,
+            Progress::TurnEnded => true,
+            Progress::Answer(bytes) => {
+                self.opening = None;
+                self.push_answer(&bytes, piece)
+            }
+        }
     }
 
     /// Which of the bytes that were pushed are known to be the answer: after any thought, and before any stop.
@@ -70,56 +69,34 @@ impl Reply {
         self.answer.clone()
     }
 
-    /// For a reply that is cut short: the start of this stop is no text of its own.
-    pub(crate) fn drop_start_of(&mut self, stop: &str) {
-        self.stops.drop_start_of(stop.as_bytes());
+    /// For a chat that is cut short: the start of the user's turn is no text of its own.
+    pub(crate) fn drop_start_of_turn(&mut self) {
+        self.opening.iter_mut().for_each(Opening::drop_start_of_turn);
+        self.stops.drop_start_of(END_OF_TURN.as_bytes());
     }
 
-    /// Adds all that was held back. A character that was cut off becomes U+FFFD.
+    /// Adds all that was held back.
     pub(crate) fn finish(&mut self, piece: &mut Piece) {
+        if let Some(mut opening) = self.opening.take() {
+            let bytes = opening.finish(&mut piece.reasoning);
+            self.answer = opening.len()..opening.len();
+            self.push_answer(&bytes, piece);
+        }
         let (held, earlier) = (self.stops.flush(), std::mem::take(&mut piece.text));
-        self.route(&held, piece);
-        // What the thought still holds is a fragment of its closing tag, which is no text.
-        self.end_part(if self.end_of_thought.is_some() { &mut piece.reasoning } else { &mut piece.text });
+        self.answer.end += held.len();
+        self.characters.push(&held, &mut piece.text);
+        self.characters.finish(&mut piece.text);
         self.calls.iter_mut().for_each(|calls| calls.finish(piece));
         piece.text = earlier + &piece.text;
     }
 
-    fn route(&mut self, mut bytes: &[u8], piece: &mut Piece) {
+    fn push_answer(&mut self, bytes: &[u8], piece: &mut Piece) -> bool {
+        let ((bytes, after_stop), earlier) = (self.stops.push(bytes), std::mem::take(&mut piece.text));
         self.answer.end += bytes.len();
-        let Some(end_of_thought) = &mut self.end_of_thought else { return self.decode(bytes, &mut piece.text) };
-        self.answer.start = self.answer.end;
-        if !bytes.is_empty() && std::mem::take(&mut self.tag_is_open) {
-            bytes = bytes.strip_prefix(b">").unwrap_or(bytes);
-        }
-        let (thought, answer) = end_of_thought.push(bytes);
-        self.decode(&thought, &mut piece.reasoning);
-        if let Some(answer) = answer {
-            self.end_part(&mut piece.reasoning);
-            (self.end_of_thought, self.at_start) = (None, true);
-            self.decode(&answer, &mut piece.text);
-        }
-    }
-
-    fn decode(&mut self, mut bytes: &[u8], text: &mut String) {
-        if self.at_start {
-            let is_blank = |byte: &&u8| **byte == b'\n' || (byte.is_ascii_whitespace() && !self.keeps_spaces);
-            bytes = &bytes[bytes.iter().take_while(is_blank).count()..];
-            self.at_start = bytes.is_empty();
-            if self.end_of_thought.is_none() {
-                self.answer.start = self.answer.end - bytes.len();
-            }
-        }
-        self.partial.extend_from_slice(bytes);
-        let tail = self.partial.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
-        let unfinished = str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());
-        let whole = self.partial.len() - if unfinished { tail.len() } else { 0 };
-        text.push_str(&String::from_utf8_lossy(&self.partial[..whole]));
-        self.partial.drain(..whole);
-    }
-
-    fn end_part(&mut self, text: &mut String) {
-        text.push_str(&String::from_utf8_lossy(&std::mem::take(&mut self.partial)));
+        self.characters.push(&bytes, &mut piece.text);
+        let has_called = self.calls.as_mut().is_some_and(|calls| calls.extract(piece));
+        piece.text = earlier + &piece.text;
+        after_stop.is_some() || has_called
     }
 }
 
@@ -128,7 +105,6 @@ mod tests {
     use skein_model::Tokenizer;
 
     use super::*;
-    use crate::text::chat::END_OF_TURN;
 
     /// The piece that each token gives, then the last piece; and whether a stop ended the reply.
     fn stream<'a>(style: Style, stop: &str, tokens: impl IntoIterator<Item = &'a [u8]>) -> (Vec<Piece>, bool) {
@@ -186,6 +162,25 @@ mod tests {
         for size in 1..12 {
             assert_eq!(parts(">\n1 < 2 > é</think>\n>Yes\n\nUser:", size), ("1 < 2 > é".into(), ">Yes".into()));
             assert_eq!(parts(">Hm</thi", size), ("Hm".into(), String::new()));
+        }
+    }
+
+    #[test]
+    fn a_stop_applies_only_to_the_answer_and_the_users_turn_to_all() {
+        for (style, written, answer) in [
+            (Style::Thought, ">One.\nTwo.</think>\n\nYes\nNo", "Yes"),
+            (Style::Thought, ">One.\n\nUser: Hi</think>Yes", ""),
+            (Style::Thought, ">One.</think>\n\nUser: Hi", ""),
+            (Style::ThoughtThenPlain, ">One.</think>\n Yes\n", " Yes"),
+            (Style::Answer, "\n\nUse it\n\nUser:", "Use it"),
+        ] {
+            for size in 1..=written.len() {
+                let mut reply = Reply::new(style, vec!["\n".into(), "think".into(), END_OF_TURN.into()], None);
+                let mut piece = Piece::default();
+                assert!(written.as_bytes().chunks(size).any(|token| reply.push(token, &mut piece)));
+                reply.finish(&mut piece);
+                assert_eq!((&*piece.text, &written[reply.answer()]), (answer, answer), "{written:?} by {size}");
+            }
         }
     }
 }
