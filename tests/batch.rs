@@ -85,6 +85,9 @@ async fn a_run_that_was_killed_goes_on_where_it_was() {
     assert!(run(&into_file).succeeded);
     assert_eq!(written(), mark(&expected));
 
+    assert_mentions(run(&[&into_file[..], &["--top-k", "3"]].concat()).error(), &["line 1", "options"]);
+    assert_eq!(written(), mark(&expected));
+
     let other = file_with(b"{\"prompt\": \"x\"}");
     for victim in [&output, &other] {
         let before = std::fs::read(victim).unwrap();

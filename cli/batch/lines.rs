@@ -55,9 +55,9 @@ impl Line {
         serde_json::from_slice(self.content()).context("the line is not a JSON object")
     }
 
-    /// By which a result is known to be this line's.
-    pub(super) fn hash(&self) -> String {
-        blake3::hash(self.content()).to_hex()[..12].into()
+    /// By which a result is known to be this line's, in a run with that setup.
+    pub(super) fn hash(&self, setup: &blake3::Hash) -> String {
+        blake3::keyed_hash(setup.as_bytes(), self.content()).to_hex()[..12].into()
     }
 
     /// Files that were joined have a byte-order mark in the middle.

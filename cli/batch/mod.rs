@@ -4,6 +4,7 @@ mod lines;
 mod results;
 mod row;
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read};
 use std::pin::pin;
@@ -11,6 +12,7 @@ use std::pin::pin;
 use anyhow::{Context, Result, ensure};
 use futures_util::{StreamExt, stream};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use prost::Message;
 use serde_json::json;
 use skein_sdk::v1::generate_request::Prompt;
 use skein_sdk::v1::{GenerateRequest, TokenIds};
@@ -58,12 +60,14 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         })
     };
     let (defaults, mut lines) = (args.request.request()?, open().with_context(unreadable)?);
-    let mut results = Results::open(args.output.as_deref(), &mut lines)?;
+    let mut results = Results::open(args.output.as_deref())?;
     let (client, _cluster) = args.target.connect(args.concurrency).await?;
     let defaults = GenerateRequest { state: args.state.id(&client).await?, ..defaults };
     // A wrong option is no fault of the rows.
     let prompt = Some(Prompt::Tokens(TokenIds { ids: vec![0] }));
     client.render_prompt(GenerateRequest { prompt, ..defaults.clone() }).await?;
+    let setup = setup(&client.model().await?.name, defaults.clone());
+    results.resume(&mut lines, &setup)?;
 
     // A pipe can be read only once, so its length is unknown.
     let total = std::path::Path::new(&args.file)
@@ -75,7 +79,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     let running = Semaphore::new(args.concurrency);
     let answer = async |line: io::Result<Line>| {
         let _turn = running.acquire().await?;
-        answer(&client, &defaults, line.with_context(unreadable)?).await
+        answer(&client, &defaults, &setup, line.with_context(unreadable)?).await
     };
     let mut answers =
         pin!(stream::poll_fn(|context| receiver.poll_recv(context)).map(answer).buffered(args.concurrency * LOOKAHEAD));
@@ -90,8 +94,20 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     Ok(())
 }
 
+/// What results depend on besides their rows. Files of results hold this, so it must stay the same in later releases.
+fn setup(model: &str, mut defaults: GenerateRequest) -> blake3::Hash {
+    // A map is encoded in any order.
+    let biases: BTreeMap<_, _> = defaults.sampling.get_or_insert_default().logit_bias.drain().collect();
+    blake3::hash(json!([model, biases, defaults.encode_to_vec()]).to_string().as_bytes())
+}
+
 /// A fault of the row's own goes into its result. Any other stops the run, so that no row is lost to an outage.
-async fn answer(client: &Client, defaults: &GenerateRequest, line: Line) -> Result<serde_json::Value> {
+async fn answer(
+    client: &Client,
+    defaults: &GenerateRequest,
+    setup: &blake3::Hash,
+    line: Line,
+) -> Result<serde_json::Value> {
     let mut result = json!({ "line": line.number });
     let outcome = async {
         let mut fields = line.fields()?;
@@ -107,7 +123,7 @@ async fn answer(client: &Client, defaults: &GenerateRequest, line: Line) -> Resu
             _ => result["error"] = format!("{error:#}").into(),
         },
     }
-    result["input_hash"] = line.hash().into();
+    result["input_hash"] = line.hash(setup).into();
     Ok(result)
 }
 

@@ -15,56 +15,70 @@ const MAX_RESULT_BYTES: u64 = 1 << 30;
 
 #[derive(Default)]
 pub(super) struct Results {
-    file: Option<File>,
+    /// With its path.
+    file: Option<(File, String)>,
     pub(super) rows: u64,
     pub(super) failed: u64,
 }
 
 impl Results {
+    pub(super) fn open(path: Option<&str>) -> Result<Self> {
+        let file = path.map(|path| lock(path).map(|file| (file, path.to_owned())).with_context(|| unusable(path)));
+        Ok(Self { file: file.transpose()?, ..Self::default() })
+    }
+
     /// Skips the lines that the file has results for.
-    pub(super) fn open(path: Option<&str>, lines: &mut Lines) -> Result<Self> {
-        path.map_or(Ok(Self::default()), |path| {
-            Self::resume(path, lines).with_context(|| format!("cannot use {path:?} for the results"))
-        })
+    pub(super) fn resume(&mut self, lines: &mut Lines, setup: &blake3::Hash) -> Result<()> {
+        let Some((file, path)) = self.file.take() else { return Ok(()) };
+        self.check(&file, lines, setup).with_context(|| unusable(&path))?;
+        self.file = Some((file, path));
+        Ok(())
     }
 
     pub(super) fn push(&mut self, result: &Value) -> Result<()> {
         match &mut self.file {
-            Some(file) => file.write_all(format!("{result}\n").as_bytes()).context("cannot write the results")?,
+            Some((file, _)) => file.write_all(format!("{result}\n").as_bytes()).context("cannot write the results")?,
             None => output::line(result)?,
         }
         self.count(result);
         Ok(())
     }
 
-    fn resume(path: &str, lines: &mut Lines) -> Result<Self> {
-        let file = File::options().read(true).append(true).create(true).open(path)?;
-        ensure!(file.metadata()?.is_file(), "it is not a file");
-        ensure!(!matches!(file.try_lock(), Err(std::fs::TryLockError::WouldBlock)), "another run is writing to it");
-        let (mut results, mut reader, mut whole_bytes, mut bytes) =
-            (Self::default(), BufReader::new(&file), 0, Vec::new());
+    /// Counts the whole results, and cuts off what follows them.
+    fn check(&mut self, file: &File, lines: &mut Lines, setup: &blake3::Hash) -> Result<()> {
+        let (mut reader, mut whole_bytes, mut bytes) = (BufReader::new(file), 0, Vec::new());
         while (&mut reader).take(MAX_RESULT_BYTES).read_until(b'\n', &mut bytes)? > 0 && bytes.ends_with(b"\n") {
             let (result, line) =
                 (serde_json::from_slice::<Value>(&bytes).unwrap_or_default(), lines.next().transpose()?);
-            let is_this_lines = line.is_some_and(|line| result["input_hash"] == line.hash());
+            let is_this_lines = line.is_some_and(|line| result["input_hash"] == line.hash(setup));
             ensure!(
                 is_this_lines,
-                "its line {} is not the result of this input's row; name another file",
-                results.rows + 1
+                "its line {} is the result of another row, model or options; name another file",
+                self.rows + 1
             );
-            results.count(&result);
+            self.count(&result);
             whole_bytes += std::mem::take(&mut bytes).len() as u64;
         }
         ensure!(
             bytes.starts_with(OPENING) || OPENING.starts_with(&bytes),
             "it holds something else; name another file"
         );
-        file.set_len(whole_bytes)?;
-        Ok(Self { file: Some(file), ..results })
+        Ok(file.set_len(whole_bytes)?)
     }
 
     fn count(&mut self, result: &Value) {
         self.rows += 1;
         self.failed += u64::from(result.get("error").is_some());
     }
+}
+
+fn lock(path: &str) -> Result<File> {
+    let file = File::options().read(true).append(true).create(true).open(path)?;
+    ensure!(file.metadata()?.is_file(), "it is not a file");
+    ensure!(!matches!(file.try_lock(), Err(std::fs::TryLockError::WouldBlock)), "another run is writing to it");
+    Ok(file)
+}
+
+fn unusable(path: &str) -> String {
+    format!("cannot use {path:?} for the results")
 }
