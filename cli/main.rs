@@ -106,6 +106,9 @@ fn exit(code: i32) -> ! {
 fn run(Cli { command, log, .. }: Cli) -> Result<()> {
     log.start(matches!(command, Command::Serve(_) | Command::Worker(_)));
 
+    #[allow(deprecated, reason = "the other provider needs a C toolchain and minutes to build")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+
     let runtime = tokio::runtime::Runtime::new()?;
     let outcome = runtime.block_on(async {
         match command {

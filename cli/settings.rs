@@ -40,7 +40,10 @@ pub(crate) fn parse() -> Result<Cli> {
         defaults.remove("server");
     }
 
-    // A client sends one key, so likewise.
+    let saves = name == "state" || is_typed(&typed, &Arg::new("save_state")) || defaults.contains_key("save-state");
+    ensure!(saves || !is_typed(&typed, &Arg::new("ttl")), "--ttl has no effect without --save-state");
+
+    // A client sends one key, and the one that is typed decides.
     if name != "serve" && is_typed(&typed, &Arg::new("admin_key")) {
         defaults.remove("api-key");
     }
@@ -50,7 +53,11 @@ pub(crate) fn parse() -> Result<Cli> {
         None => option,
     };
     command = command.mut_args(with_default).mut_subcommand(&name, |subcommand| subcommand.mut_args(with_default));
-    Ok(Cli::from_arg_matches(&command.get_matches())?)
+    let cli = Cli::from_arg_matches(&command.get_matches())?;
+    if let crate::Command::State(args) = &cli.command {
+        args.refuse_idle_options(|id| is_typed(&typed, &Arg::new(id)))?;
+    }
+    Ok(cli)
 }
 
 /// The option's name and values, if its variable or the file gives any.

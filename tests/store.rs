@@ -54,6 +54,8 @@ fn the_command_line_keeps_states() {
     assert_eq!(state(&["list"]).json()["states"], serde_json::json!([state(&["show", "b"]).json()]));
     assert_mentions(state(&["show", "a"]).error(), &["no state \"a\""]);
     assert_mentions(state(&["export", "b"]).error(), &["export ID FILE"]);
+    assert_mentions(state(&["expire", "b", "--name", "c"]).error(), &["--name has no effect"]);
+    assert_mentions(run(&["chat", "Hi", "--ttl", "9"]).error(), &["--ttl", "--save-state"]);
     assert_mentions(run(&["chat", "Hi", "--save-state", "c"]).error(), &["--state-store"]);
 }
 

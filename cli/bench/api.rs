@@ -40,8 +40,6 @@ impl Load {
                 read_grpc(self.client(index).clone(), request)
             }
         };
-        #[allow(deprecated, reason = "the other provider needs a C toolchain and minutes to build")]
-        let _ = rustls::crypto::ring::default_provider().install_default();
         let http = reqwest::Client::builder().no_proxy().build()?;
         let post = |index| {
             let body = json!({

@@ -60,6 +60,26 @@ enum Action {
     Import,
 }
 
+impl Args {
+    /// Variables and files serve all actions, so only what was typed is a mistake.
+    pub(crate) fn refuse_idle_options(&self, is_typed: impl Fn(&'static str) -> bool) -> Result<()> {
+        let idle: &[_] = match self.action {
+            Action::Create => &[],
+            Action::Import => &["tokens", "state"],
+            Action::Expire => &["tokens", "state", "name"],
+            Action::List | Action::Show | Action::Delete | Action::Export => &["tokens", "state", "name", "ttl"],
+        };
+        let Some(option) = idle.iter().find(|option| is_typed(option)) else { return Ok(()) };
+        bail!("--{option} has no effect here: {}", self.action.usage())
+    }
+}
+
+impl Action {
+    fn usage(self) -> String {
+        self.to_possible_value().and_then(|value| value.get_help().map(ToString::to_string)).unwrap_or_default()
+    }
+}
+
 pub(crate) async fn run(args: Args) -> Result<()> {
     let Args { action, arguments, name, ttl, tokens, json: as_json, state: parent, target } = args;
     let (target, save) =
@@ -104,10 +124,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
             write_whole(Path::new(path), &file).with_context(|| format!("cannot write {path:?}"))?;
             if as_json { output::line(json!({ "file": path, "bytes": file.len() })) } else { Ok(()) }
         }
-        _ => bail!(
-            "wrong arguments: {}",
-            action.to_possible_value().and_then(|value| value.get_help().cloned()).unwrap_or_default()
-        ),
+        _ => bail!("wrong arguments: {}", action.usage()),
     }
 }
 

@@ -66,9 +66,6 @@ impl File {
 
 impl Client {
     pub(super) fn new(settings: Settings, repository: String) -> Result<Self> {
-        // This fails only if it has been done before. The cluster's TLS uses ring too.
-        #[allow(deprecated)]
-        let _ = rustls::crypto::ring::default_provider().install_default();
         let http = reqwest::Client::builder()
             .user_agent(concat!("skein/", env!("CARGO_PKG_VERSION")))
             .read_timeout(settings.download_timeout)
