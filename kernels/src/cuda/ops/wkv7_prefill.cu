@@ -17,7 +17,7 @@
 
 #include "wkv7.cuh"
 
-constexpr int CHUNK = 16, SCAN_THREADS = 128, SCAN_BARRIER = 1;
+constexpr int CHUNK = 16, SCAN_THREADS = 128;
 // Padded so that the eight rows of a fragment lie in different banks.
 constexpr int WIDE = HEAD + 8, NARROW = CHUNK + 8;
 
@@ -161,17 +161,14 @@ DEVICE void scan(Chunk& chunk, Tile (&state)[HEAD / 16], u32 first_value) {
 }
 
 // Blocks start in the order of their index, so the piece before is always running or done.
-template <typename State> DEVICE void scan_piece(const Wkv7& p, Row piece, Chunk* chunks, volatile u32* turn) {
-    u32 head = blockIdx.x, warp = threadIdx.x / 32;
-    if (piece.follows) {
-        if (threadIdx.x == 0) {
-            while (!*turn) __nanosleep(20);
-            *turn = 0;
-            __threadfence();
-        }
-        meet(SCAN_BARRIER, SCAN_THREADS);
-    }
+DEVICE void await_turn(volatile u32* turn) {
+    while (!*turn) __nanosleep(20);
+    *turn = 0;
+    __threadfence();
+}
 
+template <typename State> DEVICE void scan_piece(const Wkv7& p, Row piece, Chunk* chunks) {
+    u32 head = blockIdx.x, warp = threadIdx.x / 32;
     State* stored = p.state.at<State>(piece.slot) + (head * HEAD + 16 * warp) * HEAD;
     auto place = [&](int j, int i) { return stored + Tile::row(i) * HEAD + 16 * j + Tile::column(i); };
     Tile state[HEAD / 16];
@@ -199,8 +196,9 @@ template <typename State> DEVICE void wkv7_prefill(const Wkv7& p) {
         scale_inputs(chunks[chunk], Channels(p, blockIdx.x, true), first, count);
         relate_tokens(chunks[chunk]);
     }
+    if (piece.follows && threadIdx.x == 0) await_turn(turn);
     __syncthreads();
-    if (scans) scan_piece<State>(p, piece, chunks, turn);
+    if (scans) scan_piece<State>(p, piece, chunks);
     Channels channels(p, blockIdx.x, helps);
     if (helps)
         EACH(t, CHUNK) g[t] = channels.pair(p.g, first + min(t, count - 1));
