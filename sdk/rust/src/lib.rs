@@ -33,6 +33,11 @@ pub use error::Error;
 pub use options::Options;
 use v1::*;
 
+/// Compiles the manual's example.
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/sdks.md")]
+struct Manual;
+
 /// The messages of `skein.v1`. They gain fields over time, so build them with `..Default::default()`, and give a match
 /// on one of their enums a catch-all arm.
 pub mod v1 {
