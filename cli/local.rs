@@ -15,7 +15,7 @@ use skein_sdk::Client;
 use skein_worker::Device;
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
-use tokio::task::JoinSet;
+use tokio::task::{AbortHandle, JoinSet};
 
 pub(crate) const DEFAULT_HANG_SECONDS: u64 = 60;
 
@@ -34,8 +34,18 @@ pub(crate) struct Cluster {
     address: String,
     /// How this process reaches its own coordinator.
     link: Link,
+    /// Dropped before the workers, or it would report each as a failure.
+    _coordinator: AbortOnDrop,
     tasks: JoinSet<Result<()>>,
     stop: oneshot::Sender<()>,
+}
+
+struct AbortOnDrop(AbortHandle);
+
+impl Drop for AbortOnDrop {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
 }
 
 impl Cluster {
@@ -73,10 +83,10 @@ impl Cluster {
             });
         }
         let (stop, stopped) = oneshot::channel();
-        tasks.spawn(async {
+        let coordinator = tasks.spawn(async {
             Ok(skein_coordinator::run(config, listener, async { stopped.await.unwrap_or(()) }).await?)
         });
-        Ok(Self { address: address.to_string(), link, tasks, stop })
+        Ok(Self { address: address.to_string(), link, _coordinator: AbortOnDrop(coordinator), tasks, stop })
     }
 
     pub(crate) fn address(&self) -> &str {
