@@ -94,6 +94,8 @@ fn a_file_comes_into_the_standard_cache_once_and_then_starts_offline() {
     let unreachable = user.inspect(MODEL, &[]);
     assert_eq!((unreachable.json(), user.hub.take("").len()), (first.json(), 1));
     assert_mentions(&unreachable.stderr, &["Using the cached"]);
+    user.fail(&[("/tree/", Fault::Status(429, "retry-after: 1\r\n"))]);
+    assert_eq!((user.inspect(MODEL, &[]).json(), user.hub.take("").len()), (first.json(), 2));
 
     assert_eq!((user.inspect(MODEL, &[]).json(), user.starts()), (first.json(), vec![]));
 }
@@ -109,6 +111,12 @@ fn a_folder_brings_its_shards_and_tokenizer_and_nothing_else() {
     assert_eq!([&model["name"], &model["version"], &model["tokenizer"]], ["models", "7", "rwkv_vocab.txt"]);
     assert_eq!(user.hub.take("/resolve/").len(), 6);
     assert_eq!(user.inspect("geese/models", &[("HF_HUB_OFFLINE", "1")]).json(), model);
+
+    // A copy that lacks a shard is none, so the hub is asked again.
+    let commit = user.hub.state().commit();
+    fs::remove_file(user.cached(&format!("snapshots/{commit}/model-00002-of-00003.safetensors"))).unwrap();
+    user.fail(&[("/api/", Fault::Status(503, ""))]);
+    assert_eq!(user.inspect("geese/models", &[]).json(), model);
 }
 
 #[test]
@@ -138,6 +146,8 @@ fn a_size_means_the_newest_model_of_that_size() {
     ];
     let user = User::of("BlinkDL/rwkv7-g1", &names.map(|name| (name, "shapes/v4.pth")));
     assert_eq!(user.inspect("1.5b", &[]).json()["name"], names[2]);
+    user.hub.state().files.insert("README.md".into(), b"New".into());
+    assert!(user.inspect(&format!("BlinkDL/rwkv7-g1/{}", names[1]), &[]).succeeded);
     assert_eq!(user.inspect("1.5B", &[("HF_HUB_OFFLINE", "1")]).json()["name"], names[2]);
     assert_mentions(user.inspect("9b", &[]).error(), &["0.1b, 1.5b, 11.5b"]);
 }

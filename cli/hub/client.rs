@@ -24,6 +24,7 @@ pub(super) struct Client {
     http: reqwest::Client,
     pub(super) settings: Settings,
     repository: String,
+    listing_tries: u32,
 }
 
 #[derive(Deserialize)]
@@ -65,18 +66,19 @@ impl File {
 }
 
 impl Client {
-    pub(super) fn new(settings: Settings, repository: String) -> Result<Self> {
+    /// Unless told to insist, it asks only once for each page of a listing.
+    pub(super) fn new(settings: Settings, repository: String, insist: bool) -> Result<Self> {
         let http = reqwest::Client::builder()
             .user_agent(concat!("skein/", env!("CARGO_PKG_VERSION")))
             .read_timeout(settings.download_timeout)
             .build()?;
-        Ok(Self { http, settings, repository })
+        Ok(Self { http, settings, repository, listing_tries: if insist { TRIES } else { 1 } })
     }
 
-    /// The commit that a branch or tag is at. Unless told to insist, this asks only once.
-    pub(super) async fn revision(&self, revision: &str, insist: bool) -> Result<Revision> {
+    /// The commit that a branch or tag is at.
+    pub(super) async fn revision(&self, revision: &str) -> Result<Revision> {
         let url = self.url(&["api/models", &self.repository, "revision", revision]);
-        let (revision, _): (Revision, _) = self.json(&url, if insist { TRIES } else { 1 }).await?;
+        let (revision, _): (Revision, _) = self.json(&url).await?;
         ensure!(is_hash(&revision.sha), "the hub names the commit {:?}, which is no hash", revision.sha);
         Ok(revision)
     }
@@ -86,7 +88,7 @@ impl Client {
         url.set_query(Some("recursive=true"));
         let mut files = Vec::new();
         for _ in 0..MAX_PAGES {
-            let (page, headers): (Vec<File>, _) = self.json(&url, TRIES).await?;
+            let (page, headers): (Vec<File>, _) = self.json(&url).await?;
             files.extend(page.into_iter().filter(|file| file.r#type == "file" && is_plain_path(&file.path)));
             // Only the query is taken, since a mirror's links lead to the hub itself.
             let Some(query) = next_page(&headers) else { return Ok(files) };
@@ -101,8 +103,8 @@ impl Client {
         self.send(if from > 0 { request.header(RANGE, format!("bytes={from}-")) } else { request }).await
     }
 
-    async fn json<T: DeserializeOwned>(&self, url: &Url, tries: u32) -> Result<(T, HeaderMap)> {
-        let mut patience = Patience { tries, failures: 0 };
+    async fn json<T: DeserializeOwned>(&self, url: &Url) -> Result<(T, HeaderMap)> {
+        let mut patience = Patience { tries: self.listing_tries, failures: 0 };
         let (body, headers) = loop {
             match self.page(url).await {
                 Ok(page) => break page,

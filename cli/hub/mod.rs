@@ -34,10 +34,7 @@ pub(crate) fn fetch(spec: &str, wanted: Wanted) -> Result<Option<Fetched>> {
 async fn newest_or_cached(name: &Name) -> Result<Fetched> {
     let settings = Settings::from_environment()?;
     let cache = Cache::new(&settings.cache, &name.repository);
-    let cached = cache.snapshots(&name.revision).into_iter().find_map(|commit| {
-        let choice = name.choose(&cache.files(&commit)).ok()?;
-        Some(located(name, &cache, &commit, &choice))
-    });
+    let cached = cached(name, &cache);
     if settings.offline {
         return cached.with_context(|| format!("HF_HUB_OFFLINE is set, and it is not in {:?}", settings.cache));
     }
@@ -51,9 +48,19 @@ async fn newest_or_cached(name: &Name) -> Result<Fetched> {
     }
 }
 
+/// A copy that is whole. A size means the newest file in any snapshot.
+fn cached(name: &Name, cache: &Cache) -> Option<Fetched> {
+    let commits = cache.snapshots(&name.revision);
+    let name = name.narrowed(&commits.iter().flat_map(|commit| cache.files(commit)).collect::<Vec<_>>()).ok()?;
+    commits.iter().find_map(|commit| {
+        let choice = name.choose(&cache.files(commit)).ok().filter(|choice| listing::is_whole(&choice.files))?;
+        Some(located(&name, cache, commit, &choice))
+    })
+}
+
 async fn newest(name: &Name, settings: Settings, cache: &Cache, insist: bool) -> Result<Fetched> {
-    let client = Client::new(settings, name.repository.clone())?;
-    let revision = client.revision(&name.revision, insist).await?;
+    let client = Client::new(settings, name.repository.clone(), insist)?;
+    let revision = client.revision(&name.revision).await?;
     if let Some(kind) = revision.model_type().filter(|_| name.wanted == Wanted::Weights) {
         listing::check_architecture(kind)?;
     }

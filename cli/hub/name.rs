@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use percent_encoding::percent_decode_str;
 use skein_model::listing;
 
 use super::settings::HUB;
@@ -18,7 +19,7 @@ pub(crate) enum Wanted {
     Tokenizer,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Debug, Clone, PartialEq)]
 pub(super) struct Name {
     pub(super) repository: String,
     pub(super) revision: String,
@@ -26,7 +27,7 @@ pub(super) struct Name {
     target: Target,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Debug, Clone, PartialEq)]
 enum Target {
     /// A file or a folder. The repository's root is empty.
     Path(String),
@@ -41,20 +42,22 @@ pub(super) struct Choice {
 }
 
 impl Name {
-    /// Reads a size, `[hf://]owner/repo[@revision][/path]`, or the address of a page on the hub. What exists on this
-    /// machine, or looks like a mistyped path on it, is no name.
+    /// Reads `size[@revision]`, `[hf://]owner/repo[@revision][/path]`, or the address of a page on the hub. What exists
+    /// on this machine, or looks like a mistyped path on it, is no name.
     pub(super) fn parse(spec: &str, wanted: Wanted) -> Result<Option<Self>> {
-        let explicit = spec.strip_prefix("hf://").or_else(|| spec.strip_prefix(HUB)?.strip_prefix('/'));
-        if let Some(name) = explicit {
-            let name = name.split('?').next().and_then(|name| Self::in_repository(name, wanted));
+        let page = spec.strip_prefix(HUB).and_then(|rest| rest.strip_prefix('/')?.split(['?', '#']).next());
+        let page = page.map(|page| percent_decode_str(page).decode_utf8_lossy());
+        if let Some(name) = spec.strip_prefix("hf://").or(page.as_deref()) {
+            let name = Self::in_repository(name, wanted);
             return name.map(Some).with_context(|| format!("{spec:?} does not name OWNER/REPOSITORY[/FILE]"));
         }
         let (first, rest) = spec.split_once('/').unwrap_or((spec, ""));
+        let (size, revision) = spec.split_once('@').unwrap_or((spec, MAIN));
         Ok(if Path::new(first).exists() || listing::is_weights(rest) && !rest.contains('/') {
             None
-        } else if wanted == Wanted::Weights && is_size(&spec.to_lowercase()) {
-            let target = Target::Size(spec.to_lowercase());
-            Some(Self { repository: PUBLISHED.into(), revision: MAIN.into(), wanted, target })
+        } else if wanted == Wanted::Weights && is_size(&size.to_lowercase()) {
+            let published = Self::in_repository(&format!("{PUBLISHED}@{revision}"), wanted);
+            published.map(|name| Self { target: Target::Size(size.to_lowercase()), ..name })
         } else {
             Self::in_repository(spec, wanted)
         })
@@ -83,12 +86,21 @@ impl Name {
         })
     }
 
+    /// With a size replaced by the newest file of that size among these.
+    pub(super) fn narrowed(&self, paths: &[String]) -> Result<Self> {
+        Ok(Self { target: Target::Path(self.path(paths)?.into()), ..self.clone() })
+    }
+
+    fn path<'a>(&'a self, paths: &'a [String]) -> Result<&'a str> {
+        match &self.target {
+            Target::Path(path) => Ok(path),
+            Target::Size(size) => newest(paths, size),
+        }
+    }
+
     /// Picks among the paths of a repository's files.
     pub(super) fn choose(&self, paths: &[String]) -> Result<Choice> {
-        let path = match &self.target {
-            Target::Path(path) => path.as_str(),
-            Target::Size(size) => newest(paths, size)?,
-        };
+        let path = self.path(paths)?;
         let (folder, file) = match paths.iter().any(|known| known == path) {
             true => path.rsplit_once('/').map_or(("", Some(path)), |(folder, file)| (folder, Some(file))),
             false => (path, None),
@@ -156,6 +168,13 @@ mod tests {
         }
         assert_eq!(parse("hf://tests/b").unwrap().revision, MAIN);
         assert_eq!(parse("1.5B").unwrap().target, Target::Size("1.5b".into()));
+        assert_eq!(
+            parse("1.5b@V2").map(|name| (name.revision, name.target)),
+            Some(("V2".into(), Target::Size("1.5b".into())))
+        );
+        for spec in ["https://huggingface.co/a/b/blob/main/98%25%20x.pth", "hf://a/b/98% x.pth"] {
+            assert_eq!(parse(spec).unwrap().target, Target::Path("98% x.pth".into()));
+        }
         assert!(Name::parse("hf://a/b@..", Wanted::Weights).is_err());
     }
 }

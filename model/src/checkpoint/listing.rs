@@ -10,10 +10,10 @@ pub(super) const LORA_CONFIG: &str = "adapter_config.json";
 
 /// What `transformers` and `peft` write, best first.
 const STANDARD: [&str; 6] = [
-    "model.safetensors.index.json",
     "model.safetensors",
-    "pytorch_model.bin.index.json",
+    "model.safetensors.index.json",
     "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
     "adapter_model.safetensors",
     "adapter_model.bin",
 ];
@@ -26,7 +26,7 @@ pub fn entry<'a>(names: &[&'a str]) -> Result<&'a str> {
         (Some(name), ..) | (_, &[name], _) | (.., &[name]) => Ok(name),
         (.., []) => Err(invalid!("it holds no .pth, .safetensors, .st, .gguf or .bin file")),
         (.., weights) if weights.iter().all(|name| is_shard(name)) => {
-            Err(invalid!("it holds shards, but their index, such as {}, is missing", STANDARD[0]))
+            Err(invalid!("it holds shards, but their index, such as {}, is missing", STANDARD[1]))
         }
         (.., weights) => Err(invalid!("it holds several models; add one to the name: {}", few(weights))),
     }
@@ -39,6 +39,19 @@ pub fn needed_with<'a>(file: &'a str, names: &[&'a str]) -> Vec<&'a str> {
         [file, MODEL_CONFIG, LORA_CONFIG].contains(&name) || is_tokenizer(name) || index_of(name, &[file]).is_some()
     };
     names.iter().copied().filter(is_needed).collect()
+}
+
+/// Whether files from [`needed_with`] lack no shard. A shard's name says how many there are.
+pub fn is_whole(needed: &[impl AsRef<str>]) -> bool {
+    let total = |name: &str| name.rsplit_once("-of-")?.1.split('.').next()?.parse::<usize>().ok();
+    let totals: Vec<_> = needed.iter().map(AsRef::as_ref).filter(|name| is_shard(name)).filter_map(total).collect();
+    let has_index = needed.iter().any(|name| name.as_ref().ends_with(INDEX_SUFFIX));
+    totals.first().map_or(!has_index, |&total| totals.len() >= total)
+}
+
+/// Whether the settings beside a file of this name are its own.
+pub(super) fn is_standard(name: &str) -> bool {
+    STANDARD.contains(&name)
 }
 
 /// `model.safetensors.index.json`, for `model-00001-of-00003.safetensors`.
@@ -55,7 +68,8 @@ fn is_shard(name: &str) -> bool {
 
 pub fn is_weights(name: &str) -> bool {
     let name = name.to_lowercase();
-    [".pth", ".pt", ".safetensors", ".st", ".gguf", ".bin"].iter().any(|extension| name.ends_with(extension))
+    let extensions = [".pth", ".pt", ".safetensors", ".st", ".gguf", ".bin"];
+    extensions.iter().any(|extension| name.ends_with(extension)) && name != "training_args.bin"
 }
 
 /// Whether a file is worth trying as a tokenizer.
