@@ -151,6 +151,7 @@ fn names_do_not_matter() {
         assert_eq!(fingerprint(&folder.path(name)), fingerprint(&kept(source)));
     }
     folder.write("a folder/._ONLY.PTH", "left by macOS");
+    folder.write("a folder/training_args.bin", "left by a trainer");
     assert_eq!(run(&["inspect", "--json", &folder.path("a folder/")]).json()["name"], "a folder");
     for part in ["model.safetensors.index.json", "model-00002-of-00003.safetensors"] {
         assert_eq!(fingerprint(&kept(&format!("formats/v7-fla/{part}"))), fingerprint(&kept(V7)));
@@ -198,6 +199,9 @@ fn files_beside_a_lone_model_count_only_if_they_fit() {
     assert_eq!(tokenizer(), Value::Null);
     folder.write("my_vocab.txt", "\u{feff}1 'a' 1\r\n\r\n258 'aa' 2\r\n");
     assert_eq!(tokenizer(), "my_vocab.txt");
+
+    let short = folder.write("short", "1 'a' 1\n254 'aa' 2\n");
+    assert_eq!(run(&["tokenize", "--model", &model, "--tokenizer", &short, "aaa"]).stdout, "254,1\n");
 
     let mut in_place = skein(&["tokenize", "--model", "v7.pth", "aaa"]);
     let finished = run_with(in_place.current_dir(folder.path("")), b"");

@@ -92,6 +92,7 @@ fn an_unknown_tensor_or_architecture_is_named() {
     for (config, cause) in configs {
         folder.write("config.json", config);
         refused(&[&folder.path("")], &[cause]);
+        refused(&[&folder.path("model.safetensors")], &[cause]);
     }
 }
 
@@ -131,8 +132,12 @@ fn a_lora_that_does_not_fit_is_refused() {
     refused(&[&model, "--lora", &model], &["no lora_A"]);
     refused(&[&model, "--lora", &peft, "--lora-alpha", "nan"], &["alpha is NaN"]);
     refused(&[&model, "--lora-alpha", "8"], &["without --lora"]);
-    for (key, value) in [("use_dora", json!(true)), ("peft_type", json!("IA3")), ("init_lora_weights", json!("pissa"))]
-    {
+    for (key, value) in [
+        ("use_dora", json!(true)),
+        ("peft_type", json!("IA3")),
+        ("init_lora_weights", json!("pissa")),
+        ("init_lora_weights", json!("lora_ga")),
+    ] {
         folder.write("adapter_config.json", json!({ key: value }).to_string());
         refused(&[&model, "--lora", &folder.path("")], &[value.as_str().unwrap_or(key)]);
     }
@@ -144,4 +149,7 @@ fn a_lora_that_does_not_fit_is_refused() {
     };
     with("head.lora_A", &["only one of", "head.weight"]);
     with("blocks.3.ln1.bias", &["blocks.3.ln1.bias", "does not have"]);
+
+    folder.write("init_pissa.pth", "");
+    refused(&[&model, "--lora", &folder.copy("formats/v7-lora.pth", "rwkv-0.pth")], &["init_pissa.pth", "PiSSA"]);
 }

@@ -5,9 +5,6 @@ use crate::error::{ensure, invalid};
 use crate::shape::layer_of;
 use crate::{Ranks, Result, Shape, Tensor, Version};
 
-/// The author's trainer saves these, though the first layer does not use them.
-const UNUSED: [&str; 3] = ["blocks.0.att.v0", "blocks.0.att.v1", "blocks.0.att.v2"];
-
 /// The shape of a model that has the author's names, and whether its low-rank matrices are stored `[inputs, outputs]`,
 /// as his trainer does. An early RWKV-5 gets the tensors of 5.2.
 pub(super) fn shape(tensors: &mut Stored) -> Result<(Shape, bool)> {
@@ -35,6 +32,13 @@ pub(super) fn shape(tensors: &mut Stored) -> Result<(Shape, bool)> {
 
 pub(super) fn is_low_rank(name: &str) -> bool {
     name.rsplit_once(".att.").is_some_and(|(_, last)| last.ends_with(['1', '2']))
+}
+
+/// The author's code saves a value residual for the first layer, and some of it an input norm for the others.
+pub(super) fn is_unused(name: &str) -> bool {
+    let endings: &[_] =
+        if layer_of(name) == Some(0) { &[".att.v0", ".att.v1", ".att.v2"] } else { &[".ln0.weight", ".ln0.bias"] };
+    layer_of(name).is_some() && endings.iter().any(|ending| name.ends_with(ending))
 }
 
 fn version(tensors: &Stored) -> Result<Version> {
@@ -91,7 +95,7 @@ fn spread_over_channels(tensors: &mut Stored, shape: &Shape, layer: usize) -> Re
 }
 
 fn check_tensors(tensors: &Stored, shape: &Shape, transposed: bool) -> Result<()> {
-    for name in tensors.keys().filter(|name| !UNUSED.contains(&name.as_str())) {
+    for name in tensors.keys().filter(|name| !is_unused(name)) {
         shape.tensor(name).map_err(|unknown| invalid!("{unknown}, so this is a variant that Skein cannot run"))?;
     }
     for (name, mut expected) in shape.tensors(0..shape.layers) {

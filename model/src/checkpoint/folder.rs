@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::listing::{self, INDEX_SUFFIX, MODEL_CONFIG};
+use super::listing::{self, INDEX_SUFFIX};
 use super::{Stored, file};
 use crate::Result;
 use crate::error::{ensure, invalid};
@@ -46,9 +46,8 @@ pub(super) fn read_shards(index: &Path) -> Result<Stored> {
 }
 
 /// Dimensions are taken from the tensors, since converters leave stale ones here. This checks what no tensor shows.
-pub(super) fn check_config(folder: &Path) -> Result<()> {
-    let path = folder.join(MODEL_CONFIG);
-    let config: Value = if path.exists() { read_json(&path)? } else { Value::Null };
+pub(super) fn check_config(path: &Path) -> Result<()> {
+    let config: Value = if path.exists() { read_json(path)? } else { Value::Null };
     if let Some(kind) = config["model_type"].as_str() {
         listing::check_architecture(kind)?;
     }

@@ -12,8 +12,21 @@ use crate::Result;
 use crate::error::{ensure, invalid};
 
 /// Settings of `peft` that change the formula.
-const UNSUPPORTED: [&str; 6] =
-    ["use_dora", "use_qalora", "fan_in_fan_out", "alpha_pattern", "layer_replication", "alora_invocation_tokens"];
+const UNSUPPORTED: [&str; 9] = [
+    "use_dora",
+    "use_qalora",
+    "use_bdlora",
+    "fan_in_fan_out",
+    "alpha_pattern",
+    "layer_replication",
+    "alora_invocation_tokens",
+    "arrow_config",
+    "kasa_config",
+];
+/// The named ways to start that leave the base weights alone. Others, such as PiSSA, move a part of them into the LoRA.
+const PLAIN_STARTS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
+/// RWKV-PEFT saves a PiSSA under a LoRA's names. Only this file beside it tells the two apart.
+const PISSA_START: &str = "init_pissa.pth";
 
 pub struct Lora {
     /// By the author's name for the matrix: A, then B.
@@ -40,7 +53,12 @@ impl Lora {
         let tensors = Contents::read(&entry)?.tensors;
         ensure!(!layouts::is_tuned_state(&tensors), "it is a tuned state, not a LoRA");
         // Settings that merely lie beside a file of another layout are not its own.
-        let is_peft = tensors.keys().any(|name| name.starts_with("base_model."));
+        let is_peft = folder::file_name(&entry).starts_with("adapter_model.")
+            || tensors.keys().any(|name| name.starts_with("base_model."));
+        ensure!(
+            is_peft || !entry.with_file_name(PISSA_START).exists(),
+            "{PISSA_START} lies beside it, so it is a PiSSA; merge it with RWKV-PEFT, or move it if it is a plain LoRA"
+        );
         let config = Some(entry.with_file_name(LORA_CONFIG)).filter(|config| is_peft && config.exists());
         let config = config.map_or(Ok(Value::Null), |config| folder::read_json(&config))?;
         check_config(&config)?;
@@ -56,7 +74,7 @@ impl Lora {
                 _ => layouts::insert(&mut replacements, authors_name(&name), tensor)?,
             }
         }
-        ensure!(!pairs.is_empty(), "it has no lora_A and lora_B tensors");
+        ensure!(!pairs.is_empty(), "it has no lora_A and lora_B tensors, as a LoRA of peft or RWKV-PEFT has");
         let alpha = config["lora_alpha"].as_f64().map(|alpha| alpha as f32);
         Ok(Self { pairs, replacements, alpha, is_stabilised: config["use_rslora"] == true })
     }
@@ -65,7 +83,7 @@ impl Lora {
     pub(super) fn apply(&self, tensors: &mut Stored, alpha: f32) -> Result<()> {
         ensure!(alpha.is_finite(), "its alpha is {alpha}");
         let unknown = |name: &str| invalid!("it changes tensor {name:?}, which the model does not have");
-        for (name, new) in &self.replacements {
+        for (name, new) in self.replacements.iter().filter(|(name, _)| !detect::is_unused(name)) {
             let old = tensors.get_mut(name).ok_or_else(|| unknown(name))?;
             *old = shaped_like(old, new)?.named(name);
         }
@@ -90,10 +108,9 @@ fn check_config(config: &Value) -> Result<()> {
             config[key] == true || config[key].is_array() || config[key].as_object().is_some_and(|map| !map.is_empty());
         ensure!(!is_set, "it was trained with {key}, which Skein cannot merge");
     }
-    // These start by moving a part of each matrix into the LoRA.
-    let start = config["init_lora_weights"].as_str().unwrap_or_default();
+    let start = config["init_lora_weights"].as_str().unwrap_or(PLAIN_STARTS[0]);
     ensure!(
-        !["pissa", "olora", "corda", "loftq"].iter().any(|method| start.starts_with(method)),
+        PLAIN_STARTS.contains(&start.to_lowercase().as_str()),
         "it was started with {start:?}, so it needs other base weights; let peft convert it to a plain LoRA"
     );
     Ok(())

@@ -28,6 +28,7 @@ pub use file::read_tensors;
 pub(crate) use file::read_text;
 pub(crate) use folder::{file_name, list};
 use lazy::Lazy;
+use listing::MODEL_CONFIG;
 pub use lora::Lora;
 use random::Random;
 
@@ -87,13 +88,16 @@ impl Checkpoint {
     }
 
     fn from_path(path: &Path) -> Result<Self> {
+        let entry = folder::entry(path)?;
+        if path.is_dir() || listing::is_standard(&file_name(&entry)) {
+            folder::check_config(&entry.with_file_name(MODEL_CONFIG))?;
+        }
         let (name, origin) = if path.is_dir() {
-            folder::check_config(path)?;
             (file_name(&path.canonicalize().unwrap_or(path.into())), Origin::Folder(path.into()))
         } else {
             (file_name(path), Origin::File(path.into()))
         };
-        let Contents { tensors, vocabulary } = Contents::read(&folder::entry(path)?)?;
+        let Contents { tensors, vocabulary } = Contents::read(&entry)?;
         Self::from_tensors(&name, vocabulary.map_or(origin, Origin::WithVocabulary), tensors)
     }
 
@@ -249,6 +253,8 @@ mod tests {
         assert!(unknown.contains(r#"no tensor "blocks.1.ffn.s_emb.weight""#), "{unknown}");
         let missing = error_after(|tensors| drop(tensors.remove("blocks.4.att.k_a")));
         assert!(missing.contains(r#""blocks.4.att.k_a" is missing"#), "{missing}");
+        let unused = ["blocks.2.ln0.weight", "blocks.0.att.v1"].map(|name| zeros(name, &[192]));
+        assert!(tiny_after(|tensors| tensors.extend(unused)).is_ok());
         let misshapen = error_after(|tensors| tensors.extend([zeros("head.weight", &[192, 260])]));
         assert!(misshapen.contains("[192, 260]") && misshapen.contains("[260, 192]"), "{misshapen}");
         let twice = error_after(|tensors| tensors.extend([zeros("lm_head.weight", &[260, 192])]));

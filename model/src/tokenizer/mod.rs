@@ -49,11 +49,14 @@ impl Tokenizer {
 
     /// The named tokenizer, checked against the model; or else the model's own, if that is known.
     pub fn for_model(model: &Checkpoint, spec: Option<&str>) -> Result<Option<Self>> {
-        let found = match spec {
-            Some(spec) => Self::open(spec)?.fitting(model.shape().vocab).map(Some),
-            None => own::find(model),
+        let Some(spec) = spec else {
+            return own::find(model).map_err(|cause| invalid!("{cause}; pass the model's own with --tokenizer"));
         };
-        found.map_err(|cause| invalid!("{cause}; pass the model's own with --tokenizer"))
+        let (named, vocab) = (Self::open(spec)?, model.shape().vocab);
+        // A tuned model may have a few tokens of its own after those. They are served as ids with no text.
+        let ids = named.pieces.len();
+        let is_extended = spec != "bytes" && (ids..=ids + ids / 32).contains(&vocab);
+        if is_extended { Ok(named) } else { named.fitting(vocab) }.map(Some)
     }
 
     fn read(path: &Path) -> Result<Self> {
