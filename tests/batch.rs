@@ -95,3 +95,15 @@ async fn a_run_that_was_killed_goes_on_where_it_was() {
         assert_eq!(std::fs::read(victim).unwrap(), before);
     }
 }
+
+/// What a release wrote must be taken up by every later one. Never make these results anew.
+#[test]
+fn stored_results_are_resumed() {
+    let stored = include_bytes!("fixtures/batch/results.jsonl");
+    let output = file_with(stored);
+    let options = ["--temperature", "0", "--max-tokens", "4", "--logit-bias", "9=1,8=-1.5", "--stop", "x"];
+    let finished =
+        run(&[&["batch", "tests/fixtures/batch/rows.jsonl", "--output", path(&output)], &options[..]].concat());
+    assert!(finished.succeeded, "{}", finished.stderr);
+    assert_eq!(std::fs::read(&output).unwrap(), stored);
+}

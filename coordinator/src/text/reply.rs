@@ -39,9 +39,9 @@ pub(crate) struct Reply {
 
 impl Reply {
     pub(crate) fn new(style: Style, stops: Vec<String>, calls: Option<Calls>) -> Self {
-        let opening = Opening::new(style != Style::Answer, style == Style::ThoughtThenPlain);
+        let opening = || Opening::new(style != Style::Answer, style == Style::ThoughtThenPlain);
         Self {
-            opening: (style != Style::Plain).then_some(opening),
+            opening: (style != Style::Plain).then(opening),
             stops: Stops::new(stops.into_iter().map(String::into_bytes).collect()),
             characters: Characters::default(),
             calls,
