@@ -33,6 +33,8 @@ class Node:
             "/api/v1/nodes", {"metadata": metadata, "spec": {"taints": self.tolerations}, "status": status}
         )
         volume = {"capacity": {"storage": "10Gi"}, "accessModes": ["ReadWriteOnce"], "hostPath": {"path": "/unused"}}
+        # Without this, a claim that an earlier test left waiting could take the volume.
+        volume["claimRef"] = {"namespace": namespace.name, "name": "skein-states"}
         self.cluster.api("/api/v1/persistentvolumes", {"metadata": metadata, "spec": volume})
         self.watcher = background(self.watch)
 
