@@ -50,10 +50,11 @@ async fn newest_or_cached(name: &Name) -> Result<Fetched> {
 
 /// A copy that is whole. A size means the newest file in any snapshot.
 fn cached(name: &Name, cache: &Cache) -> Option<Fetched> {
-    let commits = cache.snapshots(&name.revision);
-    let name = name.narrowed(&commits.iter().flat_map(|commit| cache.files(commit)).collect::<Vec<_>>()).ok()?;
-    commits.iter().find_map(|commit| {
-        let choice = name.choose(&cache.files(commit)).ok().filter(|choice| listing::is_whole(&choice.files))?;
+    let snapshots: Vec<_> =
+        cache.snapshots(&name.revision).into_iter().map(|commit| (cache.files(&commit), commit)).collect();
+    let name = name.narrowed(&snapshots.iter().flat_map(|(files, _)| files).cloned().collect::<Vec<_>>()).ok()?;
+    snapshots.iter().find_map(|(files, commit)| {
+        let choice = name.choose(files).ok().filter(|choice| listing::is_whole(&choice.files))?;
         Some(located(&name, cache, commit, &choice))
     })
 }
