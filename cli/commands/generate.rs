@@ -45,10 +45,11 @@ pub(super) async fn answer(client: &Client, request: GenerateRequest, as_json: b
     let reply = client.generate(request).await?;
     if as_json {
         output::line(json::reply(&reply, is_chat))?;
-    }
-    for (reply, number) in [&reply].into_iter().chain(&reply.others).zip(1..).filter(|_| !as_json) {
-        output::note(format_args!("Reply {number}:"));
-        output::line(&reply.text)?;
+    } else {
+        for (reply, number) in [&reply].into_iter().chain(&reply.others).zip(1..) {
+            output::note(format_args!("Reply {number}:"));
+            output::line(&reply.text)?;
+        }
     }
     check_saved(&reply.save_error)
 }
