@@ -1,8 +1,11 @@
-//! Matrices, repacked at load so that a product reads memory in one ascending sweep.
+//! Matrices, repacked at load so that a product reads memory in ascending sweeps.
 //!
 //! A panel is 64 outputs, and a tile is a panel's weights for 64 inputs, `[input, output]`. So sums run down the lanes
 //! of a vector and need no shuffle, and an input that is zero has whole cache lines that can be skipped. Edges are
 //! padded with zeros.
+//!
+//! A core multiplies int8 codes faster when it reads them from two distant places at once. So a dense panel of them is
+//! *braided*: its even strands of 128 bytes come first, and then its odd ones. 16-bit weights gain nothing by that.
 
 use bytes::BytesMut;
 use rayon::prelude::*;
@@ -12,6 +15,9 @@ use skein_model::{DType, Error, MatrixSource, Quant, Result, Tensor};
 
 /// The outputs of a panel, and the inputs of a tile.
 pub(super) const TILE: usize = BLOCK;
+
+/// The bytes of a panel's int8 codes for a pair of inputs, and of a tile's scales.
+pub(super) const STRAND: usize = 2 * TILE;
 
 pub(crate) enum Matrix {
     /// Pieces as they were read, each with its first row. Of a mapped file, only the rows in use take memory.
@@ -23,6 +29,8 @@ pub(crate) struct Packed {
     pub(super) format: Format,
     /// Whether inputs that are zero are skipped.
     pub(super) is_sparse: bool,
+    pub(super) is_braided: bool,
+    rows: usize,
     pub(super) columns: usize,
     tiles: BytesMut,
 }
@@ -66,17 +74,18 @@ impl Matrix {
 impl Packed {
     pub(super) fn new(arena: &mut Arena, format: Format, is_sparse: bool, rows: usize, columns: usize) -> Self {
         let tiles = arena.take(rows.div_ceil(TILE) * columns.div_ceil(TILE) * format.tile_bytes());
-        Self { format, is_sparse, columns, tiles }
+        let is_braided = !is_sparse && format == Format::Quantised(Quant::Int8);
+        Self { format, is_sparse, is_braided, rows, columns, tiles }
     }
 
     pub(super) fn panels(&self) -> impl Iterator<Item = &[u8]> {
         self.tiles.chunks(self.panel_bytes())
     }
 
-    /// Packs some rows, which may begin and end within a panel.
+    /// Packs the next rows, which may begin and end within a panel.
     pub(super) fn fill(&mut self, first_row: usize, piece: &Tensor) -> Result<()> {
-        let (Self { format, is_sparse, columns, .. }, panel_bytes) = (&*self, self.panel_bytes());
-        let (format, is_sparse, columns, end_row) = (*format, *is_sparse, *columns, first_row + piece.desc().shape[0]);
+        let Self { format, is_sparse, is_braided, rows: all_rows, columns, .. } = *self;
+        let (panel_bytes, end_row) = (self.panel_bytes(), first_row + piece.desc().shape[0]);
         let panels = self.tiles.par_chunks_mut(panel_bytes).enumerate().take(end_row.div_ceil(TILE));
         panels.skip(first_row / TILE).try_for_each(|(index, panel)| {
             let (start, end) = (first_row.max(index * TILE), end_row.min((index + 1) * TILE));
@@ -88,6 +97,9 @@ impl Packed {
                 }
                 Format::Plain(DType::F32) => pack::<4>(panel, start % TILE, rows.bytes(), columns),
                 Format::Plain(_) => pack::<2>(panel, start % TILE, rows.bytes(), columns),
+            }
+            if is_braided && (end == all_rows || end.is_multiple_of(TILE)) {
+                braid(panel);
             }
             Ok(())
         })
@@ -112,6 +124,20 @@ impl Format {
     pub(super) fn tile_bytes(self) -> usize {
         TILE * (self.line_bytes() + if let Self::Quantised(_) = self { 2 } else { 0 })
     }
+}
+
+fn braid(panel: &mut [u8]) {
+    for (index, strand) in panel.to_vec().chunks(STRAND).enumerate() {
+        let at = braided(panel.len(), index * STRAND);
+        panel[at..][..STRAND].copy_from_slice(strand);
+    }
+}
+
+/// Where braiding puts the strand that was at that offset of a panel.
+#[inline(always)]
+pub(super) fn braided(panel_bytes: usize, offset: usize) -> usize {
+    let strand = offset / STRAND;
+    STRAND * (strand % 2 * panel_bytes.div_ceil(2 * STRAND) + strand / 2)
 }
 
 fn pack<const SIZE: usize>(panel: &mut [u8], first_output: usize, rows: &[u8], columns: usize) {

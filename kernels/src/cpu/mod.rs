@@ -3,6 +3,7 @@
 //! Every value is summed in an order that depends on neither the batch nor the thread count. So with f32 state, results
 //! are the same for any split, batch and chunking.
 
+mod awake;
 mod heads;
 mod math;
 mod matmul;
@@ -136,8 +137,7 @@ impl Backend for Cpu {
         for (buffer, tensor) in job.inputs {
             self.buffers[buffer.id] = tensor.to_f32();
         }
-        // On one of the pool's own threads, an operation is shared out without putting its caller to sleep.
-        rayon::scope(|_| pass(self))?;
+        awake::during(|| pass(self))?;
         let outputs =
             job.outputs.iter().map(|&(buffer, rows)| self.read(buffer)[..rows * buffer.width].to_vec()).collect();
         self.finished = Some(Finished { emitted: mem::take(&mut self.emitted), outputs });

@@ -8,7 +8,7 @@
 use skein_model::quant::NF4_CODES;
 use skein_model::{DType, Quant};
 
-use super::matrix::{Format, Packed, TILE};
+use super::matrix::{Format, Packed, STRAND, TILE, braided};
 use super::simd::{Element, Kernel, Simd, Vector};
 
 /// From this many tokens on, a tile is converted to f32 once, and not by each of them.
@@ -97,6 +97,8 @@ struct Panel<'a>(&'a Operands<'a>, &'a [u8]);
 struct Tile<'a> {
     /// 64 lines of 64.
     weights: *const u8,
+    /// For codes in pairs, the bytes from the first strand to the second, and to the third.
+    strands: [isize; 2],
     scales: &'a Line,
     /// The inputs that the matrix has.
     inputs: usize,
@@ -112,13 +114,22 @@ impl Kernel for Panel<'_> {
 
     #[inline(always)]
     unsafe fn run<V: Vector, const WIDE: usize, const NARROW: usize>(self) -> Vec<Line> {
-        let Self(&Operands { matrix: &Packed { format, columns, .. }, ref inputs, tokens }, panel) = self;
+        let Self(&Operands { matrix: &Packed { format, is_braided, columns, .. }, ref inputs, tokens }, panel) = self;
+        let tile_bytes = format.tile_bytes();
         let (mut sums, mut scales) = (vec![[0.; TILE]; tokens], [1.; TILE]);
         let mut codes = Aligned([[0; TILE]; TILE]);
         let mut widened = std::mem::MaybeUninit::<Aligned<[Line; TILE]>>::uninit();
 
-        for (index, bytes) in panel.chunks_exact(format.tile_bytes()).enumerate() {
-            let (mut weights, mut ahead) = (bytes.as_ptr(), bytes.len());
+        for index in 0..panel.len() / tile_bytes {
+            let at = |offset| {
+                let offset = index * tile_bytes + offset;
+                panel.as_ptr().add(if is_braided { braided(panel.len(), offset) } else { offset })
+            };
+            let mut weights = at(0);
+            let strands = [1, 2].map(|strand| at(strand * STRAND).offset_from(weights));
+            // Each half of a braid goes on in that half of the next panel.
+            let is_ending = is_braided && (index + 2) * tile_bytes >= panel.len();
+            let mut ahead = tile_bytes + if is_ending { panel.len() / 2 } else { 0 };
             let mut used = u64::MAX;
             if let Inputs::Sparse(inputs) = inputs {
                 used = used_by(inputs, index, tokens);
@@ -132,16 +143,16 @@ impl Kernel for Panel<'_> {
                 Format::Plain(DType::F16) => Element::F16,
                 Format::Plain(DType::Bf16) => Element::Bf16,
                 Format::Quantised(quant) => {
-                    let (lines, stored) = bytes.split_at(TILE * quant.block_bytes());
-                    prefetch::<V>(stored.as_ptr(), SPARSE_AHEAD * bytes.len(), stored.len());
+                    let stored = at(TILE * quant.block_bytes());
+                    prefetch::<V>(stored, if is_braided { ahead } else { SPARSE_AHEAD * tile_bytes }, STRAND);
                     for at in (0..TILE).step_by(V::LANES) {
-                        let scale = V::load(Element::F16, stored.as_ptr().add(2 * at));
+                        let scale = V::load(Element::F16, stored.add(2 * at));
                         V::splat(0.).add_product(scale, V::splat(1. / 127.)).store(scales.as_mut_ptr().add(at));
                     }
                     if quant == Quant::Nf4 {
                         for k in Bits(used) {
                             prefetch::<V>(weights, 2 * ahead + 32 * k, 32);
-                            codes.0[k] = V::look_up(&NF4_CODES, &lines.as_chunks().0[k]);
+                            codes.0[k] = V::look_up(&NF4_CODES, &*weights.add(32 * k).cast());
                         }
                         (weights, ahead) = (codes.0.as_ptr().cast(), 0);
                     }
@@ -157,7 +168,7 @@ impl Kernel for Panel<'_> {
                 (element, weights, ahead) = (Element::F32, widened.as_ptr().cast(), 0);
             }
 
-            let tile = Tile { weights, scales: &scales, inputs: TILE.min(columns - index * TILE), ahead };
+            let tile = Tile { weights, strands, scales: &scales, inputs: TILE.min(columns - index * TILE), ahead };
             // Each arm is compiled for its own type.
             match element {
                 Element::F32 => tile.multiply::<V, WIDE, NARROW>(Element::F32, inputs, index, &mut sums),
@@ -259,7 +270,8 @@ impl Tile<'_> {
             let mut totals = [[V::no_sums(); N]; T];
             // A bound that the compiler cannot know keeps it from unrolling, which would spill the sums.
             for pair in 0..self.inputs.min(TILE).div_ceil(2) {
-                let line = self.weights.add(2 * (pair * TILE + first));
+                let strand = (pair % 2) as isize * self.strands[0] + (pair / 2) as isize * self.strands[1];
+                let line = self.weights.offset(strand).add(2 * first);
                 prefetch::<V>(line, self.ahead, 2 * N * V::LANES);
                 let mut weights = [V::load_pairs(line); N];
                 for (n, weights) in weights.iter_mut().enumerate() {
