@@ -110,29 +110,32 @@ fn every_tile_of_cooperative_matrices_matches() {
     check(&gpu, &fixture("v7").first_layers(1), Some(Quant::Int8), DType::F16, &[&[3, 70]]);
 }
 
-/// Lavapipe's matrices are 8 × 8, so it cannot run what cards do.
+/// Lavapipe has other groups than a card, and its matrices are 8 × 8, so it cannot run all that cards do.
 #[test]
-fn tiles_of_large_matrices_are_valid_and_fit() {
-    for team in [32, 64] {
+fn the_products_of_a_card_are_valid_and_fit_its_groups() {
+    let portable = Features {
+        is_software: false,
+        f16: false,
+        subgroup: 1,
+        matrices: None,
+        max_threads: 256,
+        binding_limit: 1 << 30,
+    };
+    let large = |team| {
         let matrices = Some(Matrices { size: 16, team });
-        let features = Features {
-            is_software: false,
-            f16: true,
-            subgroup: 32,
-            matrices,
-            max_threads: 1024,
-            binding_limit: 1 << 30,
-        };
-        for tokens in tuning::STEP_SIZES.into_iter().filter(|&tokens| tokens > tuning::FEW_TOKENS) {
+        (Features { f16: true, subgroup: 32, matrices, max_threads: 1024, ..portable }, tuning::MATRIX_TILE_BYTES)
+    };
+    for (features, limit) in [(portable, 16 << 10), large(32), large(64)] {
+        for (tokens, inputs) in tuning::STEP_SIZES.into_iter().flat_map(|tokens| [(tokens, 64), (tokens, 4096)]) {
             for format in [Format::Plain, Format::Transposed, Format::Quantised(Quant::Nf4)] {
-                let source = ops::choose(&features, format, tokens, 4096).0.with(features.constants()).source();
-                let module = naga::front::wgsl::parse_str(&source).unwrap();
+                let shader = ops::choose(&features, format, tokens, inputs).0.with(features.constants());
+                let module = naga::front::wgsl::parse_str(&shader.source()).unwrap();
                 let (flags, capabilities) = (naga::valid::ValidationFlags::all(), naga::valid::Capabilities::all());
                 naga::valid::Validator::new(flags, capabilities).validate(&module).unwrap();
 
                 let shared = module.global_variables.iter().filter(|(_, it)| it.space == naga::AddressSpace::WorkGroup);
                 let bytes: u32 = shared.map(|(_, it)| module.types[it.ty].inner.size(module.to_ctx())).sum();
-                assert!(bytes as usize <= tuning::MATRIX_TILE_BYTES, "{tokens} tokens take {bytes} bytes");
+                assert!(bytes as usize <= limit, "{shader:?} takes {bytes} bytes");
             }
         }
     }

@@ -1,9 +1,11 @@
 //! Every number that trades one kind of speed for another. None changes a result by more than rounding.
 //!
-//! They are worked out for an H100, from its 132 multiprocessors and the 2 MB of loads that must be in flight to keep
-//! its memory busy. Thread counts are powers of two.
+//! They suit an H100, with its 132 multiprocessors and the 2 MB of loads that must be in flight to keep its memory
+//! busy. The tiles of cooperative matrices were measured there. Thread counts are powers of two.
 
 use skein_model::engine::Capacity;
+
+use crate::features::Features;
 
 /// The largest step, where a binding holds 1 GiB and where it does not. Scratch is one binding, of up to 0.5 MB a
 /// token.
@@ -25,7 +27,7 @@ pub(crate) const EMIT_THREADS: usize = 1024;
 pub(crate) const SPARSE_LOADS: usize = 8;
 pub(crate) const EMIT_LOADS: usize = 4;
 
-/// `threads / lanes` must be 2, 4 or 8, and `threads × tokens` at most 1,024.
+/// `threads / lanes` must be 2, 4 or 8, and each of `threads × tokens` may take 16 bytes of the group's memory.
 pub(crate) struct Matvec {
     pub(crate) tokens: usize,
     pub(crate) threads: usize,
@@ -35,18 +37,20 @@ pub(crate) struct Matvec {
     pub(crate) loads: usize,
 }
 
-pub(crate) fn matvec(tokens: usize, inputs: usize, is_software: bool) -> Matvec {
+pub(crate) fn matvec(tokens: usize, inputs: usize, features: &Features) -> Matvec {
     let (tokens, loads) = match tokens {
         1 => (1, 4),
         2..=4 => (4, 2),
         _ => (8, 2),
     };
+    // Without subgroups, all sums meet in the group's memory, and every adapter must have room for them.
+    let threads = if features.subgroup == 1 && tokens == 8 { 64 } else { 128 };
     match inputs {
-        513.. => Matvec { tokens, threads: 128, lanes: 64, loads },
+        513.. => Matvec { tokens, threads, lanes: threads / 2, loads },
         // A CPU has no use for loads in flight, and takes seconds to compile them.
-        _ if is_software => Matvec { tokens, threads: 32, lanes: 8, loads: 1 },
+        _ if features.is_software => Matvec { tokens, threads: 32, lanes: 8, loads: 1 },
         // The second halves of the low-rank pairs have too few inputs for a wide team.
-        _ => Matvec { tokens, threads: 128, lanes: 16, loads },
+        _ => Matvec { tokens, threads, lanes: 16, loads },
     }
 }
 
@@ -81,6 +85,6 @@ pub(crate) fn matrix_tile(tokens: usize) -> MatrixTile {
     match tokens {
         ..=64 => MatrixTile { teams: [2, 2], each: [1, 1], steps: 16 },
         65..=384 => MatrixTile { teams: [2, 4], each: [2, 1], steps: 8 },
-        _ => MatrixTile { teams: [2, 4], each: [4, 2], steps: 2 },
+        _ => MatrixTile { teams: [2, 4], each: [4, 2], steps: 4 },
     }
 }

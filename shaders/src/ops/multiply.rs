@@ -94,7 +94,7 @@ pub(crate) fn choose(features: &Features, format: Format, tokens: usize, inputs:
         let constants = [("THREADS", threads), ("LOADS", tuning::SPARSE_LOADS), ("MAX_INPUTS", MAX_SPARSE_INPUTS)];
         (Shader::new("sparse").with(constants), [1, BAND])
     } else {
-        let tuning::Matvec { tokens, threads, lanes, loads } = tuning::matvec(tokens, inputs, features.is_software);
+        let tuning::Matvec { tokens, threads, lanes, loads } = tuning::matvec(tokens, inputs, features);
         let constants = [("TOKENS", tokens), ("THREADS", threads), ("LANES", lanes), ("LOADS", loads)];
         (Shader::new("matvec").with(constants), [tokens, 4 * threads / lanes])
     };
