@@ -30,8 +30,14 @@ pub(crate) use generation::{Pieces, gather};
 use validate::Order;
 pub(crate) use validate::check_response;
 
-/// Compiling a grammar cannot be interrupted, so a few hard ones must not take every core.
-const GRAMMARS_AT_ONCE: usize = 4;
+/// Compiling a grammar cannot be interrupted, so hard ones must not take every core, nor a few of them every turn.
+fn grammars_at_once() -> usize {
+    half_the_cores().max(4)
+}
+
+fn half_the_cores() -> usize {
+    std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2))
+}
 
 /// Clones share it.
 #[derive(Clone)]
@@ -46,7 +52,7 @@ pub(crate) struct Api {
 
 impl Api {
     pub(crate) fn new(config: Arc<Config>, driver: Handle, states: Arc<States>) -> Self {
-        Self { config, driver, states, compiler: Arc::default(), compiling: Semaphore::new(GRAMMARS_AT_ONCE).into() }
+        Self { config, driver, states, compiler: Arc::default(), compiling: Semaphore::new(grammars_at_once()).into() }
     }
 
     pub(crate) async fn render(

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use llguidance::api::TopLevelGrammar;
+use llguidance::earley::SlicedBiasComputer;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory, regex_to_lark};
 use serde_json::{Value, json};
@@ -13,6 +14,10 @@ use super::chat::Tool;
 
 /// The library follows references and properties by recursion. Only the part of this that it touches takes memory.
 const STACK_BYTES: usize = 512 << 20;
+
+/// The library allows all tokens of up to 10 or 30 characters at once, if a string has that much room left, and tries
+/// the others one by one. These lengths do the same nearer to a string's limit.
+const STRING_ENDS: [usize; 6] = [2, 4, 6, 8, 14, 20];
 
 pub(crate) enum Answer {
     /// Any text in which no call could hide.
@@ -35,7 +40,10 @@ impl Compiler {
         let words: Vec<_> = (0..vocab as u32).map(word).chain([b"\xff<end>".into()]).collect();
         let trie = TokTrie::from(&TokRxInfo::new(words.len() as u32, vocab as u32), &words);
         let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
-        let mut factory = ParserFactory::new_simple(&tokens).map_err(|error| error.to_string())?;
+        let mut slices = SlicedBiasComputer::json_slices();
+        slices.extend(STRING_ENDS.map(|length| format!(r#"[^"\\\x00-\x1F\x7F]{{1,{length}}}"#)));
+        let mut factory =
+            ParserFactory::new(&tokens, Default::default(), &slices).map_err(|error| error.to_string())?;
         factory.quiet().limits_mut().verbose_errors = false;
         Ok(Self(factory))
     }

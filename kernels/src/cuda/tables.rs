@@ -1,6 +1,8 @@
 //! What the kernels need to know of a step: its tokens, picks, rows and masks, packed for one upload. Keeping this in
 //! device memory, and out of the launches, is what lets one graph serve every step of its size.
 
+use std::collections::HashMap;
+
 use skein_model::Result;
 use skein_model::engine::{Capacity, Emit, Job, Layout, Per};
 
@@ -97,11 +99,16 @@ impl Tables {
 
         // The masks follow the tables. A pick that samples names the entry at which its mask begins, or 0.
         let (first_mask, mut masks) = (1 + size + pick_rows + singles.len() + runs.len(), Vec::<Entry>::new());
+        // Equal masks arrive as one allocation, and go to the device once.
+        let mut placed = HashMap::new();
         let mut place_mask = |index: usize| {
-            let (at, words) = (masks.len(), &job.step.masks[index].1);
-            masks.resize(at + words.len().div_ceil(4), Entry::default());
-            masks[at..].as_flattened_mut()[..words.len()].copy_from_slice(words);
-            (first_mask + at) as u32
+            let words = &job.step.masks[index].1;
+            *placed.entry(words.as_ptr()).or_insert_with(|| {
+                let at = masks.len();
+                masks.resize(at + words.len().div_ceil(4), Entry::default());
+                masks[at..].as_flattened_mut()[..words.len()].copy_from_slice(words);
+                (first_mask + at) as u32
+            })
         };
         let mut picks: Vec<Entry> = (job.picks.iter())
             .map(|pick| match pick.emit {

@@ -1,5 +1,7 @@
 //! Messages to and from `skein-model`'s types. The engine checks what they mean; this checks that they are whole.
 
+use std::collections::BTreeMap;
+
 use skein_model::sampling::Sampling;
 use skein_model::{self as model, Ranks, Shape, Version, engine};
 use tonic::Status;
@@ -28,10 +30,7 @@ impl Step {
     pub fn pack(assignment: u64, number: u64, step: engine::Step) -> Self {
         let want =
             |row: &engine::Row| WANTS.iter().find(|(_, want)| *want == row.want).map_or(0, |(want, _)| *want as i32);
-        let mask = |(slot, words): (u32, engine::Mask)| Mask {
-            slot,
-            allowed: words.iter().flat_map(|word| word.to_le_bytes()).collect(),
-        };
+
         Self {
             assignment,
             number,
@@ -41,7 +40,7 @@ impl Step {
             wants: step.rows.iter().map(want).collect(),
             tokens: step.tokens,
             targets: step.targets,
-            masks: step.masks.into_iter().map(mask).collect(),
+            masks: pack_masks(&step.masks),
             hidden_layer: step.hidden_layer,
             ..Self::default()
         }
@@ -56,17 +55,42 @@ impl Step {
             let unknown = || Status::invalid_argument(format!("a row wants the unknown output {want}"));
             known.map(|&(_, want)| engine::Row { slot, len, want }).ok_or_else(unknown)
         };
-        let mask =
-            |Mask { slot, allowed }| (slot, allowed.as_chunks().0.iter().copied().map(u32::from_le_bytes).collect());
+
         Ok(engine::Step {
             commands: self.commands.into_iter().map(TryInto::try_into).collect::<Result<_, _>>()?,
             rows: self.slots.into_iter().zip(self.lengths).zip(self.wants).map(row).collect::<Result<_, _>>()?,
             tokens: self.tokens,
             targets: self.targets,
-            masks: self.masks.into_iter().map(mask).collect(),
+            masks: unpack_masks(self.masks)?,
             hidden_layer: self.hidden_layer,
         })
     }
+}
+
+/// Streams with one grammar have few different masks, and those would be most of a step's bytes.
+fn pack_masks(masks: &[(u32, engine::Mask)]) -> Vec<Mask> {
+    let mut sent = BTreeMap::<&[u8], u32>::new();
+    let mut packed = Vec::with_capacity(masks.len());
+    for ((slot, words), index) in masks.iter().zip(0..) {
+        let bytes = bytemuck::cast_slice(words);
+        let same_as = Some(*sent.entry(bytes).or_insert(index)).filter(|&first| first < index);
+        let allowed = if same_as.is_some() { Vec::new() } else { bytes.to_vec() }.into();
+        packed.push(Mask { slot: *slot, allowed, same_as });
+    }
+    packed
+}
+
+fn unpack_masks(packed: Vec<Mask>) -> Result<Vec<(u32, engine::Mask)>, Status> {
+    let mut masks: Vec<(u32, engine::Mask)> = Vec::with_capacity(packed.len());
+    for Mask { slot, allowed, same_as } in packed {
+        let words = match same_as.map(|index| masks.get(index as usize)) {
+            None => allowed.as_chunks().0.iter().copied().map(u32::from_le_bytes).collect(),
+            Some(Some((_, earlier))) => earlier.clone(),
+            Some(None) => return Err(Status::invalid_argument("a mask names one that does not come before it")),
+        };
+        masks.push((slot, words));
+    }
+    Ok(masks)
 }
 
 impl StepResult {
@@ -220,5 +244,20 @@ impl DType {
             Self::F16 => Some(model::DType::F16),
             Self::Bf16 => Some(model::DType::Bf16),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn equal_masks_travel_once() {
+        let masks = [(4, [1, 2]), (7, [3, 0]), (9, [1, 2])].map(|(slot, words)| (slot, words.into())).to_vec();
+        let mut packed = pack_masks(&masks);
+        assert_eq!(packed.iter().map(|mask| mask.allowed.len()).collect::<Vec<_>>(), [8, 8, 0]);
+        assert_eq!(unpack_masks(packed.clone()).unwrap(), masks);
+        packed[2].same_as = Some(2);
+        assert!(unpack_masks(packed).is_err());
     }
 }

@@ -10,6 +10,8 @@ use super::{Sequence, SequenceId, Sequences, Settings, Stages};
 
 /// How many of the oldest prompts compete for one step.
 const PROMPT_WINDOW: usize = 512;
+/// A few masks take far longer than the rest, so a step leaves with one permit missing for this many that have come.
+const ROWS_PER_STRAGGLER: usize = 16;
 
 pub(super) struct Lane {
     pub(super) stages: Stages,
@@ -34,6 +36,8 @@ pub(super) struct Lane {
     pub(super) unsaved: BTreeSet<SequenceId>,
     /// Members that must run alone.
     suspects: BTreeSet<SequenceId>,
+    /// Members that have drawn a token in the last step, and wait to be told what may follow it.
+    steered: BTreeSet<SequenceId>,
     /// Results are matched to sequences through this, never by slot: a slot may have a new owner by then.
     in_flight: VecDeque<Vec<(SequenceId, Row)>>,
     pub(super) finished_steps: u64,
@@ -51,7 +55,7 @@ struct Draft {
 impl Lane {
     pub(super) fn new(stages: Stages, capacity: Capacity, token_seconds: f32, settings: &Settings) -> Self {
         let (cache, commands, followers, released) = Default::default();
-        let (members, turns, prompts, unsaved, suspects, in_flight, moves) = Default::default();
+        let (members, turns, prompts, unsaved, suspects, steered, in_flight, moves) = Default::default();
         let free_slots = (0..capacity.slots as u32).collect();
         Self {
             stages,
@@ -70,6 +74,7 @@ impl Lane {
             prompts,
             unsaved,
             suspects,
+            steered,
             in_flight,
             finished_steps: 0,
             moves,
@@ -78,8 +83,10 @@ impl Lane {
 
     /// Picks the rows of the next step: decoding sequences first, so that a long prompt never stalls a stream.
     pub(super) fn poll_step(&mut self, sequences: &mut Sequences, prefill_chunk: usize) -> Option<(u64, Step)> {
-        // One step more than there are stages, so that each has its next step at hand.
-        if self.in_flight.len() > self.stages.len() {
+        // One step more than there are stages, so that each has its next step at hand. That one waits for the permits
+        // that are on their way, or it would leave with only the first.
+        let is_complete = self.steered.len() * ROWS_PER_STRAGGLER <= self.turns.len();
+        if self.in_flight.len() >= self.stages.len() + usize::from(is_complete) {
             return None;
         }
         let mut draft = Draft::default();
@@ -115,6 +122,7 @@ impl Lane {
                 && output.hidden.len() == settings.width * count(|row| (row.want == Want::Hidden).into())
         })?;
         self.finished_steps += 1;
+        self.steered.clear();
         Some(rows)
     }
 
@@ -143,6 +151,7 @@ impl Lane {
     pub(super) fn leave(&mut self, id: SequenceId, sequence: &mut Sequence, slot: u32) {
         self.break_promises(id, sequence);
         self.followers.remove(&id);
+        self.steered.remove(&id);
         for set in [&mut self.released, &mut self.members, &mut self.prompts, &mut self.unsaved, &mut self.suspects] {
             set.remove(&id);
         }
@@ -159,6 +168,11 @@ impl Lane {
         }
         if sequence.wants_snapshot() {
             self.unsaved.insert(id);
+        }
+        if sequence.awaits_permit() {
+            self.steered.insert(id);
+        } else {
+            self.steered.remove(&id);
         }
         if sequence.is_suspect() {
             self.suspects.insert(id);

@@ -201,6 +201,10 @@ impl Sequence {
         self.decoding && self.can_run() && (self.awaited == 0 || run_ahead) && self.may_draw()
     }
 
+    pub(super) fn awaits_permit(&self) -> bool {
+        self.decoding && self.awaited == 0 && !self.may_draw()
+    }
+
     fn may_draw(&self) -> bool {
         let Goal::Generate(Drawing { max_tokens, permit, .. }) = &self.goal else { return false };
         self.generated() + self.awaited < permit.until.min(*max_tokens)

@@ -117,6 +117,29 @@ fn one_stage_runs_ahead_but_not_past_the_budget() {
 }
 
 #[test]
+fn steered_streams_share_a_step_and_a_late_permit_holds_up_only_one() {
+    let mut rig = Rig::new(1, 64, 256);
+    let permit = |rig: &mut Rig, id, until| {
+        rig.scheduler.handle_permit(id, Permit { until, mask: None }, &mut rig.out);
+        rig.collect();
+        rig.in_flight.iter().map(|step| step.rows.len()).collect::<Vec<_>>()
+    };
+    for id in 0..4 {
+        rig.submit(id, 0, 2, 9);
+        rig.scheduler.handle_permit(id, Permit { until: 1, mask: None }, &mut rig.out);
+    }
+    rig.tick();
+    assert_eq!([0, 1, 2].map(|id| permit(&mut rig, id, 2)), [[1]; 3]);
+    assert_eq!(permit(&mut rig, 3, 2), [1, 3]);
+
+    rig.tick();
+    rig.tick();
+    assert_eq!(permit(&mut rig, 0, 9), [1]);
+    rig.tick();
+    assert_eq!(rig.in_flight.len(), 2);
+}
+
+#[test]
 fn a_key_with_few_requests_does_not_wait_behind_a_key_with_many() {
     let mut rig = Rig::new(1, 4, 256);
     (0..100).for_each(|id| rig.submit(id, 0, 1, 3));

@@ -149,8 +149,12 @@ DEVICE u32 sample(float* logits, u32 vocab, Sampler* stored, const u32* mask) {
         sync_team();
     }
     if (mask) {
-        for (u32 id = team_thread(); id < vocab; id += team_threads()) {
-            if (!(mask[id / 32] >> id % 32 & 1)) logits[id] -= MASKED;
+        // Rows of logits are padded to whole eights.
+        for (u32 first = 8 * team_thread(); first < vocab; first += 8 * team_threads()) {
+            u32 allowed = mask[first / 32] >> first % 32;
+            Eight eight = load8(logits + first);
+            EACH(i, 8) eight[i] -= allowed >> i & 1 ? 0.f : MASKED;
+            store8(logits + first, eight);
         }
         sync_team();
     }
