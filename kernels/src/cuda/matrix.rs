@@ -39,7 +39,7 @@ impl Matrix {
         self.address
     }
 
-    pub(super) fn bytes(&self) -> usize {
+    fn bytes(&self) -> usize {
         self.quant.map_or(2 * self.rows * self.columns, |quant| quant.bytes(self.rows, self.columns))
     }
 

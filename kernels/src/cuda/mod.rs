@@ -107,7 +107,6 @@ impl Backend for Cuda {
             let uploader = self.uploader.take().map_or_else(Uploader::new, Ok)?;
             self.uploader.insert(uploader).fill(&self.gpu, &self.stream, source, &matrix)?;
         }
-        self.multiplier.note_loaded(&matrix);
         Ok(matrix)
     }
 

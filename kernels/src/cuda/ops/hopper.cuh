@@ -18,6 +18,15 @@ DEVICE void barrier_expect(u64* barrier, u32 bytes) {
                  : "memory");
 }
 
+DEVICE bool barrier_is_open(u64* barrier, u32 parity) {
+    u32 is_open;
+    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(is_open)
+                 : "r"(shared_address(barrier)), "r"(parity)
+                 : "memory");
+    return is_open;
+}
+
 DEVICE void barrier_wait(u64* barrier, u32 parity) {
     for (u32 done = 0; !done;) {
         asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"

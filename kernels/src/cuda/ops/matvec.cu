@@ -1,42 +1,13 @@
 // output[token, row] = activation(Σ input[token, k] · matrix[row, k]), for a group of matrices and up to 16 tokens.
 //
-// Reads each weight once, 2 bytes, straight into the registers that the tensor cores take it from. A warp has 8 rows
-// and a slice of k, and the warps of a block add up their slices. The first 256 weights of each slice are on their way
-// before the inputs are ready, which keeps memory busy through the small kernels that come before.
+// Reads each weight once, 2 bytes, straight into the registers that the tensor cores take it from. The first 256
+// weights of each slice are on their way before the inputs are ready, which keeps memory busy through the small kernels
+// that come before.
 //
 // Quantised weights come in loads of the same size, so two or four times as many are on their way. They become f16 in
 // registers. That kernel takes any number of tokens, 16 for each block along y.
 
-#include "quant.cuh"
-
-constexpr int MAX_PRODUCTS = 7, WARPS = 8, LOADS = 8;
-
-struct Product {
-    const f16 *matrix, *input;  // A quantised matrix is its codes, and then its scales.
-    Target target;
-    u32 k, slices, slice_length, first_block;  // `slices` divides WARPS, and `slice_length` is a multiple of a load.
-};
-
-struct Matvec {
-    Product products[MAX_PRODUCTS];
-    u32 count, tokens;
-    Format formats[MAX_PRODUCTS];
-};
-
-// The index of this block's product.
-DEVICE u32 find_product(const Matvec& p) {
-    u32 index = 0;
-    while (index + 1 < p.count && blockIdx.x >= p.products[index + 1].first_block) ++index;
-    return index;
-}
-
-// Eight of the weights in a load.
-template <Format FORMAT> DEVICE uint4 weights_of(uint4 load, u32 scale, int part) {
-    u32 words[] = {load.x, load.y, load.z, load.w};
-    if constexpr (FORMAT == INT8) return scaled<INT8>({words[2 * part], words[2 * part + 1]}, eight_times(scale));
-    if constexpr (FORMAT == NF4) return scaled<NF4>({words[part]}, eight_times(scale));
-    return load;
-}
+#include "matvec.cuh"
 
 template <int TOKENS, Format FORMAT> DEVICE void matvec(const Matvec& p, const Product& product, u32 first_token) {
     constexpr u32 PER_LANE = FORMAT == NF4 ? 32 : FORMAT == INT8 ? 16 : 8, PER_LOAD = 4 * PER_LANE;

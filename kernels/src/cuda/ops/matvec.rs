@@ -1,12 +1,14 @@
 use skein_model::{Quant, Result};
 
 use super::multiply::{self, MAX_PRODUCTS, Target, kernel_for};
-use crate::cuda::Cuda;
 use crate::cuda::driver::{Address, Grid};
+use crate::cuda::{Cuda, Matrix};
 
 const WARPS: usize = 8;
 /// The loads that a warp has in flight.
 const LOADS: usize = 8;
+/// The loads that a warp of matvec_one.cu holds. It never loads again.
+const HELD_LOADS: usize = 2 * LOADS;
 
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
@@ -32,17 +34,16 @@ struct Matvec {
 /// Those matrices that are quantised have one format. If none is, there are at most 16 tokens.
 pub(super) fn launch(cuda: &Cuda, products: &[multiply::Product<'_>], tokens: usize) -> Result<()> {
     let mut parameter = Matvec { count: products.len() as u32, tokens: tokens as u32, ..Default::default() };
-    let mut blocks = 0;
+    let can_hold = |product: &multiply::Product<'_>| {
+        let (k, (_, load)) = (product.matrix.columns, format_of(product.matrix));
+        k <= WARPS * HELD_LOADS * load && k.is_multiple_of(load)
+    };
+    let is_held = cuda.gpu.is_hopper && tokens == 1 && products.iter().all(can_hold);
+    let (loads, mut blocks) = (if is_held { HELD_LOADS } else { LOADS }, 0);
     for (index, product) in products.iter().enumerate() {
-        let k = product.matrix.columns;
-        // `Format` in quant.cuh, and the weights of a row in one load.
-        let (format, load) = match product.matrix.quant {
-            None => (0, 32),
-            Some(Quant::Int8) => (1, 64),
-            Some(Quant::Nf4) => (2, 128),
-        };
+        let (k, (format, load)) = (product.matrix.columns, format_of(product.matrix));
         parameter.formats[index] = format;
-        let slices = k.div_ceil(LOADS * load).next_power_of_two().min(WARPS);
+        let slices = k.div_ceil(loads * load).next_power_of_two().min(WARPS);
         parameter.products[index] = Product {
             matrix: product.matrix.address(),
             input: cuda.scratch.address(product.input),
@@ -56,5 +57,15 @@ pub(super) fn launch(cuda: &Cuda, products: &[multiply::Product<'_>], tokens: us
     }
     let (tile, quant) = (if tokens <= 8 { 8 } else { 16 }, products.iter().find_map(|product| product.matrix.quant));
     let grid = Grid { blocks: [blocks, tokens.div_ceil(tile), 1], ..Grid::new(1, 32 * WARPS) };
-    cuda.stream.launch(kernel_for(cuda, &format!("matvec_{tile}"), quant)?, grid, &parameter)
+    let name = if is_held { "matvec_one" } else { &format!("matvec_{tile}") };
+    cuda.stream.launch(kernel_for(cuda, name, quant)?, grid, &parameter)
+}
+
+/// `Format` in quant.cuh, and the weights of a row in one load.
+fn format_of(matrix: &Matrix) -> (u32, usize) {
+    match matrix.quant {
+        None => (0, 32),
+        Some(Quant::Int8) => (1, 64),
+        Some(Quant::Nf4) => (2, 128),
+    }
 }

@@ -50,7 +50,7 @@ macro_rules! source {
     };
 }
 
-pub(super) static SOURCES: [Source; 16] = [
+pub(super) static SOURCES: [Source; 17] = [
     source!("activate.cu": activate_in_place),
     source!("blend.cu": blend),
     source!("convert.cu": convert),
@@ -64,6 +64,7 @@ pub(super) static SOURCES: [Source; 16] = [
             gemm_16_by_input gemm_32_by_input gemm_64_by_input gemm_128_by_input gemm_256_by_input)
     },
     source!("matvec.cu": matvec_8 matvec_16 matvec_8_int8 matvec_16_int8 matvec_8_nf4 matvec_16_nf4),
+    Source { needs_hopper: true, ..source!("matvec_one.cu": matvec_one matvec_one_int8 matvec_one_nf4) },
     source!("norm.cu": norm_mix_1 norm_mix_2 norm_mix_3 norm_mix_4 norm_mix_6 norm_plain norm_plain_wide add),
     source!("fill.cu": fill),
     source!("sparse.cu": sparse sparse_int8 sparse_nf4),
@@ -75,9 +76,10 @@ pub(super) static SOURCES: [Source; 16] = [
 ];
 
 /// Every source gets `common.cuh` without asking.
-pub(super) const HEADERS: [(&str, &str); 4] = [
+pub(super) const HEADERS: [(&str, &str); 5] = [
     ("common.cuh", include_str!("common.cuh")),
     ("hopper.cuh", include_str!("hopper.cuh")),
+    ("matvec.cuh", include_str!("matvec.cuh")),
     ("quant.cuh", include_str!("quant.cuh")),
     ("wkv7.cuh", include_str!("wkv7.cuh")),
 ];

@@ -6,9 +6,9 @@ use skein_model::{Quant, Result};
 use super::blas::Blas;
 use super::gemm::{self, TensorMaps};
 use super::{activate, matvec, sparse, widen};
+use crate::cuda::Cuda;
 use crate::cuda::driver::{Address, Kernel, Memory};
 use crate::cuda::scratch::{is_f32, stride};
-use crate::cuda::{Cuda, Matrix};
 
 pub(super) type Product<'a> = engine::Product<'a, Cuda>;
 
@@ -28,26 +28,16 @@ pub(in crate::cuda) struct Multiplier {
     pub(super) maps: TensorMaps,
     /// Room for one group of quantised matrices in f16.
     pub(super) widened: Memory,
-    /// The address and bytes of each matrix. A stage loads them in about the order in which it uses them.
-    loaded: Vec<(Address, usize)>,
 }
 
 impl Multiplier {
     pub(in crate::cuda) fn new(layout: &Layout) -> Result<Self> {
         let widened = Memory::new(Self::widened_bytes(layout))?;
-        Ok(Self { blas: Blas::new()?, maps: TensorMaps::default(), widened, loaded: Vec::new() })
+        Ok(Self { blas: Blas::new()?, maps: TensorMaps::default(), widened })
     }
 
     pub(in crate::cuda) fn widened_bytes(layout: &Layout) -> usize {
         2 * layout.quantised_group
-    }
-
-    pub(in crate::cuda) fn note_loaded(&mut self, matrix: &Matrix) {
-        self.loaded.push((matrix.address(), matrix.bytes()));
-    }
-
-    pub(super) fn loaded_after(&self, matrix: &Matrix, distance: usize) -> Option<(Address, usize)> {
-        self.loaded.iter().copied().skip_while(|(address, _)| *address != matrix.address()).nth(distance)
     }
 }
 

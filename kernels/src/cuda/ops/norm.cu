@@ -69,8 +69,9 @@ DEVICE Eight normalize(const Norm& p, u32 token, bool keep, const Eight& weight,
 }
 
 template <int MIXES> DEVICE void norm_mixed(const Norm& p) {
-    // The first norm of a layer holds the next kernel back, whose weights would delay the sparse product before it.
-    constexpr bool holds_back = MIXES == 6;
+    // The first norm of a layer holds the next kernel back, whose weights would delay the product before it. For one
+    // token, that kernel paces itself.
+    bool holds_back = MIXES == 6 && p.rows > 1;
     if (!holds_back) let_next_start();
     u32 first = blockIdx.x * p.rows_per_block, end = min(first + p.rows_per_block, p.rows), width = p.residual.width;
     bool active = 8 * threadIdx.x < width;

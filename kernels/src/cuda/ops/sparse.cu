@@ -11,21 +11,8 @@ constexpr int WARPS = 8, SPAN = 256, LOADS = 12;
 struct Sparse {
     const f16 *matrix, *input;  // A quantised matrix is its codes, and then its scales.
     float* parts;
-    const char* upcoming;  // Weights of the next layer.
-    u32 upcoming_bytes, k, columns;
+    u32 k, columns;
 };
-
-// Memory would idle through the end of this kernel and the norm after it, so each block has its share of these weights
-// brought into L2. Doing the same in the other short kernels slows them by as much as it gains.
-DEVICE void read_ahead(const Sparse& p) {
-#if HOPPER
-    constexpr u32 PIECE = 8192;
-    u32 block = blockIdx.y * gridDim.x + blockIdx.x, blocks = gridDim.x * gridDim.y;
-    for (u32 at = block * PIECE; at + PIECE <= p.upcoming_bytes; at += blocks * PIECE) {
-        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(p.upcoming + at), "n"(PIECE) : "memory");
-    }
-#endif
-}
 
 template <Format FORMAT> DEVICE void skip_zeros(const Sparse& p) {
     let_next_start();
@@ -77,7 +64,6 @@ template <Format FORMAT> DEVICE void skip_zeros(const Sparse& p) {
         }
     }
 
-    if (threadIdx.x == blockDim.x - 1 && token == 0) read_ahead(p);
     EACH(c, 8) {
         sums[c] += __shfl_xor_sync(WHOLE_WARP, sums[c], 8);
         sums[c] += __shfl_xor_sync(WHOLE_WARP, sums[c], 16);

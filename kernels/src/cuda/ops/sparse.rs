@@ -8,16 +8,12 @@ use crate::cuda::driver::{Address, Grid};
 const BLOCK_SPAN: usize = 8 * 256;
 /// The next norm has to add them up.
 const MAX_PARTS: usize = 8;
-/// About what memory can deliver before the next product starts.
-const READ_AHEAD_BYTES: usize = 6 << 20;
 
 #[repr(C)]
 struct Sparse {
     matrix: Address,
     input: Address,
     parts: Address,
-    upcoming: Address,
-    upcoming_bytes: u32,
     k: u32,
     columns: u32,
 }
@@ -26,14 +22,10 @@ struct Sparse {
 pub(super) fn launch(cuda: &Cuda, &Product { matrix, input, output, .. }: &Product<'_>, tokens: usize) -> Result<()> {
     let parts = matrix.columns.div_ceil(BLOCK_SPAN).min(cuda.scratch.max_parts(output, tokens)).min(MAX_PARTS);
     cuda.scratch.parts(output).set(parts);
-    // The next product loads the start of its first matrix early by itself, so take the one after that.
-    let (upcoming, bytes) = cuda.multiplier.loaded_after(matrix, 2).unwrap_or_default();
     let parameter = Sparse {
         matrix: matrix.address(),
         input: cuda.scratch.address(input),
         parts: cuda.scratch.address(output),
-        upcoming,
-        upcoming_bytes: bytes.min(READ_AHEAD_BYTES) as u32,
         k: matrix.columns as u32,
         columns: matrix.rows as u32,
     };
