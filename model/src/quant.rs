@@ -150,7 +150,11 @@ impl Quantised {
             };
             self.scales[row * self.blocks() + column / BLOCK].to_f32() * level
         };
-        (0..self.rows).flat_map(|row| (0..self.columns).map(move |column| weight(row, column))).collect()
+        let mut weights = vec![0.; self.rows * self.columns];
+        weights.par_chunks_mut(self.columns).enumerate().with_min_len(16).for_each(|(row, weights)| {
+            weights.iter_mut().enumerate().for_each(|(column, slot)| *slot = weight(row, column));
+        });
+        weights
     }
 }
 
