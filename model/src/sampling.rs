@@ -135,7 +135,7 @@ impl Sampler {
     fn cutoff(&self, logits: &[f32]) -> f32 {
         let Sampling { top_p, top_k, min_p, .. } = self.sampling;
         let (mut rest, descending) = (&mut logits.to_vec()[..], |a: &f32, b: &f32| b.total_cmp(a));
-        let best = logits.iter().copied().fold(f32::MIN, f32::max);
+        let best = highest(logits);
         let mass = |logits: &[f32]| logits.iter().map(|logit| f64::from((logit - best).exp())).sum::<f64>();
 
         let mut cutoff = best + min_p.ln();
@@ -183,14 +183,19 @@ pub fn ranked(logits: &[f32], token: u32, count: usize) -> (f32, Vec<(u32, f32)>
 }
 
 fn log_softmax(logits: &[f32]) -> impl Fn(u32) -> f32 {
-    let max = if logits.iter().all(|logit| logit.is_finite()) { logits[arg_max(logits) as usize] } else { f32::NAN };
+    let max = if logits.iter().all(|logit| logit.is_finite()) { highest(logits) } else { f32::NAN };
     let total = logits.iter().map(|logit| f64::from((logit - max).exp())).sum::<f64>().ln() as f32;
     move |token| logits.get(token as usize).map_or(f32::NAN, |logit| logit - max - total)
 }
 
 /// The first of the highest values.
 pub fn arg_max(values: &[f32]) -> u32 {
-    (1..values.len()).fold(0, |best, index| if values[index] > values[best] { index } else { best }) as u32
+    let highest = highest(values);
+    values.iter().position(|&value| value == highest).unwrap_or(0) as u32
+}
+
+fn highest(values: &[f32]) -> f32 {
+    values.iter().copied().fold(f32::NEG_INFINITY, f32::max)
 }
 
 /// Scrambles 32 bits, with the constants of Chris Wellons's `lowbias32`.
