@@ -245,5 +245,5 @@ pub(crate) fn free_memory() -> Result<u64> {
 
 /// How many items of this many multiply-adds are worth handing to another thread.
 fn items_per_task(work: usize) -> usize {
-    (200_000 / work.max(1)).max(1)
+    (40_000 / work.max(1)).max(1)
 }

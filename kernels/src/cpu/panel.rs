@@ -9,12 +9,12 @@ use skein_model::quant::NF4_CODES;
 use skein_model::{DType, Quant};
 
 use super::matrix::{Format, Packed, STRAND, TILE, braided};
-use super::simd::{Element, Kernel, Simd, Vector};
+use super::simd::{Cache, Element, Kernel, Simd, Vector};
 
 /// From this many tokens on, a tile is converted to f32 once, and not by each of them.
 const WIDENED_TOKENS: usize = 16;
 /// How many tiles ahead the lines of a sparse product are asked for.
-const SPARSE_AHEAD: usize = 2;
+const SPARSE_AHEAD: usize = 4;
 
 type Line = [f32; TILE];
 
@@ -134,7 +134,12 @@ impl Kernel for Panel<'_> {
             if let Inputs::Sparse(inputs) = inputs {
                 used = used_by(inputs, index, tokens);
                 for k in Bits(used_by(inputs, index + SPARSE_AHEAD, tokens)) {
-                    prefetch::<V>(weights, SPARSE_AHEAD * ahead + k * format.line_bytes(), format.line_bytes());
+                    prefetch::<V>(
+                        weights,
+                        SPARSE_AHEAD * ahead + k * format.line_bytes(),
+                        format.line_bytes(),
+                        Cache::Second,
+                    );
                 }
                 ahead = 0;
             }
@@ -144,14 +149,19 @@ impl Kernel for Panel<'_> {
                 Format::Plain(DType::Bf16) => Element::Bf16,
                 Format::Quantised(quant) => {
                     let stored = at(TILE * quant.block_bytes());
-                    prefetch::<V>(stored, if is_braided { ahead } else { SPARSE_AHEAD * tile_bytes }, STRAND);
+                    prefetch::<V>(
+                        stored,
+                        if is_braided { ahead } else { SPARSE_AHEAD * tile_bytes },
+                        STRAND,
+                        Cache::Second,
+                    );
                     for at in (0..TILE).step_by(V::LANES) {
                         let scale = V::load(Element::F16, stored.add(2 * at));
                         V::splat(0.).add_product(scale, V::splat(1. / 127.)).store(scales.as_mut_ptr().add(at));
                     }
                     if quant == Quant::Nf4 {
                         for k in Bits(used) {
-                            prefetch::<V>(weights, 2 * ahead + 32 * k, 32);
+                            prefetch::<V>(weights, 2 * ahead + 32 * k, 32, Cache::Second);
                             codes.0[k] = V::look_up(&NF4_CODES, &*weights.add(32 * k).cast());
                         }
                         (weights, ahead) = (codes.0.as_ptr().cast(), 0);
@@ -162,7 +172,7 @@ impl Kernel for Panel<'_> {
             if tokens >= WIDENED_TOKENS && element != Element::F32 && !matches!(inputs, Inputs::Integers(_)) {
                 for at in (0..TILE * TILE).step_by(V::LANES) {
                     let from = weights.add(at * element.size());
-                    prefetch::<V>(from, ahead, 1);
+                    prefetch::<V>(from, ahead, 1, Cache::First);
                     V::load(element, from).store(widened.as_mut_ptr().cast::<f32>().add(at));
                 }
                 (element, weights, ahead) = (Element::F32, widened.as_ptr().cast(), 0);
@@ -239,7 +249,7 @@ impl Tile<'_> {
             let mut totals = [[V::splat(0.); N]; T];
             for k in used.clone() {
                 let line = self.weights.add((k * TILE + first) * element.size());
-                prefetch::<V>(line, self.ahead, N * V::LANES * element.size());
+                prefetch::<V>(line, self.ahead, N * V::LANES * element.size(), Cache::First);
                 let mut weights = [V::splat(0.); N];
                 for (n, weights) in weights.iter_mut().enumerate() {
                     *weights = V::load(element, line.add(n * V::LANES * element.size()));
@@ -272,7 +282,7 @@ impl Tile<'_> {
             for pair in 0..self.inputs.min(TILE).div_ceil(2) {
                 let strand = (pair % 2) as isize * self.strands[0] + (pair / 2) as isize * self.strands[1];
                 let line = self.weights.offset(strand).add(2 * first);
-                prefetch::<V>(line, self.ahead, 2 * N * V::LANES);
+                prefetch::<V>(line, self.ahead, 2 * N * V::LANES, Cache::Second);
                 let mut weights = [V::load_pairs(line); N];
                 for (n, weights) in weights.iter_mut().enumerate() {
                     *weights = V::load_pairs(line.add(2 * n * V::LANES));
@@ -309,10 +319,11 @@ fn used_by(inputs: &[(u64, Line)], tile: usize, tokens: usize) -> u64 {
     inputs[tile * tokens % inputs.len()..][..tokens].iter().fold(0, |used, (present, _)| used | present)
 }
 
+/// Codes and scattered lines come faster through the second cache, and a sweep over floats through the first.
 #[inline(always)]
-unsafe fn prefetch<V: Vector>(from: *const u8, offset: usize, bytes: usize) {
+unsafe fn prefetch<V: Vector>(from: *const u8, offset: usize, bytes: usize, into: Cache) {
     for line in 0..bytes.div_ceil(64) {
-        V::prefetch(from.wrapping_add(offset + 64 * line));
+        V::prefetch(from.wrapping_add(offset + 64 * line), into);
     }
 }
 

@@ -139,5 +139,12 @@ pub(super) trait Vector: Copy {
     unsafe fn look_up(table: &[i8; 16], halves: &[u8; 32]) -> [u8; 64];
 
     /// Asks for a cache line. Any address will do.
-    unsafe fn prefetch(address: *const u8);
+    unsafe fn prefetch(address: *const u8, into: Cache);
+}
+
+/// A core can have about twice as many lines on their way to its second cache as to its first.
+#[derive(Clone, Copy)]
+pub(super) enum Cache {
+    First,
+    Second,
 }

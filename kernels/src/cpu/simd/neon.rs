@@ -4,7 +4,7 @@
 use std::arch::aarch64::*;
 use std::arch::asm;
 
-use super::{Element, Vector};
+use super::{Cache, Element, Vector};
 
 impl Vector for float32x4_t {
     const LANES: usize = 4;
@@ -79,7 +79,10 @@ impl Vector for float32x4_t {
     }
 
     #[inline(always)]
-    unsafe fn prefetch(address: *const u8) {
-        asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
+    unsafe fn prefetch(address: *const u8, into: Cache) {
+        match into {
+            Cache::First => asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags)),
+            Cache::Second => asm!("prfm pldl2keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags)),
+        }
     }
 }

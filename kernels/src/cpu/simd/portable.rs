@@ -5,7 +5,7 @@ use std::array::from_fn;
 
 use half::{bf16, f16};
 
-use super::{Element, Vector};
+use super::{Cache, Element, Vector};
 
 impl<const LANES: usize> Vector for [f32; LANES] {
     const LANES: usize = LANES;
@@ -69,5 +69,5 @@ impl<const LANES: usize> Vector for [f32; LANES] {
     }
 
     #[inline(always)]
-    unsafe fn prefetch(_: *const u8) {}
+    unsafe fn prefetch(_: *const u8, _: Cache) {}
 }

@@ -3,7 +3,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{Element, Kernel, Vector};
+use super::{Cache, Element, Kernel, Vector};
 
 pub(super) fn has_avx512() -> bool {
     has_avx2() && is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw")
@@ -86,8 +86,8 @@ impl Vector for __m512 {
     }
 
     #[inline(always)]
-    unsafe fn prefetch(address: *const u8) {
-        __m256::prefetch(address);
+    unsafe fn prefetch(address: *const u8, into: Cache) {
+        __m256::prefetch(address, into);
     }
 }
 
@@ -159,7 +159,10 @@ impl Vector for __m256 {
     }
 
     #[inline(always)]
-    unsafe fn prefetch(address: *const u8) {
-        _mm_prefetch(address.cast(), _MM_HINT_T0);
+    unsafe fn prefetch(address: *const u8, into: Cache) {
+        match into {
+            Cache::First => _mm_prefetch(address.cast(), _MM_HINT_T0),
+            Cache::Second => _mm_prefetch(address.cast(), _MM_HINT_T2),
+        }
     }
 }
