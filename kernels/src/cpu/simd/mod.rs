@@ -142,7 +142,7 @@ pub(super) trait Vector: Copy {
     unsafe fn prefetch(address: *const u8, into: Cache);
 }
 
-/// A core can have about twice as many lines on their way to its second cache as to its first.
+/// Where a prefetched line goes. On Zen 4, scattered lines come twice as fast into the second cache as into the first.
 #[derive(Clone, Copy)]
 pub(super) enum Cache {
     First,
