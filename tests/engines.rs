@@ -15,6 +15,7 @@ use crate::support::{device, is_software};
 on_every_backend!(
     ragged_batches_match,
     a_wide_model_matches,
+    long_rows_pass_their_state_on,
     older_versions_match,
     quantised_matrices_match,
     quantising_barely_moves_the_loss,
@@ -137,6 +138,13 @@ async fn a_wide_model_matches(device: Device) {
     );
 }
 
+/// CUDA cuts a row into pieces of up to 256 tokens, which it joins in one way for f16 state and another for f32.
+async fn long_rows_pass_their_state_on(device: Device) {
+    for state in [None, Some(DType::F32)] {
+        check_batches(&device, &fixture("v7-3heads"), state, None, &[vec![520, 1, 257, 256], vec![1300]]);
+    }
+}
+
 /// A few rows of one token, more of them, and prompts.
 fn small_batches() -> Vec<Vec<usize>> {
     vec![vec![1], vec![1; 3], vec![1; 7], vec![1; 12], vec![1; 20], vec![1, 37, 2, 1]]
@@ -186,7 +194,7 @@ async fn quantised_matrices_match(device: Device) {
         // The rows of this RWKV-6's channel mix end within a block.
         for model in [fixture("v6"), random(&device, Version::V7, 2560)] {
             let mut batches = small_batches();
-            batches.extend((device.backend() != "cpu").then(|| vec![1, 300, 1]));
+            batches.extend((device.backend() != "cpu").then(|| vec![1, 500, 1]));
             check_batches(&device, &model, None, Some(quant), &batches);
         }
     }

@@ -13,8 +13,8 @@ use super::{Case, Rig, prompt};
 const LAYERS: usize = 2;
 const DECODE_STEPS: usize = 4;
 const SAMPLED_ROWS: usize = 6;
-/// How much of a long step is a row of its own that gets checked.
-const CHECKED_TOKENS: usize = 100;
+/// How much of a long step is a row of its own that gets checked. CUDA cuts such a row into pieces.
+const CHECKED_TOKENS: usize = 270;
 
 pub(crate) struct Verdict {
     /// For each case, the largest relative error of a row's logits.

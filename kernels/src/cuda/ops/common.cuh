@@ -147,6 +147,24 @@ DEVICE uint4 stream8(const f16* from) {
 
 DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
+// Like `stream8`, but into shared memory, where the thread finds them after `await_staged`. Writes zeros if they do not
+// exist.
+DEVICE void stage8(void* to, const f16* from, bool exists) {
+#if HOPPER
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(shared_address(to)),
+                 "l"(from), "r"(exists ? 16 : 0), "l"(EVICT_FIRST)
+                 : "memory");
+#else
+    *(uint4*)to = exists ? *(const uint4*)from : uint4{};
+#endif
+}
+
+DEVICE void await_staged() {
+#if HOPPER
+    asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+}
+
 // Waits for `threads` threads at one of the block's sixteen barriers. Barrier 0 is __syncthreads.
 DEVICE void meet(u32 barrier, u32 threads) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
 

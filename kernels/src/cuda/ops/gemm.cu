@@ -92,7 +92,7 @@ template <int N, bool BY_INPUT> DEVICE void gemm(const Gemm& p) {
     if (threadIdx.x < p.stages) {
         barrier_init(full + threadIdx.x, 1);
         barrier_init(empty + threadIdx.x, 4 * groups);
-        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+        show_to_copy_engine();
     }
     __syncthreads();
     if (group == groups) {

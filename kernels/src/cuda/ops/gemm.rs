@@ -1,23 +1,15 @@
-use std::cell::RefCell;
-use std::collections::HashMap;
-use std::ptr;
-
-use cudarc::driver::sys;
 use skein_model::Result;
 
 use super::multiply::{self, MAX_PRODUCTS, Target};
+use super::tensor_map::TensorMap;
 use crate::cuda::Cuda;
-use crate::cuda::driver::{Address, Grid, call};
+use crate::cuda::driver::Grid;
 
 // These mirror gemm.cu.
 const MAX_STAGES: usize = 16;
 const WEIGHT_TILE_BYTES: usize = 64 * 64 * 2;
 const SUMS_ROW_BYTES: usize = 68 * 4;
 const ALIGNMENT: usize = 1024;
-
-#[repr(C, align(64))]
-#[derive(Clone, Copy, Default)]
-struct TensorMap([u64; 16]);
 
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
@@ -39,7 +31,7 @@ struct Gemm {
 }
 
 /// All the matrices must be stored the same way.
-pub(super) fn launch(cuda: &Cuda, products: &[&multiply::Product<'_>], tokens: usize) -> Result<()> {
+pub(super) fn launch(cuda: &Cuda, products: &[multiply::Product<'_>], tokens: usize) -> Result<()> {
     let tiling = Tiling::choose(cuda, products, tokens);
     let mut parameter = Gemm {
         count: products.len() as u32,
@@ -51,12 +43,8 @@ pub(super) fn launch(cuda: &Cuda, products: &[&multiply::Product<'_>], tokens: u
     for (index, product @ multiply::Product { matrix, input, .. }) in products.iter().enumerate() {
         let maps = &cuda.multiplier.maps;
         parameter.products[index] = Product {
-            matrix: maps.get(matrix.address(), matrix.stored_shape(), 64)?,
-            input: maps.get(
-                cuda.scratch.address(*input),
-                [cuda.scratch.capacity.rows(input.per), input.width],
-                tiling.tokens,
-            )?,
+            matrix: maps.of_matrix(matrix, 64)?,
+            input: maps.of_buffer(&cuda.scratch, *input, tiling.tokens)?,
             target: Target::new(cuda, product),
             k: matrix.columns as u32,
             first_block: blocks as u32,
@@ -86,7 +74,7 @@ struct Tiling {
 
 impl Tiling {
     /// The thresholds were measured on an H100, at widths of 2,048 and 4,096.
-    fn choose(cuda: &Cuda, products: &[&multiply::Product<'_>], tokens: usize) -> Self {
+    fn choose(cuda: &Cuda, products: &[multiply::Product<'_>], tokens: usize) -> Self {
         let processors = cuda.gpu.multiprocessors;
         let steps = products.iter().map(|product| product.matrix.columns.div_ceil(64)).max().unwrap_or(1);
         // A low-rank product spends its time on the way out, and wants many blocks at once to hide that.
@@ -119,39 +107,5 @@ impl Tiling {
 
     fn stage_bytes(&self) -> usize {
         self.groups * WEIGHT_TILE_BYTES + self.tokens * 128
-    }
-}
-
-/// An address, a shape, and the rows of a box.
-type View = (Address, [usize; 2], usize);
-
-/// The copy engine's descriptions of f16 matrices.
-#[derive(Default)]
-pub(super) struct TensorMaps(RefCell<HashMap<View, TensorMap>>);
-
-impl TensorMaps {
-    /// A map whose box is `box_rows` by 64 columns.
-    fn get(&self, address: Address, shape: [usize; 2], box_rows: usize) -> Result<TensorMap> {
-        if let Some(map) = self.0.borrow().get(&(address, shape, box_rows)) {
-            return Ok(*map);
-        }
-        let [rows, columns] = shape.map(|size| size as u64);
-        let mut map = sys::CUtensorMap { opaque: [0; 16] };
-        call!(cuTensorMapEncodeTiled(
-            &mut map,
-            sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
-            2,
-            ptr::without_provenance_mut(address as usize),
-            [columns, rows].as_ptr(),
-            [2 * columns].as_ptr(),
-            [64, box_rows as u32].as_ptr(),
-            [1, 1].as_ptr(),
-            sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
-            sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
-            sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-            sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-        ))?;
-        self.0.borrow_mut().insert((address, shape, box_rows), TensorMap(map.opaque));
-        Ok(TensorMap(map.opaque))
     }
 }

@@ -12,6 +12,14 @@ DEVICE void barrier_arrive(u64* barrier) {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
 }
 
+// Arrives at the same barrier of that block of the cluster.
+DEVICE void barrier_arrive_at(u64* barrier, u32 block) {
+    asm volatile("{ .reg .b32 at; mapa.shared::cluster.u32 at, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [at]; }"
+                 :
+                 : "r"(shared_address(barrier)), "r"(block)
+                 : "memory");
+}
+
 // Arrives, and makes the phase also wait for this many bytes from the copy engine.
 DEVICE void barrier_expect(u64* barrier, u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes)
@@ -36,6 +44,11 @@ DEVICE void barrier_wait(u64* barrier, u32 parity) {
     }
 }
 
+DEVICE void meet_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+// The copy engine does not see a thread's writes to shared memory before this.
+DEVICE void show_to_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 // Copies the map's box at (x, y) into shared memory. What lies outside the tensor arrives as zeros.
 DEVICE void copy_box(u32 to, const TensorMap& map, u32 x, u32 y, u64* barrier, u64 cache_policy) {
     asm volatile(
@@ -43,6 +56,37 @@ DEVICE void copy_box(u32 to, const TensorMap& map, u32 x, u32 y, u64* barrier, u
         " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
         "l"(&map), "r"(x), "r"(y), "r"(shared_address(barrier)), "l"(cache_policy)
         : "memory");
+}
+
+// The same, to that place and barrier in both blocks of a cluster.
+DEVICE void copy_box_to_pair(u32 to, const TensorMap& map, u32 x, u32 y, u64* barrier) {
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+        " [%0], [%1, {%2, %3}], [%4], 3;" ::"r"(to),
+        "l"(&map), "r"(x), "r"(y), "r"(shared_address(barrier))
+        : "memory");
+}
+
+// Copies a box out of shared memory. What lies outside the tensor is dropped.
+DEVICE void send_box(const TensorMap& map, u32 x, u32 y, u32 from) {
+    asm volatile(
+        "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
+        "cp.async.bulk.commit_group;"
+        :
+        : "l"(&map), "r"(x), "r"(y), "r"(from)
+        : "memory");
+}
+
+// Waits until all but the thread's last PENDING boxes have left shared memory.
+template <int PENDING> DEVICE void await_sent() {
+    asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
+}
+
+// Stores a warp's 16 × 16 sums as f16. Lanes 0 to 15 name the left halves of its rows, and the others the right halves.
+DEVICE void store_fragments(f16* to, const Eight& x) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(to)),
+                 "r"(pack(x[0], x[1])), "r"(pack(x[2], x[3])), "r"(pack(x[4], x[5])), "r"(pack(x[6], x[7]))
+                 : "memory");
 }
 
 // Describes a tile of 128-byte rows, swizzled in groups of eight, as the copy engine leaves it.

@@ -17,15 +17,6 @@ struct Shared {
     u64 ready;
 };
 
-// Like `stream8`, but into shared memory. Writes zeros if there are no weights.
-DEVICE void stage8(uint4* to, const f16* from, bool exists) {
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(shared_address(to)),
-                 "l"(from), "r"(exists ? 16 : 0), "l"(EVICT_FIRST)
-                 : "memory");
-}
-
-DEVICE void await_staged() { asm volatile("cp.async.wait_all;" ::: "memory"); }
-
 // Each four lanes have the inputs of one load. Only they take part, so the sums end up spread over the warp.
 template <Format FORMAT, int PARTS>
 DEVICE void add_load(float (&sums)[4], uint4 load, u32 scale, const uint4 (&inputs)[PARTS], u32 index) {

@@ -9,10 +9,12 @@ mod embed;
 mod emit;
 mod gate;
 mod gemm;
+mod gemm_large;
 mod matvec;
 mod multiply;
 mod norm;
 mod sparse;
+mod tensor_map;
 mod widen;
 mod wkv4;
 mod wkv6;
@@ -50,7 +52,7 @@ macro_rules! source {
     };
 }
 
-pub(super) static SOURCES: [Source; 17] = [
+pub(super) static SOURCES: [Source; 18] = [
     source!("activate.cu": activate_in_place),
     source!("blend.cu": blend),
     source!("convert.cu": convert),
@@ -63,6 +65,7 @@ pub(super) static SOURCES: [Source; 17] = [
         ..source!("gemm.cu": gemm_16 gemm_32 gemm_64 gemm_128 gemm_256
             gemm_16_by_input gemm_32_by_input gemm_64_by_input gemm_128_by_input gemm_256_by_input)
     },
+    Source { needs_hopper: true, has_dynamic_shared: true, ..source!("gemm_large.cu": gemm_large) },
     source!("matvec.cu": matvec_8 matvec_16 matvec_8_int8 matvec_16_int8 matvec_8_nf4 matvec_16_nf4),
     Source { needs_hopper: true, ..source!("matvec_one.cu": matvec_one matvec_one_int8 matvec_one_nf4) },
     source!("norm.cu": norm_mix_1 norm_mix_2 norm_mix_3 norm_mix_4 norm_mix_6 norm_plain norm_plain_wide add),
@@ -76,10 +79,12 @@ pub(super) static SOURCES: [Source; 17] = [
 ];
 
 /// Every source gets `common.cuh` without asking.
-pub(super) const HEADERS: [(&str, &str); 5] = [
+pub(super) const HEADERS: [(&str, &str); 7] = [
     ("common.cuh", include_str!("common.cuh")),
     ("hopper.cuh", include_str!("hopper.cuh")),
     ("matvec.cuh", include_str!("matvec.cuh")),
     ("quant.cuh", include_str!("quant.cuh")),
+    ("tile.cuh", include_str!("tile.cuh")),
     ("wkv7.cuh", include_str!("wkv7.cuh")),
+    ("wkv7_chunk.cuh", include_str!("wkv7_chunk.cuh")),
 ];

@@ -4,8 +4,8 @@ use skein_model::engine::{self, Activation, Layout, Per};
 use skein_model::{Quant, Result};
 
 use super::blas::Blas;
-use super::gemm::{self, TensorMaps};
-use super::{activate, matvec, sparse, widen};
+use super::tensor_map::TensorMaps;
+use super::{activate, gemm, gemm_large, matvec, sparse, widen};
 use crate::cuda::Cuda;
 use crate::cuda::driver::{Address, Kernel, Memory};
 use crate::cuda::scratch::{is_f32, stride};
@@ -59,22 +59,17 @@ pub(in crate::cuda) fn multiply(cuda: &Cuda, products: &[Product<'_>]) -> Result
         }
         [product] if product.matrix.by_input => {}
         _ if tokens <= matvec_tokens => return matvec::launch(cuda, products, tokens),
+        _ if gemm_large::suits(cuda, products, tokens) => return gemm_large::launch(cuda, products, tokens),
         _ => {}
     }
 
-    // cuBLASLt is ahead only on large products. It has no activations, and a group gains more from being one launch
-    // until its products are very large.
-    let suits_library = |Product { matrix, activation, .. }: &Product<'_>| {
-        let is_large = tokens > 256 && matrix.rows.min(matrix.columns) > 512;
-        let stands_alone = products.len() == 1 || tokens * matrix.rows * matrix.columns >= 1 << 33;
-        is_large && stands_alone && *activation == Activation::None
-    };
-    let (library, own): (Vec<_>, Vec<_>) =
-        products.iter().partition(|product| !cuda.gpu.is_hopper || suits_library(product));
-    if !own.is_empty() {
-        gemm::launch(cuda, &own, tokens)?;
+    // cuBLASLt is ahead only on large products. It has no activations, and a group gains more from being one launch.
+    let suits_library = matches!(products, [Product { matrix, activation: Activation::None, .. }]
+        if tokens > 256 && matrix.rows.min(matrix.columns) > 512);
+    if cuda.gpu.is_hopper && !suits_library {
+        return gemm::launch(cuda, products, tokens);
     }
-    library.into_iter().try_for_each(|product| cuda.multiplier.blas.launch(cuda, product, tokens))
+    products.iter().try_for_each(|product| cuda.multiplier.blas.launch(cuda, product, tokens))
 }
 
 fn multiply_quantised(cuda: &Cuda, products: &[Product<'_>], tokens: usize) -> Result<()> {

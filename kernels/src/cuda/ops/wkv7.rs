@@ -1,15 +1,15 @@
-use skein_model::Result;
 use skein_model::engine::{self, Plan};
+use skein_model::{DType, Result};
 
 use crate::cuda::driver::{Address, Grid, Memory, Stream};
 use crate::cuda::slots::Strided;
 use crate::cuda::{Cuda, Gpu};
 
-// These mirror wkv7_prefill.cu.
+// These mirror wkv7_chunk.cuh and wkv7_prefill.cu.
 const CHUNK_TOKENS: usize = 16;
-const CHUNK_BYTES: usize = 19_264;
-const SCAN_THREADS: usize = 128;
-const MAX_HELPERS: usize = 11;
+const CHUNK_BYTES: usize = 14_144;
+const BANDS: usize = 4;
+const MAX_CHUNKS: usize = 16;
 
 /// The flags by which the pieces of a long row take turns. The kernel leaves them all cleared.
 pub(in crate::cuda) struct Recurrence {
@@ -18,14 +18,14 @@ pub(in crate::cuda) struct Recurrence {
 
 impl Recurrence {
     pub(in crate::cuda) fn new(plan: &Plan, stream: &Stream) -> Result<Self> {
-        let bytes = 4 * plan.layout().capacity.tokens * plan.shape().heads();
+        let bytes = BANDS * plan.layout().capacity.tokens * plan.shape().heads();
         let turns = Memory::new(bytes)?;
         stream.zero(turns.address(), bytes).map(|()| Self { turns })
     }
 
-    /// As many chunks as a block's shared memory holds.
+    /// As many chunks as a block's shared memory holds. Scanning ahead needs four, and the oldest card has that.
     pub(in crate::cuda) fn piece_tokens(gpu: &Gpu) -> usize {
-        CHUNK_TOKENS * (gpu.shared_bytes / CHUNK_BYTES).min(MAX_HELPERS)
+        CHUNK_TOKENS * (gpu.shared_bytes / CHUNK_BYTES).min(MAX_CHUNKS)
     }
 }
 
@@ -42,11 +42,15 @@ struct Wkv7 {
     output: Address,
     turns: Address,
     width: u64,
+    scans_ahead: bool,
 }
 
 pub(in crate::cuda) fn wkv7(cuda: &Cuda, wkv: &engine::Wkv7<'_, Cuda>) -> Result<()> {
     let Cuda { scratch, tables, slots, gpu, stream, .. } = cuda;
     let (v0, v_gate) = wkv.value_residual.map_or((0, 0), |(v0, gate)| (v0.address(), scratch.address(gate)));
+    let heads = wkv.r.width / wkv.head_size;
+    // Scanning ahead is more work, which pays once three pieces of a row run together. It carries the state in f16.
+    let scans_ahead = 3 * heads <= gpu.multiprocessors && slots.wkv_dtype == DType::F16;
     let parameter = Wkv7 {
         rows: tables.singles.address,
         state: slots.field(wkv.state),
@@ -58,19 +62,20 @@ pub(in crate::cuda) fn wkv7(cuda: &Cuda, wkv: &engine::Wkv7<'_, Cuda>) -> Result
         output: scratch.address(wkv.output),
         turns: cuda.recurrence.turns.address(),
         width: wkv.r.width as u64,
+        scans_ahead,
     };
-    let heads = wkv.r.width / wkv.head_size;
 
     if tables.singles.len > 0 {
         let grid = Grid { blocks: [heads, tables.singles.len, 1], ..Grid::new(1, 128) };
         stream.launch(gpu.kernel(&format!("wkv7_decode_{}", slots.wkv_dtype))?, grid, &parameter)?;
     }
     if tables.runs.len > 0 {
-        let helpers = tables.longest_run.div_ceil(CHUNK_TOKENS);
+        let chunks = tables.longest_run.div_ceil(CHUNK_TOKENS);
+        let has_pieces = tables.longest_run == Recurrence::piece_tokens(gpu);
         let grid = Grid {
             blocks: [heads, tables.runs.len, 1],
-            threads: SCAN_THREADS + 32 * helpers,
-            shared_bytes: helpers * CHUNK_BYTES,
+            threads: 32 * chunks.max(if has_pieces { 2 * BANDS } else { BANDS }),
+            shared_bytes: chunks * CHUNK_BYTES,
             cluster: 1,
         };
         let kernel = gpu.kernel(&format!("wkv7_prefill_{}", slots.wkv_dtype))?;

@@ -19,17 +19,19 @@ template <typename State> DEVICE void wkv7_decode(const Wkv7& p) {
 
     // The first warp also does the work before and after.
     bool leads = threadIdx.x < 32;
-    Channels channels(p, head, leads);
+    Channels<2> channels(p, leads);
+    auto own = [&](float* vector) -> Values<2>& { return Values<2>::in(vector + pair); };
     await_inputs();
-    u32 g;
+    Packed<2> g;
     float bonus;
     if (leads) {
-        u32 w = channels.pair(p.w, row.first);
-        g = channels.pair(p.g, row.first);
-        Terms terms = channels.terms(channels.load(row.first));
-        store2(decay + pair, exp2d(channels.log_decay(w)));
-        store2(kappa + pair, terms.kappa), store2(removal + pair, terms.removal), store2(key + pair, terms.key);
-        store2(r + pair, terms.r), store2(value + pair, terms.value);
+        auto load = [&](const f16* buffer) { return channels.of(buffer, row.first); };
+        Packed<2> w = load(p.w);
+        g = load(p.g);
+        auto loaded = channels.load_value(row.first);
+        auto terms = channels.terms(load(p.r), load(p.k), load(p.a));
+        own(decay) = exponential(channels.log_decay(w)), own(value) = channels.value(loaded);
+        own(kappa) = terms.kappa, own(removal) = terms.removal, own(key) = terms.key, own(r) = terms.r;
         bonus = terms.bonus;
     }
 
@@ -57,9 +59,7 @@ template <typename State> DEVICE void wkv7_decode(const Wkv7& p) {
     }
     __syncthreads();
 
-    if (!leads) return;
-    float2 values = load2(value + pair);
-    channels.store(row.first, channels.output(load2(y + pair), values, bonus, g), values);
+    if (leads) channels.store(row.first, channels.output(own(y), own(value), bonus, g), own(value));
 }
 
 KERNEL __launch_bounds__(128, 6) wkv7_decode_f16(const __grid_constant__ Wkv7 p) { wkv7_decode<f16>(p); }

@@ -10,202 +10,172 @@
 //
 //   Uᵀ = (S' Aᵀ + Vᵀ (A Kᵀ)ᵀ) (I - A Bᵀ)⁻ᵀ      Yᵀ = S' Rᵀ + Uᵀ (R Bᵀ)ᵀ + Vᵀ (R Kᵀ)ᵀ      S = (S' + Uᵀ B + Vᵀ K) e^m
 //
-// Only that last line is serial. A block takes one head of one piece of a row, with a helper warp for each chunk, which
-// prepares it, lends it to the block's four scanning warps, and finishes it. Those keep S in f32 registers, and get it
-// from the piece before through the slot. So all pieces are prepared at once, even when there are few heads. For each
-// channel of a token this reads 18 bytes and writes 2, and the state moves through L2 once for each piece.
+// Only that last line is serial. A block takes one head of one piece of a row, with a warp for each chunk, which
+// prepares it and finishes it. In between, four warps scan all the chunks, with S in f32 registers.
+//
+// A piece that follows another needs its state S₀. With few heads, the card would idle while they wait, so such a piece
+// scans ahead: from zero, while four more warps scan from the identity without values, which gives M in place of S and
+// Q in place of Y. Then S += S₀ M and Yᵀ += S₀ Qᵀ.
+//
+// For each channel of a token this reads 18 bytes and writes 2, and the state moves through L2 once for each piece.
 
-#include "wkv7.cuh"
+#include "wkv7_chunk.cuh"
 
-constexpr int CHUNK = 16, SCAN_THREADS = 128;
-// Padded so that the eight rows of a fragment lie in different banks.
-constexpr int WIDE = HEAD + 8, NARROW = CHUNK + 8;
+constexpr int BANDS = HEAD / 16;
+// Y waits in f16 for its norm, and can be much larger than the state. So Y and Q are divided by this meanwhile.
+constexpr float HEADROOM = 16.f;
 
-struct alignas(16) Chunk {
-    f16 a[CHUNK][WIDE], r[CHUNK][WIDE], b[CHUNK][WIDE], k[CHUNK][WIDE], v[CHUNK][WIDE];
-    f16 inverse[CHUNK][NARROW], ak[CHUNK][NARROW], rb[CHUNK][NARROW], rk[CHUNK][NARROW];
-    float half_decay[HEAD], bonus[CHUNK];
-    float scratch[CHUNK][HEAD + 4];  // First G, then A Bᵀ, and then Y.
+// A scanning warp's 16 rows of S or of M.
+struct Band {
+    Tile tiles[BANDS];
+    __device__ static u32 index() { return threadIdx.x / 32 % BANDS; }
+    template <typename State> __device__ static State* place(State* head, int j, int i) {
+        return head + (16 * index() + Tile::row(i)) * HEAD + 16 * j + Tile::column(i);
+    }
+    template <typename State> __device__ void load(const State* head) {
+        EACH(j, BANDS)
+            EACH(i, 4) {
+                float2 pair = load2(place(head, j, 2 * i));
+                tiles[j].at[2 * i] = pair.x, tiles[j].at[2 * i + 1] = pair.y;
+            }
+    }
+    template <typename State> __device__ void store(State* head) const {
+        EACH(j, BANDS)
+            EACH(i, 4) store2(place(head, j, 2 * i), tiles[j].at[2 * i], tiles[j].at[2 * i + 1]);
+    }
 };
-static_assert(sizeof(Chunk) == 19264, "wkv7.rs counts on this size");
 
-// A 16 × 16 matrix spread over a warp: as f16 operands in a uint4, and as f32 sums in a Tile.
-struct Tile {
-    float at[8];
-    __device__ static u32 row(int i) { return threadIdx.x % 32 / 4 + i / 2 % 2 * 8; }
-    __device__ static u32 column(int i) { return threadIdx.x % 4 * 2 + i % 2 + i / 4 * 8; }
-    __device__ uint4 operand() const {
-        return {pack(at[0], at[1]), pack(at[2], at[3]), pack(at[4], at[5]), pack(at[6], at[7])};
-    }
-    // this += x yᵀ
-    __device__ void add(uint4 x, uint4 y) { mma(at, x, y.x, y.z), mma(at + 4, x, y.y, y.w); }
-};
-
-template <int STRIDE> DEVICE uint4 operand(const f16 (&matrix)[CHUNK][STRIDE], u32 column = 0) {
-    uint4 x;
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
-                 : "r"(shared_address(&matrix[threadIdx.x % 16][column + threadIdx.x % 32 / 16 * 8]))
-                 : "memory");
-    return x;
-}
-
-DEVICE uint4 transposed(const f16 (&matrix)[CHUNK][WIDE], u32 column) {
-    uint4 x;
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %2, %1, %3}, [%4];"
-                 : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
-                 : "r"(shared_address(&matrix[threadIdx.x % 16][column + threadIdx.x % 32 / 16 * 8]))
-                 : "memory");
-    return x;
-}
-
-// Writes A, R, B, K and V. Tokens past `count` neither decay the state nor add to it.
-DEVICE void scale_inputs(Chunk& chunk, const Channels& channels, u32 first, u32 count) {
-    constexpr int BATCH = 8;
-    u32 pair = threadIdx.x % 32 * 2, w[CHUNK];
-    EACH(t, CHUNK) w[t] = channels.pair(channels.p.w, first + min(t, count - 1));
-    float2 total = both(0.f);
-    EACH(t, CHUNK) {
-        if (t < count) total = total + channels.log_decay(w[t]);
-        store2(&chunk.scratch[t][pair], total);
-    }
-    float2 middle = total * both(0.5f), grown = exp2d(both(0.f) - middle);
-    store2(chunk.half_decay + pair, exp2d(middle));
-
-#pragma unroll 1
-    for (u32 batch = 0; batch < CHUNK; batch += BATCH) {
-        Loaded loaded[BATCH] = {};
-        EACH(i, BATCH)
-            if (batch + i < count) loaded[i] = channels.load(first + batch + i);
-        EACH(i, BATCH) {
-            u32 t = batch + i;
-            Terms terms = channels.terms(loaded[i]);
-            float2 distance = load2(&chunk.scratch[t][pair]) - middle, shrunk = exp2d(both(0.f) - distance);
-            store2(&chunk.a[t][pair], both(-1.f) * terms.kappa * grown);
-            grown = exp2d(distance);
-            store2(&chunk.r[t][pair], terms.r * grown);
-            store2(&chunk.b[t][pair], terms.removal * shrunk);
-            store2(&chunk.k[t][pair], terms.key * shrunk);
-            store2(&chunk.v[t][pair], terms.value);
-            if (pair == 0) chunk.bonus[t] = terms.bonus;
-        }
-    }
-    __syncwarp();
-}
-
-// Writes the products of the chunk's tokens with each other, and (I - A Bᵀ)⁻¹.
-DEVICE void relate_tokens(Chunk& chunk) {
-    Tile ab = {}, ak = {}, rb = {}, rk = {};
-    EACH(j, HEAD / 16) {
-        uint4 a = operand(chunk.a, 16 * j), r = operand(chunk.r, 16 * j);
-        uint4 b = operand(chunk.b, 16 * j), k = operand(chunk.k, 16 * j);
-        ab.add(a, b), ak.add(a, k), rb.add(r, b), rk.add(r, k);
-    }
-    EACH(half, 4) {
-        u32 i = 2 * half, t = Tile::row(i), s = Tile::column(i);
-        auto before = [&](const Tile& tile, u32 end) {
-            return make_float2(s < end ? tile.at[i] : 0.f, s + 1 < end ? tile.at[i + 1] : 0.f);
-        };
-        store2(&chunk.scratch[t][s], before(ab, t));
-        store2(&chunk.ak[t][s], before(ak, t));
-        store2(&chunk.rb[t][s], before(rb, t + 1));
-        store2(&chunk.rk[t][s], before(rk, t + 1));
-    }
-    __syncwarp();
-
-    // Forward substitution in f32, a column in each lane.
-    u32 lane = threadIdx.x % 32;
-    float column[CHUNK];
-    EACH(t, CHUNK) {
-        column[t] = t == lane;
-        EACH(s, t) column[t] += chunk.scratch[t][s] * column[s];
-        if (lane < CHUNK) chunk.inverse[t][lane] = pack(column[t], 0.f);
-    }
-}
-
-DEVICE void finish(const Chunk& chunk, const Channels& channels, const u32 (&g)[CHUNK], u32 first, u32 count) {
-    u32 pair = threadIdx.x % 32 * 2;
-    EACH(t, CHUNK) {
-        float2 value = load2(&chunk.v[t][pair]);
-        float2 output = channels.output(load2(&chunk.scratch[t][pair]), value, chunk.bonus[t], g[t]);
-        if (t < count) channels.store(first + t, output, value);
-    }
-}
-
-// Advances 16 rows of the state over a chunk, and leaves their part of Y.
-DEVICE void scan(Chunk& chunk, Tile (&state)[HEAD / 16], u32 first_value) {
-    Tile read = {}, removed = {}, y = {};
-    float2 decay[HEAD / 16][2];
+// Advances a band over a chunk, and returns its columns of Y.
+template <bool HAS_VALUES> DEVICE Tile advance(Band& band, const Chunk& chunk) {
+    Tile read = {}, removed = {}, y = {}, (&state)[BANDS] = band.tiles;
+    float2 decay[BANDS][2];
     auto decay_halfway = [&](int j) {
         EACH(i, 8) state[j].at[i] *= i % 2 ? decay[j][i / 4].y : decay[j][i / 4].x;
     };
-    uint4 values = transposed(chunk.v, first_value);
-    read.add(values, operand(chunk.ak));
-    y.add(values, operand(chunk.rk));
-    EACH(j, HEAD / 16) {
+    uint4 values;
+    if (HAS_VALUES) {
+        values = transposed(chunk.v, 16 * band.index());
+        read.add(values, operand(chunk.relations, AK));
+        y.add(operand(chunk.relations, RK), values);
+    }
+    EACH(j, BANDS) {
         EACH(half, 2) decay[j][half] = load2(chunk.half_decay + 16 * j + Tile::column(4 * half));
         decay_halfway(j);
         uint4 keys = state[j].operand();
         read.add(keys, operand(chunk.a, 16 * j));
-        y.add(keys, operand(chunk.r, 16 * j));
-        state[j].add(values, transposed(chunk.k, 16 * j));
+        y.add(operand(chunk.r, 16 * j), keys);
+        if (HAS_VALUES) state[j].add(values, transposed(chunk.k, 16 * j));
     }
-    removed.add(read.operand(), operand(chunk.inverse));
+    removed.add(read.operand(), operand(chunk.relations, INVERSE));
     uint4 u = removed.operand();
-    y.add(u, operand(chunk.rb));
-    EACH(j, HEAD / 16) {
+    y.add(operand(chunk.relations, RB), u);
+    EACH(j, BANDS) {
         state[j].add(u, transposed(chunk.b, 16 * j));
         decay_halfway(j);
     }
-    EACH(i, 8) chunk.scratch[Tile::column(i)][first_value + Tile::row(i)] = y.at[i];
+    return y;
 }
 
-// Blocks start in the order of their index, so the piece before is always running or done.
-DEVICE void await_turn(volatile u32* turn) {
-    while (!*turn) __nanosleep(20);
-    *turn = 0;
-    __threadfence();
+DEVICE void meet_scanners() { meet(1, 2 * 32 * BANDS); }
+
+template <bool HAS_VALUES> DEVICE void scan(Band& band, Row piece, Chunk* chunks, bool is_ahead) {
+    for (u32 index = 0; index * CHUNK < piece.len; ++index) {
+        Tile y = advance<HAS_VALUES>(band, chunks[index]);
+        EACH(i, 8) y.at[i] *= 1.f / HEADROOM;
+        is_ahead ? meet_scanners() : __syncwarp();
+        y.store(HAS_VALUES ? chunks[index].v : chunks[index].r, 16 * band.index());
+    }
 }
 
-template <typename State> DEVICE void scan_piece(const Wkv7& p, Row piece, Chunk* chunks) {
-    u32 head = blockIdx.x, warp = threadIdx.x / 32;
-    State* stored = p.state.at<State>(piece.slot) + (head * HEAD + 16 * warp) * HEAD;
-    auto place = [&](int j, int i) { return stored + Tile::row(i) * HEAD + 16 * j + Tile::column(i); };
-    Tile state[HEAD / 16];
-    EACH(j, HEAD / 16)
-        EACH(half, 4) {
-            float2 pair = load2(place(j, 2 * half));
-            state[j].at[2 * half] = pair.x, state[j].at[2 * half + 1] = pair.y;
-        }
-    for (u32 chunk = 0; chunk * CHUNK < piece.len; ++chunk) scan(chunks[chunk], state, 16 * warp);
-    EACH(j, HEAD / 16)
-        EACH(half, 4) store2(place(j, 2 * half), state[j].at[2 * half], state[j].at[2 * half + 1]);
+// Leaves M in place of the first four chunks' A.
+DEVICE void scan_identity(Row piece, Chunk* chunks) {
+    Band band;
+    EACH(j, BANDS)
+        EACH(i, 8) band.tiles[j].at[i] = j == band.index() && Tile::row(i) == Tile::column(i);
+    scan<false>(band, piece, chunks, true);
+    EACH(j, BANDS) band.tiles[j].store(chunks[band.index()].a, 16 * j);
+    meet_scanners();
+}
+
+// A band passes from piece to piece through the slot. Blocks start in the order of their index, so the piece before is
+// always running or done.
+DEVICE volatile bool& turn_of(const Wkv7& p, u32 piece) {
+    return p.turns[(piece * gridDim.x + blockIdx.x) * BANDS + Band::index()];
+}
+
+DEVICE void await_turn(const Wkv7& p) {
+    if (threadIdx.x % 32 == 0) {
+        while (!turn_of(p, blockIdx.y)) __nanosleep(20);
+        turn_of(p, blockIdx.y) = false;
+        __threadfence();
+    }
+    __syncwarp();
+}
+
+DEVICE void pass_turn(const Wkv7& p) {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) __threadfence(), turn_of(p, blockIdx.y + 1) = true;
+}
+
+template <typename State> DEVICE void scan_state(const Wkv7& p, Row piece, Chunk* chunks, bool is_ahead) {
+    State* stored = p.state.at<State>(piece.slot) + blockIdx.x * HEAD * HEAD;
+    Band band = {}, start;
+    if (!is_ahead) {
+        if (piece.follows) await_turn(p);
+        band.load(stored);
+    }
+    scan<true>(band, piece, chunks, is_ahead);
+    if (is_ahead) {
+        meet_scanners();
+        await_turn(p);
+        start.load(stored);
+        EACH(i, BANDS)
+            EACH(j, BANDS) band.tiles[j].add(start.tiles[i].operand(), transposed(chunks[i].a, 16 * j));
+    }
+    band.store(stored);
+    if (piece.continues) pass_turn(p);
+    if (!is_ahead) return;
+    for (u32 index = 0; index * CHUNK < piece.len; ++index) {
+        Tile y = Tile::of(operand(chunks[index].v, 16 * band.index()));
+        EACH(j, BANDS) y.add(operand(chunks[index].r, 16 * j), start.tiles[j].operand());
+        __syncwarp();
+        y.store(chunks[index].v, 16 * band.index());
+    }
 }
 
 template <typename State> DEVICE void wkv7_prefill(const Wkv7& p) {
     let_next_start();
     extern __shared__ Chunk chunks[];
     Row piece = p.rows[blockIdx.y];
-    volatile u32* turn = p.turns + blockIdx.y * gridDim.x + blockIdx.x;
-    u32 chunk = (threadIdx.x - SCAN_THREADS) / 32, first = piece.first + chunk * CHUNK;
-    bool scans = threadIdx.x < SCAN_THREADS, helps = !scans && chunk * CHUNK < piece.len;
-    u32 count = min(CHUNK, piece.len - chunk * CHUNK), g[CHUNK];
+    u32 warp = threadIdx.x / 32, before = warp * CHUNK;
+    bool has_chunk = before < piece.len, is_ahead = piece.follows && p.scans_ahead;
+    Chunk& chunk = chunks[warp];
+    Share share = {piece.first + before, min(CHUNK, piece.len - before)};
     await_inputs();
 
-    if (helps) {
-        scale_inputs(chunks[chunk], Channels(p, blockIdx.x, true), first, count);
-        relate_tokens(chunks[chunk]);
+    Packed<8> values[TOKENS], g[TOKENS];
+    if (has_chunk) {
+        scale_inputs(chunk, p, share);
+        EACH(i, TOKENS) values[i] = share.of(chunk.v, i);
+        relate_tokens(chunk);
     }
-    if (piece.follows && threadIdx.x == 0) await_turn(turn);
     __syncthreads();
-    if (scans) scan_piece<State>(p, piece, chunks);
-    Channels channels(p, blockIdx.x, helps);
-    if (helps)
-        EACH(t, CHUNK) g[t] = channels.pair(p.g, first + min(t, count - 1));
+    if (warp < BANDS)
+        scan_state<State>(p, piece, chunks, is_ahead);
+    else if (warp < 2 * BANDS && is_ahead)
+        scan_identity(piece, chunks);
+    Channels<8> channels(p, has_chunk);
+    if (has_chunk)
+        EACH(i, TOKENS) g[i] = channels.of(p.g, share.token(i));
     __syncthreads();
-    if (piece.continues && threadIdx.x == 0) __threadfence(), turn[gridDim.x] = 1;
-    if (helps) finish(chunks[chunk], channels, g, first, count);
+
+    if (!has_chunk) return;
+    EACH(i, TOKENS) {
+        Values<8> y = unpack(share.of(chunk.v, i)) * HEADROOM, value = unpack(values[i]);
+        Values<8> output = channels.output(y, value, chunk.bonus[share.row(i)], g[i]);
+        if (share.has(i)) channels.store(share.token(i), output, value);
+    }
 }
 
-KERNEL __launch_bounds__(480) wkv7_prefill_f16(const __grid_constant__ Wkv7 p) { wkv7_prefill<f16>(p); }
-KERNEL __launch_bounds__(480) wkv7_prefill_f32(const __grid_constant__ Wkv7 p) { wkv7_prefill<float>(p); }
+KERNEL __launch_bounds__(512) wkv7_prefill_f16(const __grid_constant__ Wkv7 p) { wkv7_prefill<f16>(p); }
+KERNEL __launch_bounds__(512) wkv7_prefill_f32(const __grid_constant__ Wkv7 p) { wkv7_prefill<float>(p); }

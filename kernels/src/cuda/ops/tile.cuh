@@ -1,0 +1,40 @@
+// A 16 × 16 matrix spread over a warp: as f16 operands in a uint4, and as f32 sums in a Tile.
+
+// Four of them side by side in shared memory, padded so that the eight rows of a fragment lie in different banks.
+typedef f16 Matrix[16][64 + 8];
+
+struct Tile {
+    float at[8];
+    __device__ static u32 row(int i) { return threadIdx.x % 32 / 4 + i / 2 % 2 * 8; }
+    __device__ static u32 column(int i) { return threadIdx.x % 4 * 2 + i % 2 + i / 4 * 8; }
+    __device__ static Tile of(uint4 operand) {
+        Eight x = unpack(operand);
+        return {x[0], x[1], x[2], x[3], x[4], x[5], x[6], x[7]};
+    }
+    __device__ uint4 operand() const {
+        return {pack(at[0], at[1]), pack(at[2], at[3]), pack(at[4], at[5]), pack(at[6], at[7])};
+    }
+    // this += x yᵀ
+    __device__ void add(uint4 x, uint4 y) { mma(at, x, y.x, y.z), mma(at + 4, x, y.y, y.w); }
+    template <typename T, int STRIDE> __device__ void store(T (&matrix)[16][STRIDE], u32 first_column) const {
+        EACH(i, 4) store2(&matrix[row(2 * i)][first_column + column(2 * i)], at[2 * i], at[2 * i + 1]);
+    }
+};
+
+DEVICE uint4 operand(const Matrix& matrix, u32 column) {
+    uint4 x;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
+                 : "r"(shared_address(&matrix[threadIdx.x % 16][column + threadIdx.x % 32 / 16 * 8]))
+                 : "memory");
+    return x;
+}
+
+DEVICE uint4 transposed(const Matrix& matrix, u32 column) {
+    uint4 x;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %2, %1, %3}, [%4];"
+                 : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
+                 : "r"(shared_address(&matrix[threadIdx.x % 16][column + threadIdx.x % 32 / 16 * 8]))
+                 : "memory");
+    return x;
+}
