@@ -43,6 +43,9 @@ struct Band {
         EACH(j, BANDS)
             EACH(i, 4) store2(place(head, j, 2 * i), tiles[j].at[2 * i], tiles[j].at[2 * i + 1]);
     }
+    __device__ void share(Matrix& matrix) const {
+        EACH(j, BANDS) tiles[j].store(matrix, 16 * j);
+    }
 };
 
 // Advances a band over a chunk, and returns its columns of Y.
@@ -73,74 +76,82 @@ template <bool HAS_VALUES> DEVICE Tile advance(Band& band, const Chunk& chunk) {
         state[j].add(u, transposed(chunk.b, 16 * j));
         decay_halfway(j);
     }
+    EACH(i, 8) y.at[i] *= 1.f / HEADROOM;
     return y;
-}
-
-DEVICE void meet_scanners() { meet(1, 2 * 32 * BANDS); }
-
-template <bool HAS_VALUES> DEVICE void scan(Band& band, Row piece, Chunk* chunks, bool is_ahead) {
-    for (u32 index = 0; index * CHUNK < piece.len; ++index) {
-        Tile y = advance<HAS_VALUES>(band, chunks[index]);
-        EACH(i, 8) y.at[i] *= 1.f / HEADROOM;
-        is_ahead ? meet_scanners() : __syncwarp();
-        y.store(HAS_VALUES ? chunks[index].v : chunks[index].r, 16 * band.index());
-    }
-}
-
-// Leaves M in place of the first four chunks' A.
-DEVICE void scan_identity(Row piece, Chunk* chunks) {
-    Band band;
-    EACH(j, BANDS)
-        EACH(i, 8) band.tiles[j].at[i] = j == band.index() && Tile::row(i) == Tile::column(i);
-    scan<false>(band, piece, chunks, true);
-    EACH(j, BANDS) band.tiles[j].store(chunks[band.index()].a, 16 * j);
-    meet_scanners();
 }
 
 // A band passes from piece to piece through the slot. Blocks start in the order of their index, so the piece before is
 // always running or done.
-DEVICE volatile bool& turn_of(const Wkv7& p, u32 piece) {
-    return p.turns[(piece * gridDim.x + blockIdx.x) * BANDS + Band::index()];
+DEVICE bool* turn_of(const Wkv7& p, u32 piece) {
+    return p.turns + (piece * gridDim.x + blockIdx.x) * BANDS + Band::index();
 }
 
 DEVICE void await_turn(const Wkv7& p) {
+    bool* turn = turn_of(p, blockIdx.y);
     if (threadIdx.x % 32 == 0) {
-        while (!turn_of(p, blockIdx.y)) __nanosleep(20);
-        turn_of(p, blockIdx.y) = false;
-        __threadfence();
+        for (u32 has_come = 0; !has_come;)
+            asm volatile("ld.acquire.gpu.global.u8 %0, [%1];" : "=r"(has_come) : "l"(turn) : "memory");
+        *turn = false;
     }
     __syncwarp();
 }
 
 DEVICE void pass_turn(const Wkv7& p) {
     __syncwarp();
-    if (threadIdx.x % 32 == 0) __threadfence(), turn_of(p, blockIdx.y + 1) = true;
+    if (threadIdx.x % 32 == 0)
+        asm volatile("st.release.gpu.global.u8 [%0], 1;" ::"l"(turn_of(p, blockIdx.y + 1)) : "memory");
 }
 
-template <typename State> DEVICE void scan_state(const Wkv7& p, Row piece, Chunk* chunks, bool is_ahead) {
-    State* stored = p.state.at<State>(piece.slot) + blockIdx.x * HEAD * HEAD;
-    Band band = {}, start;
-    if (!is_ahead) {
-        if (piece.follows) await_turn(p);
-        band.load(stored);
-    }
-    scan<true>(band, piece, chunks, is_ahead);
-    if (is_ahead) {
-        meet_scanners();
-        await_turn(p);
-        start.load(stored);
-        EACH(i, BANDS)
-            EACH(j, BANDS) band.tiles[j].add(start.tiles[i].operand(), transposed(chunks[i].a, 16 * j));
-    }
-    band.store(stored);
-    if (piece.continues) pass_turn(p);
-    if (!is_ahead) return;
+// For the first four warps.
+template <typename State> DEVICE void scan_in_turn(const Wkv7& p, Row piece, Chunk* chunks, State* stored) {
+    Band band;
+    if (piece.follows) await_turn(p);
+    band.load(stored);
     for (u32 index = 0; index * CHUNK < piece.len; ++index) {
-        Tile y = Tile::of(operand(chunks[index].v, 16 * band.index()));
-        EACH(j, BANDS) y.add(operand(chunks[index].r, 16 * j), start.tiles[j].operand());
+        Tile y = advance<true>(band, chunks[index]);
         __syncwarp();
         y.store(chunks[index].v, 16 * band.index());
     }
+    band.store(stored);
+    if (piece.continues) pass_turn(p);
+}
+
+// For the whole block. It leaves M in place of the first four chunks' A, and S₀ in place of their B.
+template <typename State> DEVICE void scan_ahead(const Wkv7& p, Row piece, Chunk* chunks, State* stored) {
+    bool has_s = threadIdx.x / 32 / BANDS == 0, has_m = threadIdx.x / 32 / BANDS == 1;
+    Band band, start;
+    EACH(j, BANDS)
+        EACH(i, 8) band.tiles[j].at[i] = has_m && j == band.index() && Tile::row(i) == Tile::column(i);
+    for (u32 index = 0; index * CHUNK < piece.len; ++index) {
+        Chunk& chunk = chunks[index];
+        Tile y = has_s ? advance<true>(band, chunk) : has_m ? advance<false>(band, chunk) : Tile{};
+        __syncthreads();
+        if (has_s || has_m) y.store(has_s ? chunk.v : chunk.r, 16 * band.index());
+    }
+    if (has_m) band.share(chunks[band.index()].a);
+    __syncthreads();
+    if (!has_s) return;
+
+    await_turn(p);
+    start.load(stored);
+    EACH(i, BANDS)
+        EACH(j, BANDS) band.tiles[j].add(start.tiles[i].operand(), transposed(chunks[i].a, 16 * j));
+    band.store(stored);
+    if (piece.continues) pass_turn(p);
+    start.share(chunks[band.index()].b);
+}
+
+// Yᵀ += S₀ Qᵀ
+DEVICE void add_start(Chunk& chunk, const Chunk* chunks) {
+    Tile y[BANDS];
+    EACH(i, BANDS) y[i] = Tile::of(operand(chunk.v, 16 * i));
+    EACH(j, BANDS) {
+        uint4 q = operand(chunk.r, 16 * j);
+        EACH(i, BANDS) y[i].add(q, operand(chunks[i].b, 16 * j));
+    }
+    __syncwarp();
+    EACH(i, BANDS) y[i].store(chunk.v, 16 * i);
+    __syncwarp();
 }
 
 template <typename State> DEVICE void wkv7_prefill(const Wkv7& p) {
@@ -160,16 +171,18 @@ template <typename State> DEVICE void wkv7_prefill(const Wkv7& p) {
         relate_tokens(chunk);
     }
     __syncthreads();
-    if (warp < BANDS)
-        scan_state<State>(p, piece, chunks, is_ahead);
-    else if (warp < 2 * BANDS && is_ahead)
-        scan_identity(piece, chunks);
+    State* stored = p.state.at<State>(piece.slot) + blockIdx.x * HEAD * HEAD;
+    if (is_ahead)
+        scan_ahead(p, piece, chunks, stored);
+    else if (warp < BANDS)
+        scan_in_turn(p, piece, chunks, stored);
     Channels<8> channels(p, has_chunk);
     if (has_chunk)
         EACH(i, TOKENS) g[i] = channels.of(p.g, share.token(i));
     __syncthreads();
 
     if (!has_chunk) return;
+    if (is_ahead) add_start(chunk, chunks);
     EACH(i, TOKENS) {
         Values<8> y = unpack(share.of(chunk.v, i)) * HEADROOM, value = unpack(values[i]);
         Values<8> output = channels.output(y, value, chunk.bonus[share.row(i)], g[i]);
