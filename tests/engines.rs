@@ -1,9 +1,9 @@
 //! Every back end against the plain reference, in the batches that choose each of its kernels.
 
-use skein_model::engine::{Capacity, Command, Engine, Mask, Output, Plan, Row, Step, Want};
+use skein_model::engine::{Capacity, Command, Engine, Logprobs, Mask, Output, OutputKind, Plan, Row, RowOutput, Step};
 use skein_model::quant::Rounded;
 use skein_model::reference::{self, relative_error};
-use skein_model::sampling::{Biases, Sampler, Sampling, log_probability, mix, ranked};
+use skein_model::sampling::{Biases, Sampler, Sampling, log_probability, mix, top_logprobs};
 use skein_model::{Checkpoint, DType, Quant, Shape, Version, Weights};
 use skein_sdk::v1::{ScoreRequest, TokenIds, score_request};
 use skein_worker::{BackendChoice, Device};
@@ -20,8 +20,8 @@ on_every_backend!(
     quantised_matrices_match,
     quantising_barely_moves_the_loss,
     every_stage_quantises,
-    draws_follow_the_sampling_rule + wgpu,
-    a_copied_slot_ranks_like_its_source + wgpu,
+    samples_follow_the_sampling_rule + wgpu,
+    a_copied_slot_scores_like_its_source + wgpu,
     hidden_vectors_are_the_residual_stream + wgpu,
     g12_a_huge_residual_stays_finite + wgpu,
     a_slot_that_was_not_finite_is_clean_after_a_reset + wgpu,
@@ -40,14 +40,14 @@ fn load_quantised(
     quant: Option<Quant>,
 ) -> Box<dyn Engine> {
     let shape = *model.shape();
-    let plan = Plan::new(shape, 0..shape.layers, Capacity { slots, tokens: 2048, picks: 1024 }).unwrap();
+    let plan = Plan::new(shape, 0..shape.layers, Capacity { slots, tokens: 2048, logit_rows: 1024 }).unwrap();
     device.load(plan.with_quant(quant), state, model).unwrap()
 }
 
-fn step(rows: impl IntoIterator<Item = (usize, Vec<u32>, Want)>) -> Step {
+fn step(rows: impl IntoIterator<Item = (usize, Vec<u32>, OutputKind)>) -> Step {
     let mut step = Step::default();
-    for (slot, tokens, want) in rows {
-        step.rows.push(Row { slot: slot as u32, len: tokens.len() as u32, want });
+    for (slot, tokens, output) in rows {
+        step.rows.push(Row { slot: slot as u32, len: tokens.len() as u32, output });
         step.tokens.extend(tokens);
     }
     step
@@ -78,17 +78,19 @@ fn check_batches(
         let slot = |row: usize| slots - 1 - row;
         let rows = || lengths.iter().copied().enumerate();
         let mut first =
-            step(rows().map(|(row, len)| (slot(row), (0..len).map(|at| token(row, at)).collect(), Want::Sample)));
+            step(rows().map(|(row, len)| (slot(row), (0..len).map(|at| token(row, at)).collect(), OutputKind::Sample)));
         first.commands = rows().map(|(row, _)| Command::Reset { slot: slot(row) as u32 }).collect();
         engine.run(&first, &[]).unwrap();
-        let mut decode = |offset, want| {
-            engine.run(&step(rows().map(|(row, len)| (slot(row), vec![token(row, len + offset)], want))), &[]).unwrap()
+        let mut decode = |offset, output| {
+            engine
+                .run(&step(rows().map(|(row, len)| (slot(row), vec![token(row, len + offset)], output))), &[])
+                .unwrap()
         };
-        decode(0, Want::Nothing);
-        let logits = decode(1, Want::Logits).tensors[0].to_f32();
+        decode(0, OutputKind::Nothing);
+        let logits = decode(1, OutputKind::Logits).rows;
         for (row, len) in rows().filter(|(row, _)| row % lengths.len().div_ceil(8) == 0 || row + 1 == lengths.len()) {
             sequences.push((0..len + 2).map(|at| token(row, at)).collect());
-            results.push((lengths.len(), row, logits[row * vocab..][..vocab].to_vec()));
+            results.push((lengths.len(), row, logits[row].values().to_vec()));
         }
     }
     let expected = reference::forward(&Rounded(model, quant), &sequences, 1).unwrap().logits;
@@ -105,9 +107,10 @@ fn check_batches(
 fn mean_loss(engine: &mut dyn Engine, text: &[u32], chunk: usize, streams: usize) -> f64 {
     let (scored, mut total) = (text.len() - 1, 0.);
     for (tokens, targets) in text[..scored].chunks(chunk).zip(text[1..].chunks(chunk)) {
-        let rows = (0..streams).map(|slot| (slot, tokens.to_vec(), Want::Score));
-        let logprobs = engine.run(&Step { targets: targets.repeat(streams), ..step(rows) }, &[]).unwrap().logprobs;
-        total -= logprobs.into_iter().map(f64::from).sum::<f64>();
+        let rows = (0..streams).map(|slot| (slot, tokens.to_vec(), OutputKind::Score { top: 0 }));
+        let output = engine.run(&Step { targets: targets.repeat(streams), ..step(rows) }, &[]).unwrap();
+        assert!(!output.rows.contains(&RowOutput::NotFinite));
+        total -= output.rows.iter().flat_map(RowOutput::logprobs).map(|entry| f64::from(entry.logprob)).sum::<f64>();
     }
     total / (scored * streams) as f64
 }
@@ -225,10 +228,10 @@ fn prose(length: usize) -> Vec<u32> {
     let sampling = Sampling { top_p: 1., ..Sampling::PRESET.without_penalties() };
     let sampler = Command::SetSampler { slot: 0, sampling, biases: [(0, -100.)].into(), history: Vec::new() };
     let mut next =
-        Step { commands: vec![sampler], ..step([(0, ids("She had not been long in the room"), Want::Sample)]) };
+        Step { commands: vec![sampler], ..step([(0, ids("She had not been long in the room"), OutputKind::Sample)]) };
     while text.len() < length {
-        text.extend(engine.run(&next, &[]).unwrap().tokens);
-        next = step([(0, vec![Step::LAST_SAMPLED], Want::Sample)]);
+        text.push(engine.run(&next, &[]).unwrap().rows[0].token().unwrap());
+        next = step([(0, vec![Step::LAST_SAMPLED], OutputKind::Sample)]);
     }
     text
 }
@@ -252,8 +255,8 @@ fn a_quantised_layer_takes_a_half_or_a_quarter() {
     }
 }
 
-/// One slot samples, and the plain sampler draws from the logits of a twin.
-async fn draws_follow_the_sampling_rule(device: Device) {
+/// One slot samples, and the plain sampler samples from the logits of a twin.
+async fn samples_follow_the_sampling_rule(device: Device) {
     let base = Sampling { top_p: 0.5, ..Sampling::PRESET };
     let settings = [
         base,
@@ -279,27 +282,30 @@ async fn draws_follow_the_sampling_rule(device: Device) {
                 Command::Reset { slot: 1 },
                 Command::SetSampler { slot: 0, sampling, biases, history },
             ];
-            for draw in 0..24 {
-                let rows = [(0, vec![Step::LAST_SAMPLED], Want::Sample), (1, vec![plain.last.unwrap()], Want::Logits)];
+            for sample in 0..24 {
+                let rows = [
+                    (0, vec![Step::LAST_SAMPLED], OutputKind::Sample),
+                    (1, vec![plain.last.unwrap()], OutputKind::Logits),
+                ];
                 let words = 0..model.shape().vocab.div_ceil(32) as u32;
                 let mask: Option<Mask> =
-                    (draw % 3 == 1).then(|| words.map(|word| mix(word + draw) & mix(word + 99)).collect());
+                    (sample % 3 == 1).then(|| words.map(|word| mix(word + sample) & mix(word + 99)).collect());
                 let (commands, masks) =
                     (std::mem::take(&mut commands), mask.iter().map(|mask| (0, mask.clone())).collect());
                 let output = engine.run(&Step { commands, masks, ..step(rows) }, &[]).unwrap();
                 assert_eq!(
-                    Some(output.tokens[0]),
-                    plain.sample(&output.tensors[0].to_f32(), mask.as_deref()),
-                    "draw {draw} of {sampling:?}"
+                    output.rows[0].token(),
+                    plain.sample(output.rows[1].values(), mask.as_deref()),
+                    "sample {sample} of {sampling:?}"
                 );
             }
         }
     }
 }
 
-async fn a_copied_slot_ranks_like_its_source(device: Device) {
+async fn a_copied_slot_scores_like_its_source(device: Device) {
     let mut engine = load(&device, &tiny(), 4, None);
-    engine.run(&step([(2, ids("It was a truth that "), Want::Nothing)]), &[]).unwrap();
+    engine.run(&step([(2, ids("It was a truth that "), OutputKind::Nothing)]), &[]).unwrap();
     let mut commands: Vec<_> = [0, 1, 3].map(|slot| Command::Copy { slot, from: 2 }).into();
     commands.push(Command::SetSampler {
         slot: 1,
@@ -309,18 +315,24 @@ async fn a_copied_slot_ranks_like_its_source(device: Device) {
     });
     assert_eq!(engine.run(&Step { commands, ..Step::default() }, &[]).unwrap(), Output::default());
 
-    let wants = [Want::Score, Want::RankedSample, Want::Logits, Want::RankedScore];
-    let rows = wants.into_iter().enumerate().map(|(slot, want)| (slot, ids("sh"), want));
-    let output = engine.run(&Step { targets: ids("hehe"), ..step(rows) }, &[]).unwrap();
-    let logits = output.tensors[0].to_f32();
-    let rank = |position: usize, id| ranked(&logits[260 * position..][..260], id, Output::RANKS);
-    let [h, e, drawn] = [rank(0, ids("h")[0]), rank(1, ids("e")[0]), rank(1, 9)];
-    assert_eq!(output.tokens, [9]);
-    assert!(relative_error(&output.logprobs, &[h.0, e.0, drawn.0, h.0, e.0]) <= tolerance(&device));
-    let (expected, values) =
-        ([drawn.1, h.1, e.1].concat(), |ranks: &[(u32, f32)]| ranks.iter().map(|rank| rank.1).collect::<Vec<_>>());
-    assert_eq!((output.ranks.len(), output.ranks[0].0), (expected.len(), expected[0].0));
-    assert!(relative_error(&values(&output.ranks), &values(&expected)) <= tolerance(&device));
+    let kinds = [
+        OutputKind::Score { top: 0 },
+        OutputKind::SampleWithLogprobs { top: 20 },
+        OutputKind::Logits,
+        OutputKind::Score { top: 20 },
+    ];
+    let rows = kinds.into_iter().enumerate().map(|(slot, kind)| (slot, ids("sh"), kind));
+    let rows = engine.run(&Step { targets: ids("hehe"), ..step(rows) }, &[]).unwrap().rows;
+    assert_eq!(rows[1].token(), Some(9));
+    let at = |position: usize, id, top| top_logprobs(&rows[2].values()[260 * position..][..260], id, top);
+    let [h, e] = [ids("h")[0], ids("e")[0]];
+    let expected = [at(0, h, 0), at(1, e, 0), at(1, 9, 20), at(0, h, 20), at(1, e, 20)];
+    let found: Vec<_> = rows.iter().flat_map(RowOutput::logprobs).cloned().collect();
+    let own = |all: &[Logprobs]| all.iter().map(|entry| entry.logprob).collect::<Vec<_>>();
+    let top = |all: &[Logprobs]| all.iter().flat_map(|entry| &entry.top).map(|top| top.1).collect::<Vec<_>>();
+    assert_eq!((top(&found).len(), found[2].top[0].0), (60, expected[2].top[0].0));
+    assert!(relative_error(&own(&found), &own(&expected)) <= tolerance(&device));
+    assert!(relative_error(&top(&found), &top(&expected)) <= tolerance(&device));
 }
 
 async fn hidden_vectors_are_the_residual_stream(device: Device) {
@@ -332,11 +344,12 @@ async fn hidden_vectors_are_the_residual_stream(device: Device) {
     let mut engine = load(&device, &model, 2, None);
     for (residual, hidden_layer) in residuals.chunks(model.shape().width).zip(0..) {
         let commands = vec![Command::Reset { slot: 0 }, Command::Reset { slot: 1 }];
-        let rows = [(1, tokens[..95].to_vec(), Want::Nothing), (0, tokens.clone(), Want::Hidden)];
+        let rows = [(1, tokens[..95].to_vec(), OutputKind::Nothing), (0, tokens.clone(), OutputKind::Hidden)];
         let whole = engine.run(&Step { commands, hidden_layer, ..step(rows) }, &[]).unwrap();
-        let last = engine.run(&Step { hidden_layer, ..step([(1, vec![tokens[95]], Want::Hidden)]) }, &[]).unwrap();
-        for hidden in [whole.hidden, last.hidden] {
-            assert!(hidden.len() == residual.len() && relative_error(&hidden, residual) <= tolerance(&device));
+        let last =
+            engine.run(&Step { hidden_layer, ..step([(1, vec![tokens[95]], OutputKind::Hidden)]) }, &[]).unwrap();
+        for hidden in [whole.rows[1].values(), last.rows[0].values()] {
+            assert!(hidden.len() == residual.len() && relative_error(hidden, residual) <= tolerance(&device));
         }
     }
 }
@@ -354,8 +367,9 @@ async fn g12_a_huge_residual_stays_finite(device: Device) {
     });
     let model = Checkpoint::open(path(&file)).unwrap();
     let plan = Plan::new(*model.shape(), 0..3, device.max_step()).unwrap();
-    let output = device.load(plan, None, &model).unwrap().run(&step([(0, ids("Hi"), Want::Nothing)]), &[]).unwrap();
-    assert!(output.tensors[0].to_f32().iter().any(|value| value.abs() > 65_504.));
+    let output =
+        device.load(plan, None, &model).unwrap().run(&step([(0, ids("Hi"), OutputKind::Nothing)]), &[]).unwrap();
+    assert!(output.activations[0].to_f32().iter().any(|value| value.abs() > 65_504.));
     check_batches(&device, &model, None, None, &[vec![1], vec![40, 1]]);
 }
 
@@ -369,14 +383,14 @@ async fn a_slot_that_was_not_finite_is_clean_after_a_reset(device: Device) {
     let mut next = |texts: [&str; 2]| {
         let commands = (0..2).map(|slot| Command::Reset { slot }).collect();
         engine
-            .run(&Step { commands, ..step((0..2).map(|slot| (slot, ids(texts[slot]), Want::Sample))) }, &[])
+            .run(&Step { commands, ..step((0..2).map(|slot| (slot, ids(texts[slot]), OutputKind::Sample))) }, &[])
             .unwrap()
-            .tokens
+            .rows
     };
     for (good, bad) in [("User: Count to 30.\n\nAssistant: <think></think>\n", "a~b"), ("q", "~")] {
-        let wanted = next([good, good])[0];
-        assert_eq!(next([bad, good]), [Output::NOT_FINITE, wanted]);
-        assert_eq!(next([good, bad]), [wanted, Output::NOT_FINITE]);
+        let wanted = next([good, good]).remove(0);
+        assert_eq!(next([bad, good]), [RowOutput::NotFinite, wanted.clone()]);
+        assert_eq!(next([good, bad]), [wanted, RowOutput::NotFinite]);
     }
 }
 

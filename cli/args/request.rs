@@ -50,7 +50,7 @@ pub(crate) struct RequestArgs {
     #[arg(long)]
     penalty_decay: Option<f32>,
 
-    /// Makes the draws repeatable [default: random]
+    /// Makes the samples repeatable [default: random]
     #[arg(long)]
     seed: Option<u64>,
 
@@ -58,7 +58,7 @@ pub(crate) struct RequestArgs {
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     stop: Vec<String>,
 
-    /// How many replies to draw [default: 1]
+    /// How many replies to sample [default: 1]
     #[arg(long, short, value_name = "N")]
     n: Option<u32>,
 

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use skein_model::engine::{Capacity, Command, Engine, Output, Plan, Row, Step, Want};
+use skein_model::engine::{Capacity, Command, Engine, OutputKind, Plan, Row, RowOutput, Step};
 use skein_model::sampling::Sampling;
 use skein_model::{Checkpoint, DType, Quant, Weights};
 use skein_worker::Device;
@@ -32,10 +32,10 @@ impl Rig {
         let vocab = self.model.shape().vocab;
         let (steps, least_time) = match case {
             Case::Decode(streams) => {
-                let mut first = self.decode_steps(streams, |slot| prompt(slot, 1, vocab)[0], |_| Want::Sample);
+                let mut first = self.decode_steps(streams, |slot| prompt(slot, 1, vocab)[0], |_| OutputKind::Sample);
                 first[0].commands = (0..streams).flat_map(begin).collect();
                 run(engine, &first, |_| false)?;
-                (self.decode_steps(streams, |_| Step::LAST_SAMPLED, |_| Want::Sample), RUN_TIME)
+                (self.decode_steps(streams, |_| Step::LAST_SAMPLED, |_| OutputKind::Sample), RUN_TIME)
             }
             Case::Prefill(tokens) => (self.prefill_steps(&prompt(0, tokens, vocab)), Default::default()),
         };
@@ -53,14 +53,14 @@ impl Rig {
         &self,
         streams: usize,
         token: impl Fn(usize) -> u32,
-        want: impl Fn(usize) -> Want,
+        output: impl Fn(usize) -> OutputKind,
     ) -> Vec<Step> {
         let step = |slots: &[usize]| Step {
-            rows: slots.iter().map(|&slot| Row { slot: slot as u32, len: 1, want: want(slot) }).collect(),
+            rows: slots.iter().map(|&slot| Row { slot: slot as u32, len: 1, output: output(slot) }).collect(),
             tokens: slots.iter().map(|&slot| token(slot)).collect(),
             ..Default::default()
         };
-        (0..streams).collect::<Vec<_>>().chunks(self.device.max_step().picks).map(step).collect()
+        (0..streams).collect::<Vec<_>>().chunks(self.device.max_step().logit_rows).map(step).collect()
     }
 
     fn prefill_steps(&self, prompt: &[u32]) -> Vec<Step> {
@@ -71,7 +71,7 @@ impl Rig {
             rows: vec![Row {
                 slot: 0,
                 len: chunk.len() as u32,
-                want: if index == last { Want::Sample } else { Want::Nothing },
+                output: if index == last { OutputKind::Sample } else { OutputKind::Nothing },
             }],
             tokens: chunk.to_vec(),
             ..Default::default()
@@ -97,7 +97,7 @@ fn run(engine: &mut dyn Engine, steps: &[Step], again: impl Fn(Instant) -> bool)
         } else if finished == submitted {
             return Ok(tokens);
         } else if let Some(output) = engine.poll()? {
-            ensure!(!output.tokens.contains(&Output::NOT_FINITE), "the model's logits are not finite");
+            ensure!(!output.rows.contains(&RowOutput::NotFinite), "the model's logits are not finite");
             finished += 1;
         }
     }

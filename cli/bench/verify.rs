@@ -2,9 +2,9 @@
 //! slow, so it runs the first layers only, and a sample of the batch's rows. With `--quant` it gets the rounded weights.
 
 use anyhow::{Result, ensure};
-use skein_model::engine::{Engine, Output, Row, Step, Want};
+use skein_model::engine::{Engine, Output, OutputKind, Row, RowOutput, Step};
 use skein_model::quant::Rounded;
-use skein_model::{DType, Tensor, Weights, reference};
+use skein_model::{DType, Weights, reference};
 
 use super::engine::begin;
 use super::{Case, Rig, prompt};
@@ -66,10 +66,14 @@ impl Rig {
 
         let mut logits = Vec::new();
         for position in 0..DECODE_STEPS {
-            let want = |slot| {
-                if position == DECODE_STEPS - 1 && sampled.contains(&slot) { Want::Logits } else { Want::Sample }
+            let output = |slot| {
+                if position == DECODE_STEPS - 1 && sampled.contains(&slot) {
+                    OutputKind::Logits
+                } else {
+                    OutputKind::Sample
+                }
             };
-            let mut steps = self.decode_steps(streams, |slot| tokens(slot)[position], want);
+            let mut steps = self.decode_steps(streams, |slot| tokens(slot)[position], output);
             if position == 0 {
                 steps[0].commands = (0..streams).flat_map(begin).collect();
             }
@@ -84,8 +88,8 @@ impl Rig {
         let vocab = self.model.shape().vocab;
         let tokens = prompt(0, tokens.min(self.device.max_step().tokens), vocab);
         let (filler, checked) = tokens.split_at(tokens.len().saturating_sub(CHECKED_TOKENS));
-        let rows = [(0, filler, Want::Nothing), (1, checked, Want::Logits)];
-        let rows = rows.map(|(slot, tokens, want)| Row { slot, len: tokens.len() as u32, want });
+        let rows = [(0, filler, OutputKind::Nothing), (1, checked, OutputKind::Logits)];
+        let rows = rows.map(|(slot, tokens, output)| Row { slot, len: tokens.len() as u32, output });
         let step = Step {
             commands: (0..2).flat_map(begin).collect(),
             rows: rows.into_iter().filter(|row| row.len > 0).collect(),
@@ -98,5 +102,5 @@ impl Rig {
 }
 
 fn logits_of(output: Output) -> Vec<f32> {
-    output.tensors.first().map(Tensor::to_f32).unwrap_or_default()
+    output.rows.iter().flat_map(RowOutput::values).copied().collect()
 }

@@ -17,7 +17,7 @@ use tonic_health::ServingStatus;
 use tonic_health::server::HealthReporter;
 
 use crate::cluster::{Contact, Wire};
-use crate::control::{Action, Control, Event, Failure, Member, Permit, SequenceId, Update, Work};
+use crate::control::{Action, Control, Event, Failure, Job, Member, Permit, SequenceId, Update};
 use crate::telemetry::{self, Metrics, Request};
 use crate::{Config, Error};
 
@@ -184,9 +184,9 @@ impl Driver {
     }
 
     /// Each key has an equal share of the queue.
-    fn submit(&mut self, work: Work, request: Arc<Request>) -> Result<Updates, Status> {
+    fn submit(&mut self, job: Job, request: Arc<Request>) -> Result<Updates, Status> {
         let (limits, keys) = (&self.config.limits, self.config.api_keys.len().max(1));
-        let (requests, tokens) = self.control.waiting(work.owner);
+        let (requests, tokens) = self.control.waiting(job.owner);
         let full = |limit: usize, unit: &str| {
             let whose = if keys > 1 { "this key's share of the queue" } else { "the queue" };
             Status::resource_exhausted(format!(
@@ -200,22 +200,21 @@ impl Driver {
         } else if requests >= max_requests {
             Some(full(max_requests, "requests"))
         } else {
-            (requests > 0 && tokens + work.prompt.len() > max_tokens).then(|| full(max_tokens, "tokens"))
+            (requests > 0 && tokens + job.prompt.len() > max_tokens).then(|| full(max_tokens, "tokens"))
         };
         if let Some(refusal) = refusal {
             request.note_failure(&refusal);
             return Err(refusal);
         }
-        let (updates, deliveries) = mpsc::channel(
-            limits.reader_buffer_bytes / (size_of::<Delivery>() + work.goal.score_bytes()) + READER_SLACK,
-        );
-        request.log_prompt(|| String::from_utf8_lossy(&self.config.bytes(&work.prompt)).into_owned());
-        let telemetry = telemetry::Sequence::start(request, work.prompt.len(), &self.metrics);
+        let (updates, deliveries) =
+            mpsc::channel(limits.reader_buffer_bytes / (size_of::<Delivery>() + job.task.score_bytes()) + READER_SLACK);
+        request.log_prompt(|| String::from_utf8_lossy(&self.config.bytes(&job.prompt)).into_owned());
+        let telemetry = telemetry::Sequence::start(request, job.prompt.len(), &self.metrics);
         self.traced += usize::from(telemetry.is_traced());
         self.next_id += 1;
         self.readers.insert(self.next_id, Reader { updates, paused_since: None, telemetry });
         self.rounds.push_back(self.next_id);
-        self.handle(Event::Submit(self.next_id, work));
+        self.handle(Event::Submit(self.next_id, job));
         Ok(Updates { id: self.next_id, deliveries })
     }
 
@@ -290,12 +289,12 @@ impl Driver {
 pub(crate) struct Handle(mpsc::Sender<Call>);
 
 impl Handle {
-    pub(crate) async fn submit(&self, work: Work) -> Result<Updates, Status> {
+    pub(crate) async fn submit(&self, job: Job) -> Result<Updates, Status> {
         let request = Request::current();
-        self.call(|driver| driver.submit(work, request)).await
+        self.call(|driver| driver.submit(job, request)).await
     }
 
-    /// Lets a sequence draw further. This does not wait for the driver.
+    /// Lets a sequence sample further. This does not wait for the driver.
     pub(crate) async fn permit(&self, id: SequenceId, permit: Permit) -> Result<(), Status> {
         self.0.send(Box::new(move |driver| driver.handle(Event::Permit(id, permit)))).await.map_err(|_| stopping())
     }

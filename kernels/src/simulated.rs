@@ -1,6 +1,6 @@
 //! A device that computes nothing and takes a fixed time, for measuring and testing all that lies around an engine.
 //!
-//! A slot's state is a hash of the tokens that it has read, and a draw follows from that. So its replies mean nothing,
+//! A slot's state is a hash of the tokens that it has read, and a sample follows from that. So its replies mean nothing,
 //! but a token that is lost or repeated still changes them.
 
 use std::collections::VecDeque;
@@ -8,7 +8,7 @@ use std::str::FromStr;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use skein_model::engine::{Command, Engine, Output, Plan, Row, Step, Want};
+use skein_model::engine::{Command, Engine, Logprobs, Output, OutputKind, Plan, Row, RowOutput, Step};
 use skein_model::sampling::mix;
 use skein_model::{Error, Result, Tensor};
 
@@ -49,7 +49,7 @@ impl FromStr for Simulation {
 pub(crate) struct Simulated {
     simulation: Simulation,
     plan: Plan,
-    /// Each slot's hash and last draw.
+    /// Each slot's hash and last sample.
     slots: Vec<(u32, u32)>,
     /// Each step's output, and when it is due.
     in_flight: VecDeque<(Instant, Output)>,
@@ -71,30 +71,37 @@ impl Simulated {
                 Command::SetSampler { .. } => {}
             }
         }
-        let (mut tokens, mut drawn) = (step.tokens.iter(), Vec::new());
+        let mut tokens = step.tokens.iter();
+        let mut output = Output::default();
         for row in &step.rows {
             let (hash, last) = &mut self.slots[row.slot as usize];
             for &token in tokens.by_ref().take(row.len as usize) {
                 // It must fit an f32.
                 *hash = mix(*hash << 8 ^ if token == Step::LAST_SAMPLED { *last } else { token } ^ 1) >> 8;
             }
-            if row.want.samples() {
+            if row.output.samples() {
                 // The lower half of the vocabulary is left for prompts, and for the ids of faults.
                 let vocab = self.plan.shape().vocab as u32;
-                *last = *drawn.push_mut(vocab - 1 - *hash % vocab.div_ceil(2));
+                *last = vocab - 1 - *hash % vocab.div_ceil(2);
             }
+            output.rows.push(self.output_of(row, step.hidden_layer as usize));
         }
+        output
+    }
+
+    fn output_of(&self, row: &Row, hidden_layer: usize) -> RowOutput {
         let shape = self.plan.shape();
-        let count = |each: fn(&Row) -> usize| step.rows.iter().map(each).sum::<usize>();
-        let ranked = count(|row| if row.want.ranks() { row.logprobs() } else { 0 });
-        let hidden = count(|row| usize::from(row.want == Want::Hidden));
-        let has_hidden = self.plan.layers().contains(&(step.hidden_layer as usize));
-        Output {
-            tokens: drawn,
-            logprobs: vec![-1.; count(Row::logprobs)],
-            ranks: vec![(0, -1.); ranked * Output::RANKS.min(shape.vocab)],
-            hidden: vec![1.; if has_hidden { hidden * shape.width } else { 0 }],
-            tensors: Vec::new(),
+        let token = self.slots[row.slot as usize].1;
+        let logprobs = || Logprobs { logprob: -1., top: vec![(0, -1.); row.output.top_logprobs().min(shape.vocab)] };
+        match row.output {
+            OutputKind::Hidden if self.plan.layers().contains(&hidden_layer) => {
+                RowOutput::Hidden(vec![1.; shape.width])
+            }
+            _ if !self.plan.is_last() => RowOutput::Nothing,
+            OutputKind::Sample => RowOutput::Sampled(token, None),
+            OutputKind::SampleWithLogprobs { .. } => RowOutput::Sampled(token, Some(logprobs().into())),
+            OutputKind::Score { .. } => RowOutput::Scored(vec![logprobs(); row.len as usize]),
+            _ => RowOutput::Nothing,
         }
     }
 }
@@ -118,7 +125,7 @@ impl Engine for Simulated {
                 .crossing()
                 .iter()
                 .map(|&name| Tensor::from_f32(name, &shape, vec![0.; shape[0] * shape[1]]));
-            output = Output { tensors: tensors.collect::<Result<_>>()?, hidden: output.hidden, ..Output::default() };
+            output.activations = tensors.collect::<Result<_>>()?;
         }
         let start = self.in_flight.back().map_or(Instant::now(), |(due, _)| *due.max(&Instant::now()));
         self.in_flight.push_back((start + self.simulation.layer * self.plan.layers().len() as u32, output));
@@ -142,13 +149,19 @@ impl Engine for Simulated {
         Ok(())
     }
 
-    fn read_state(&mut self, slot: u32) -> Result<Vec<Tensor>> {
-        self.plan.layout().capacity.check_slot(slot)?;
-        let tensors = self.plan.layers().flat_map(|layer| self.plan.shape().state_tensors(layer));
-        tensors.map(|(name, _)| Tensor::from_f32(name, &[1], vec![self.slots[slot as usize].0 as f32])).collect()
+    fn with_slots(self: Box<Self>, slots: usize) -> Result<Box<dyn Engine>> {
+        Ok(Box::new(Self { plan: self.plan.with_slots(slots)?, slots: vec![(0, 0); slots], ..*self }))
     }
 
-    fn write_state(&mut self, slot: u32, state: &[Tensor]) -> Result<()> {
+    fn read_state(&mut self, slot: u32, layer: usize) -> Result<Vec<Tensor>> {
+        self.plan.layout().capacity.check_slot(slot)?;
+        let hash = self.slots[slot as usize].0 as f32;
+        let tensor =
+            |(name, shape): (String, Vec<usize>)| Tensor::from_f32(name, &shape, vec![hash; shape.iter().product()]);
+        self.plan.shape().state_tensors(layer).into_iter().map(tensor).collect()
+    }
+
+    fn write_state(&mut self, slot: u32, _: usize, state: &[Tensor]) -> Result<()> {
         self.plan.layout().capacity.check_slot(slot)?;
         self.slots[slot as usize].0 = state.iter().flat_map(Tensor::to_f32).next().unwrap_or(0.) as u32;
         Ok(())

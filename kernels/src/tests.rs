@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use skein_model::engine::{
-    Backend, Capacity, Job, MatrixUse, Norm, NormKind, NormOutput, Per, Precision, Row, Step, Want,
+    Backend, Batch, Capacity, MatrixUse, Norm, NormKind, NormOutput, OutputKind, Per, Precision, Row, Step,
 };
 use skein_model::reference::relative_error;
 use skein_model::{Checkpoint, Tensor};
@@ -13,7 +13,8 @@ use super::*;
 const WIDTH: usize = 192;
 
 fn plan() -> Plan {
-    Plan::new(*Checkpoint::open("tiny").unwrap().shape(), 0..1, Capacity { slots: 1, tokens: 8, picks: 1 }).unwrap()
+    Plan::new(*Checkpoint::open("tiny").unwrap().shape(), 0..1, Capacity { slots: 1, tokens: 8, logit_rows: 1 })
+        .unwrap()
 }
 
 fn check_operations<B: Backend>(mut backend: B) {
@@ -30,16 +31,24 @@ fn check_operations<B: Backend>(mut backend: B) {
 
     let values: Vec<f32> = (0..2 * WIDTH).map(|index| (index % 7) as f32).collect();
     let input = Tensor::from_f32("x", &[2, WIDTH], values.clone()).unwrap();
-    let step =
-        Step { rows: vec![Row { slot: 0, len: 2, want: Want::Nothing }], tokens: vec![259, 260], ..Step::default() };
-    let job =
-        Job { step: &step, picks: &[], inputs: &[(x, &input)], outputs: &[(embedded, 2), (normal, 2)], tap: None };
+    let step = Step {
+        rows: vec![Row { slot: 0, len: 2, output: OutputKind::Nothing }],
+        tokens: vec![259, 260],
+        ..Step::default()
+    };
+    let batch = Batch {
+        step: &step,
+        logit_rows: &[],
+        inputs: &[(x, &input)],
+        outputs: &[(embedded, 2), (normal, 2)],
+        tap: None,
+    };
     let pass = |backend: &mut B| {
         backend.embed(&table, embedded)?;
         let output = NormOutput::Plain(normal);
         backend.norm(&Norm { kind: NormKind::Rms, x, delta: None, sum: None, weight: &weight, bias: &bias, output })
     };
-    backend.start(&job, &pass).unwrap();
+    backend.start(&batch, &pass).unwrap();
     let outputs = std::iter::repeat_with(|| backend.poll().unwrap()).flatten().next().unwrap().outputs;
 
     let (last_row, beyond) = outputs[0].split_at(WIDTH);

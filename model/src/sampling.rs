@@ -4,16 +4,17 @@
 //!    tokens that a mask rules out lose [`MASKED`].
 //! 2. The top-p set of the softmax is kept, with the token that crosses the threshold and its ties; then the top k; then
 //!    those that are at least `min_p` times as likely as the best.
-//! 3. Temperature applies after that cut, and a token is drawn. Temperature 0 or top-p 0 is the arg-max.
-//! 4. Every count is multiplied by `decay`, and the drawn token's grows by 1.
+//! 3. Temperature applies after that cut, and a token is sampled. Temperature 0 or top-p 0 is the arg-max.
+//! 4. Every count is multiplied by `decay`, and the sampled token's grows by 1.
 //!
-//! The draw is the arg-max of `logit + temperature × noise`, where the Gumbel noise is a hash of seed, position
-//! and id. So it needs no running generator, and a replay on another worker draws the same tokens.
+//! The sample is the arg-max of `logit + temperature × noise`, where the Gumbel noise is a hash of seed, position
+//! and id. So it needs no running generator, and a replay on another worker samples the same tokens.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::Result;
+use crate::engine::Logprobs;
 use crate::error::ensure;
 
 /// Enough to rule a token out, and yet finite.
@@ -87,19 +88,19 @@ pub struct Sampler {
     pub biases: Biases,
     /// Decayed counts of the generated tokens.
     pub counts: BTreeMap<u32, f32>,
-    pub draws: u32,
+    pub samples: u32,
     pub last: Option<u32>,
 }
 
 impl Sampler {
     /// The sampler that has already generated `history`.
     pub fn new(sampling: Sampling, history: &[u32]) -> Self {
-        let mut sampler = Self { sampling, biases: Biases::default(), counts: BTreeMap::new(), draws: 0, last: None };
+        let mut sampler = Self { sampling, biases: Biases::default(), counts: BTreeMap::new(), samples: 0, last: None };
         history.iter().for_each(|&token| sampler.record(token));
         sampler
     }
 
-    /// Draws the next token, or `None` if a logit is not finite. A mask has a bit for each id that may be drawn.
+    /// Samples the next token, or `None` if a logit is not finite. A mask has a bit for each id that may be sampled.
     pub fn sample(&mut self, logits: &[f32], mask: Option<&[u32]>) -> Option<u32> {
         if !logits.iter().all(|logit| logit.is_finite()) {
             return None;
@@ -121,7 +122,7 @@ impl Sampler {
         }
         if !self.sampling.is_greedy() {
             let cutoff = self.cutoff(&scores);
-            let key = mix(self.sampling.key().wrapping_add(self.draws));
+            let key = mix(self.sampling.key().wrapping_add(self.samples));
             for (score, id) in scores.iter_mut().zip(0..) {
                 *score = if *score < cutoff { f32::MIN } else { *score + temperature * gumbel(key, id) };
             }
@@ -159,7 +160,7 @@ impl Sampler {
     fn record(&mut self, token: u32) {
         self.counts.values_mut().for_each(|count| *count *= self.sampling.penalty_decay);
         *self.counts.entry(token).or_default() += 1.;
-        self.draws += 1;
+        self.samples += 1;
         self.last = Some(token);
     }
 }
@@ -170,7 +171,7 @@ pub fn log_probability(logits: &[f32], token: u32) -> f32 {
 }
 
 /// That, and the `count` most likely tokens with theirs, best first.
-pub fn ranked(logits: &[f32], token: u32, count: usize) -> (f32, Vec<(u32, f32)>) {
+pub fn top_logprobs(logits: &[f32], token: u32, count: usize) -> Logprobs {
     let mut best: Vec<u32> = Vec::with_capacity(count + 1);
     for (&logit, id) in logits.iter().zip(0..) {
         if best.len() < count || best.last().is_some_and(|&last| logit > logits[last as usize]) {
@@ -179,7 +180,7 @@ pub fn ranked(logits: &[f32], token: u32, count: usize) -> (f32, Vec<(u32, f32)>
         }
     }
     let of = log_softmax(logits);
-    (of(token), best.into_iter().map(|id| (id, of(id))).collect())
+    Logprobs { logprob: of(token), top: best.into_iter().map(|id| (id, of(id))).collect() }
 }
 
 fn log_softmax(logits: &[f32]) -> impl Fn(u32) -> f32 {
@@ -205,7 +206,7 @@ pub fn mix(mut bits: u32) -> u32 {
     bits ^ (bits >> 16)
 }
 
-/// The winning draws are those near 0, where f32 is finest.
+/// The winning samples are those near 0, where f32 is finest.
 fn gumbel(key: u32, id: u32) -> f32 {
     let uniform =
         ((mix(key.wrapping_add(id.wrapping_mul(0x9e37_79b9))) as f32 + 0.5) / 4_294_967_296.).min(0.999_999_94);
@@ -257,7 +258,7 @@ mod tests {
 
     #[test]
     fn ranks_best_first() {
-        let (own, best) = ranked(&[0.1, 0.4, 0.2, 0.3].map(f32::ln), 0, 2);
+        let Logprobs { logprob: own, top: best } = top_logprobs(&[0.1, 0.4, 0.2, 0.3].map(f32::ln), 0, 2);
         assert_eq!([best[0].0, best[1].0, best.len() as u32], [1, 3, 2]);
         assert!((own.exp() - 0.1).abs() < 1e-6 && (best[1].1.exp() - 0.3).abs() < 1e-6);
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use skein_model::engine::{
-    Backend, Blend, Buffer, Capacity, Field, Finished, Job, MatrixUse, Norm, Pass, Plan, Product, Wkv4, Wkv6, Wkv7,
+    Backend, Batch, Blend, Buffer, Capacity, Field, Finished, Matmul, MatrixUse, Norm, Pass, Plan, Wkv4, Wkv6, Wkv7,
 };
 use skein_model::sampling::Sampler;
 use skein_model::{DType, MatrixSource, Quant, Result};
@@ -30,12 +30,17 @@ pub(crate) struct Wgpu {
 
 impl Wgpu {
     pub(crate) fn new(gpu: Arc<Gpu>, plan: &Plan, state: DType) -> Result<Self> {
+        let weights = gpu.checked(|| Weights::new(&gpu, plan))?;
+        Self::around(weights, gpu, plan, state)
+    }
+
+    fn around(weights: Weights, gpu: Arc<Gpu>, plan: &Plan, state: DType) -> Result<Self> {
         gpu.checked(|| {
             let (scratch, tables) = (Scratch::new(&gpu, plan.layout())?, Tables::new(&gpu, plan.layout())?);
             Ok(Self {
                 gpu: gpu.clone(),
                 capacity: plan.layout().capacity,
-                weights: Weights::new(&gpu, plan)?,
+                weights,
                 slots: Slots::new(&gpu, plan, state)?,
                 downloads: Downloads::default(),
                 recorder: Recorder::new(gpu.clone(), tables.memory.clone(), scratch.memory.clone()),
@@ -54,7 +59,8 @@ impl Wgpu {
     /// Records the pass for a step of each size and runs none, so that no later step waits for the compiler.
     fn compile(&mut self, pass: &Pass<'_, Self>) -> Result<()> {
         for size in tuning::STEP_SIZES {
-            (self.tables.tokens, self.tables.picks) = (size.min(self.capacity.tokens), size.min(self.capacity.picks));
+            (self.tables.tokens, self.tables.logit_rows) =
+                (size.min(self.capacity.tokens), size.min(self.capacity.logit_rows));
             let passed = pass(self);
             self.recorder.discard();
             passed?;
@@ -79,6 +85,15 @@ impl Backend for Wgpu {
     fn load_matrix(&mut self, source: &MatrixSource<'_>, usage: MatrixUse, quant: Option<Quant>) -> Result<Matrix> {
         let format = Format::new(usage, quant, source.columns);
         self.gpu.checked(|| self.weights.load_matrix(&self.gpu, source, format, || self.recorder.finish()))
+    }
+
+    fn with_slots(self, plan: &Plan) -> Result<Self> {
+        // All that is not moved out of the block is freed at its end.
+        let (weights, gpu, state) = {
+            let old = self;
+            (old.weights, old.gpu, old.slots.wkv_dtype)
+        };
+        Self::around(weights, gpu, plan, state)
     }
 
     fn reset(&mut self, slot: usize) -> Result<()> {
@@ -116,18 +131,18 @@ impl Backend for Wgpu {
         })
     }
 
-    fn start(&mut self, job: &Job<'_>, pass: &Pass<'_, Self>) -> Result<()> {
+    fn start(&mut self, batch: &Batch<'_>, pass: &Pass<'_, Self>) -> Result<()> {
         self.checked(|wgpu| {
             if !wgpu.is_compiled {
                 wgpu.compile(pass)?;
             }
-            wgpu.tables.upload(&wgpu.gpu, job);
-            for &(buffer, tensor) in job.inputs {
+            wgpu.tables.upload(&wgpu.gpu, batch);
+            for &(buffer, tensor) in batch.inputs {
                 let at = offset(wgpu.scratch.rows(buffer).start);
                 wgpu.gpu.queue.write_buffer(&wgpu.scratch.memory, at, tensor.bytes());
             }
             pass(wgpu)?;
-            wgpu.downloads.push_job(&wgpu.gpu, wgpu.recorder.encoder(), &wgpu.scratch, job);
+            wgpu.downloads.push_batch(&wgpu.gpu, wgpu.recorder.encoder(), &wgpu.scratch, batch);
             wgpu.recorder.submit();
             Ok(())
         })
@@ -164,8 +179,8 @@ impl Backend for Wgpu {
         ops::gate(self, delta, gate)
     }
 
-    fn multiply(&mut self, products: &[Product<'_, Self>]) -> Result<()> {
-        ops::multiply(self, products)
+    fn multiply(&mut self, matmuls: &[Matmul<'_, Self>]) -> Result<()> {
+        ops::multiply(self, matmuls)
     }
 
     fn wkv4(&mut self, wkv: &Wkv4<'_, Self>) -> Result<()> {

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock};
 
-use skein_model::engine::{Buffer, Finished, Job};
+use skein_model::engine::{Batch, Buffer, Finished};
 use skein_model::{Error, Result};
 use wgpu::{BufferUsages, CommandEncoder};
 
@@ -14,12 +14,12 @@ use crate::scratch::{Scratch, offset};
 pub(crate) struct Downloads {
     /// Each grows to the largest download that it has served.
     idle: Vec<wgpu::Buffer>,
-    jobs: VecDeque<Awaited>,
+    batches: VecDeque<Awaited>,
 }
 
 struct Awaited {
     download: Download,
-    picks: usize,
+    logit_rows: usize,
     outputs: Vec<(Buffer, usize)>,
 }
 
@@ -30,25 +30,29 @@ pub(crate) struct Download {
 }
 
 impl Downloads {
-    /// Records the copy of a job's results.
-    pub(crate) fn push_job(&mut self, gpu: &Gpu, encoder: &mut CommandEncoder, scratch: &Scratch, job: &Job<'_>) {
-        let emitted = (&scratch.memory, offset(scratch.emitted), 4 * job.picks.len().max(1));
-        let outputs = job
+    /// Records the copy of a batch's results.
+    pub(crate) fn push_batch(&mut self, gpu: &Gpu, encoder: &mut CommandEncoder, scratch: &Scratch, batch: &Batch<'_>) {
+        let emitted = (&scratch.memory, offset(scratch.emitted), 4 * batch.logit_rows.len().max(1));
+        let outputs = batch
             .outputs
             .iter()
             .map(|&(buffer, rows)| (&scratch.memory, offset(scratch.rows(buffer).start), rows * row_bytes(buffer)));
         let download = self.start(gpu, encoder, &outputs.chain([emitted]).collect::<Vec<_>>());
-        self.jobs.push_back(Awaited { download, picks: job.picks.len(), outputs: job.outputs.to_vec() });
+        self.batches.push_back(Awaited {
+            download,
+            logit_rows: batch.logit_rows.len(),
+            outputs: batch.outputs.to_vec(),
+        });
     }
 
     pub(crate) fn is_waiting(&self) -> bool {
-        self.jobs.front().is_some_and(|job| job.download.arrived.get().is_none())
+        self.batches.front().is_some_and(|batch| batch.download.arrived.get().is_none())
     }
 
-    /// The oldest job's results, if they have arrived.
+    /// The oldest batch's results, if they have arrived.
     pub(crate) fn pop_job(&mut self) -> Result<Option<Finished>> {
-        let arrived = self.jobs.pop_front_if(|job| job.download.arrived.get().is_some());
-        let Some(Awaited { download, picks, outputs }) = arrived else { return Ok(None) };
+        let arrived = self.batches.pop_front_if(|batch| batch.download.arrived.get().is_some());
+        let Some(Awaited { download, logit_rows, outputs }) = arrived else { return Ok(None) };
         self.take(download, |mut bytes| {
             let mut output = |(buffer, rows): (Buffer, usize)| {
                 let own;
@@ -60,7 +64,7 @@ impl Downloads {
                 values
             };
             let outputs = outputs.into_iter().map(&mut output).collect();
-            Some(Finished { emitted: bytemuck::pod_collect_to_vec(&bytes[..4 * picks]), outputs })
+            Some(Finished { emitted: bytemuck::pod_collect_to_vec(&bytes[..4 * logit_rows]), outputs })
         })
     }
 

@@ -13,7 +13,7 @@ use crate::Gpu;
 pub(crate) struct Scratch {
     pub(crate) memory: wgpu::Buffer,
     places: Vec<Rows>,
-    /// Where each slot has a unit for the token that it drew last, and each pick a word for its result.
+    /// Where each slot has a unit for the token that it sampled last, and each logit row a word for its result.
     pub(crate) last_sampled: u32,
     pub(crate) emitted: u32,
 }
@@ -75,7 +75,7 @@ fn place(layout: &Layout, is_f16: bool) -> (Vec<Rows>, usize) {
         }
         end
     };
-    let shared = lay(Phase::Always, layout.capacity.slots + layout.capacity.picks.div_ceil(4));
+    let shared = lay(Phase::Always, layout.capacity.slots + layout.capacity.logit_rows.div_ceil(4));
     let ends = [Phase::TimeMix, Phase::ChannelMix, Phase::Head].map(|phase| lay(phase, shared));
     (places, 16 * ends.into_iter().fold(shared, usize::max))
 }

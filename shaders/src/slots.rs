@@ -59,7 +59,7 @@ impl Slots {
         })
     }
 
-    /// There is room to count every id, but only those that were drawn are ever read.
+    /// There is room to count every id, but only those that were sampled are ever read.
     pub(crate) fn sampler_bytes(vocab: usize) -> usize {
         (4 * (SAMPLER_WORDS + 2 * (MAX_BIASES + vocab))).next_multiple_of(16)
     }
@@ -90,13 +90,13 @@ impl Slots {
 
     pub(crate) fn set_sampler(&self, gpu: &Gpu, slot: usize, sampler: &Sampler) {
         let Some((buffer, at)) = self.samplers.as_ref().map(|samplers| samplers.locate(slot)) else { return };
-        let Sampler { sampling, biases, counts, draws, .. } = sampler;
+        let Sampler { sampling, biases, counts, samples, .. } = sampler;
         let Sampling { top_p, top_k, presence_penalty, frequency_penalty, penalty_decay, .. } = *sampling;
         let temperature = if sampling.is_greedy() { 0. } else { sampling.temperature };
         // WGSL promises nothing about infinities.
         let log_min_p = sampling.min_p.ln().max(-1e37);
         let numbers = [temperature, top_p, log_min_p, presence_penalty, frequency_penalty, penalty_decay];
-        let settings = [top_k, sampling.key(), *draws, biases.len() as u32, counts.len() as u32];
+        let settings = [top_k, sampling.key(), *samples, biases.len() as u32, counts.len() as u32];
         let pairs = biases.iter().copied().chain(counts.iter().map(|(&id, &count)| (id, count)));
         let pairs = pairs.flat_map(|(id, value)| [id, value.to_bits()]);
         let words: Vec<u32> = numbers.map(f32::to_bits).into_iter().chain(settings).chain(pairs).collect();

@@ -4,7 +4,7 @@
 use std::io::Write;
 
 use skein_model::engine::{
-    Backend, Command, Job, MatrixUse, Norm, NormKind, NormOutput, Per, Precision, Row, Step, Want,
+    Backend, Batch, Command, MatrixUse, Norm, NormKind, NormOutput, OutputKind, Per, Precision, Row, Step,
 };
 use skein_model::quant::Rounded;
 use skein_model::reference::{self, relative_error};
@@ -37,7 +37,8 @@ fn fixture(name: &str) -> Checkpoint {
 }
 
 fn load(gpu: &Arc<Gpu>, model: &Checkpoint, quant: Option<Quant>, state: DType, tokens: usize) -> Box<dyn Engine> {
-    let plan = Plan::new(*model.shape(), 0..model.shape().layers, Capacity { slots: SLOTS, tokens, picks: tokens });
+    let plan =
+        Plan::new(*model.shape(), 0..model.shape().layers, Capacity { slots: SLOTS, tokens, logit_rows: tokens });
     gpu.clone().load(plan.unwrap().with_quant(quant), state, model).unwrap()
 }
 
@@ -50,13 +51,14 @@ fn check(gpu: &Arc<Gpu>, model: &Checkpoint, quant: Option<Quant>, state: DType,
     for lengths in steps {
         let mut step = Step::default();
         for ((&len, sequence), row) in lengths.iter().zip(&mut sequences).zip(0..) {
-            step.rows.push(Row { slot: row * 21 % SLOTS as u32, len, want: Want::Logits });
+            step.rows.push(Row { slot: row * 21 % SLOTS as u32, len, output: OutputKind::Logits });
             for _ in 0..len {
                 sequence.push(mix(row << 16 | sequence.len() as u32) % vocab as u32);
                 step.tokens.extend(sequence.last());
             }
         }
-        let mut output = engine.run(&step, &[]).unwrap().tensors[0].to_f32();
+        let mut output =
+            engine.run(&step, &[]).unwrap().rows.iter().flat_map(|row| row.values().to_vec()).collect::<Vec<_>>();
         lengths.iter().zip(&mut logits).for_each(|(&len, own)| own.extend(output.drain(..len as usize * vocab)));
     }
 
@@ -146,24 +148,28 @@ fn the_products_of_a_card_are_valid_and_fit_its_groups() {
 fn the_portable_path_samples_scores_and_moves_state() {
     let Some(gpu) = open(Path::Portable, Some(SMALL_BINDING)) else { return };
     let mut engine = load(&gpu, &fixture("v7-3heads"), None, DType::F32, 4);
-    let row = |slot, want| Row { slot, len: 1, want };
-    engine.run(&Step { rows: vec![row(30, Want::Nothing)], tokens: vec![5], ..Step::default() }, &[]).unwrap();
+    let row = |slot, output| Row { slot, len: 1, output };
+    engine.run(&Step { rows: vec![row(30, OutputKind::Nothing)], tokens: vec![5], ..Step::default() }, &[]).unwrap();
     let (sampling, history) = (Sampling { top_p: 0.8, seed: 3, ..Sampling::PRESET }, vec![7, 9]);
     let mut plain = Sampler::new(sampling, &history);
     let set_sampler = Command::SetSampler { slot: 63, sampling, biases: [].into(), history };
     let commands = vec![Command::Copy { slot: 63, from: 30 }, Command::Reset { slot: 0 }, set_sampler];
     engine.run(&Step { commands, ..Step::default() }, &[]).unwrap();
-    let state = engine.read_state(30).unwrap();
-    engine.write_state(0, &state).unwrap();
+    for layer in 0..fixture("v7-3heads").shape().layers {
+        let state = engine.read_state(30, layer).unwrap();
+        engine.write_state(0, layer, &state).unwrap();
+    }
 
     for _ in 0..8 {
-        let (rows, last) =
-            (vec![row(63, Want::Sample), row(30, Want::Logits), row(0, Want::Score)], plain.last.unwrap());
+        let (rows, last) = (
+            vec![row(63, OutputKind::Sample), row(30, OutputKind::Logits), row(0, OutputKind::Score { top: 0 })],
+            plain.last.unwrap(),
+        );
         let step = Step { rows, tokens: vec![Step::LAST_SAMPLED, last, last], targets: vec![258], ..Step::default() };
         let output = engine.run(&step, &[]).unwrap();
-        let logits = output.tensors[0].to_f32();
-        assert_eq!(Some(output.tokens[0]), plain.sample(&logits, None));
-        assert!(relative_error(&output.logprobs, &[log_probability(&logits, 258)]) < 2e-5);
+        let logits = output.rows[1].values().to_vec();
+        assert_eq!(output.rows[0].token(), plain.sample(&logits, None));
+        assert!(relative_error(&[output.rows[2].logprobs()[0].logprob], &[log_probability(&logits, 258)]) < 2e-5);
     }
 }
 
@@ -173,7 +179,7 @@ fn has_an_rms_norm_for_any_width_and_a_checked_lookup() {
     const WIDTH: usize = 2112;
     let Some(gpu) = open(Path::Portable, None) else { return };
     let model: &dyn Weights = &Checkpoint::random(Shape { width: WIDTH, ..*fixture("v7").shape() }).unwrap();
-    let plan = Plan::new(*model.shape(), 0..1, Capacity { slots: 1, tokens: 2, picks: 1 }).unwrap();
+    let plan = Plan::new(*model.shape(), 0..1, Capacity { slots: 1, tokens: 2, logit_rows: 1 }).unwrap();
     let mut wgpu = Wgpu::new(gpu, &plan, DType::F16).unwrap();
     let full = plan.layout().buffers.iter().filter(|it| (it.precision, it.per) == (Precision::Full, Per::Token));
     let [x, embedded, normal] = *full.copied().collect::<Vec<_>>().first_chunk().unwrap();
@@ -181,14 +187,14 @@ fn has_an_rms_norm_for_any_width_and_a_checked_lookup() {
     let [weight, bias] = &[2., 0.5].map(|value| wgpu.load_vector(vec![value; WIDTH]).unwrap());
 
     let input = Tensor::from_f32("x", &[2, WIDTH], [1., 7.].repeat(WIDTH)).unwrap();
-    let rows = vec![Row { slot: 0, len: 2, want: Want::Nothing }];
+    let rows = vec![Row { slot: 0, len: 2, output: OutputKind::Nothing }];
     let (step, outputs) = (&Step { rows, tokens: vec![258, 259], ..Step::default() }, &[(embedded, 2), (normal, 2)]);
     let pass = |wgpu: &mut Wgpu| {
         wgpu.embed(&table, embedded)?;
         let output = NormOutput::Plain(normal);
         wgpu.norm(&Norm { kind: NormKind::Rms, x, delta: None, sum: None, weight, bias, output })
     };
-    wgpu.start(&Job { step, picks: &[], inputs: &[(x, &input)], outputs, tap: None }, &pass).unwrap();
+    wgpu.start(&Batch { step, logit_rows: &[], inputs: &[(x, &input)], outputs, tap: None }, &pass).unwrap();
     let outputs = std::iter::repeat_with(|| wgpu.poll().unwrap()).flatten().next().unwrap().outputs;
 
     let (last_row, beyond) = outputs[0].split_at(WIDTH);
@@ -202,7 +208,7 @@ fn names_what_it_cannot_hold() {
     let Some(gpu) = open(Path::Portable, Some(SMALL_BINDING)) else { return };
     let model = fixture("v7");
     let refusal = |shape: Shape, tokens| {
-        let plan = Plan::new(shape, 0..1, Capacity { slots: 1, tokens, picks: 1 }).unwrap();
+        let plan = Plan::new(shape, 0..1, Capacity { slots: 1, tokens, logit_rows: 1 }).unwrap();
         gpu.clone().load(plan, DType::F16, &model).err().unwrap().to_string()
     };
     assert!(refusal(*model.shape(), 4096).contains("a step of 4096 tokens would take"));

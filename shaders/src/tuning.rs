@@ -9,10 +9,10 @@ use crate::features::Features;
 
 /// The largest step, where a binding holds 1 GiB and where it does not. Scratch is one binding, of up to 0.5 MB a
 /// token.
-pub(crate) const LARGE_STEP: Capacity = Capacity { slots: 1, tokens: 2048, picks: 1024 };
-pub(crate) const SMALL_STEP: Capacity = Capacity { slots: 1, tokens: 256, picks: 256 };
+pub(crate) const LARGE_STEP: Capacity = Capacity { slots: 1, tokens: 2048, logit_rows: 1024 };
+pub(crate) const SMALL_STEP: Capacity = Capacity { slots: 1, tokens: 256, logit_rows: 256 };
 
-/// Up to this many tokens, a product only streams its weights. Beyond, it goes by tiles.
+/// Up to this many tokens, a matmul only streams its weights. Beyond, it goes by tiles.
 pub(crate) const FEW_TOKENS: usize = 16;
 
 /// A number of tokens for each choice below, so that every shader can be compiled before the first step.

@@ -1,5 +1,5 @@
 //! A stage's weights on the device. Vectors share one buffer. Matrices fill pages one after the other, and are cut by
-//! rows where a page ends. So no binding is too large, and the products of one operation mostly share a dispatch.
+//! rows where a page ends. So no binding is too large, and the matmuls of one operation mostly share a dispatch.
 
 use std::ops::Range;
 
@@ -46,7 +46,7 @@ pub(crate) struct Piece {
     pub(crate) rows: Range<usize>,
 }
 
-/// How a band lies in memory. product.wgsl reads each.
+/// How a band lies in memory. matmul.wgsl reads each.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Format {
     /// f16 `[row, input]`.

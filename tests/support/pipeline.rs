@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use skein_model::engine::{self, Row, Want};
+use skein_model::engine::{self, OutputKind, Row};
 use skein_model::{Checkpoint, DType, Tensor, Weights};
 use skein_proto::cluster::assign_response::Event;
 use skein_proto::cluster::run_steps_request::Part;
@@ -66,7 +66,7 @@ impl Pipeline {
                 slots: 8,
                 fingerprint: Default::default(),
                 step_tokens: 128,
-                step_picks: 128,
+                step_logit_rows: 128,
                 state_dtype: skein_proto::cluster::DType::from(state).into(),
                 quant: Quant::Unspecified.into(),
                 next: std::mem::replace(&mut next, address),
@@ -83,7 +83,7 @@ impl Pipeline {
     }
 
     pub(crate) fn step(&mut self, slot: u32, tokens: &[u32]) -> Step {
-        let rows = vec![Row { slot, len: tokens.len() as u32, want: Want::Logits }];
+        let rows = vec![Row { slot, len: tokens.len() as u32, output: OutputKind::Logits }];
         self.next_number += 1;
         Step::pack(
             ASSIGNMENT,

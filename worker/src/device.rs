@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use skein_model::engine::{self, Capacity, Engine, Plan, Row, Want};
+use skein_model::engine::{self, Capacity, Engine, OutputKind, Plan, Row};
 use skein_model::{Checkpoint, DType, Error, Quant, Result, Shape, Tensor, Weights};
 use skein_proto::cluster::status_of;
 use tokio::runtime::Handle;
@@ -138,14 +138,14 @@ struct Owner {
 
 impl Owner {
     fn serve(&mut self, load: Load, channels: Channels) {
-        let (events, layers) = (channels.events.clone(), load.plan.layers());
+        let (events, layers, plan) = (channels.events.clone(), load.plan.layers(), load.plan.clone());
         self.telemetry.update(|standing| standing.is_loading = true);
         let loaded = self.load(load, &channels);
         let layers = if loaded.is_ok() { layers } else { 0..0 };
         self.telemetry.note_loaded(layers, self.device.used_gpu_memory().ok().flatten());
         let ended = match loaded {
             Ok((mut engine, token_seconds)) => {
-                let runner = Runner::new(&mut *engine, channels, &self.vitals, &self.telemetry, &self.runtime);
+                let runner = Runner::new(&mut *engine, plan, channels, &self.vitals, &self.telemetry, &self.runtime);
                 let ended = runner.run(token_seconds, self.hang_timeout);
                 self.engine = Some((engine, token_seconds));
                 if let Err(Error::Failed(cause)) = &ended {
@@ -188,7 +188,7 @@ impl Owner {
     fn measure(&mut self, shape: Shape, quant: Option<Quant>) -> Result<f32> {
         self.unload();
         let model = Checkpoint::random(Shape { layers: 3, ..shape })?;
-        let plan = Plan::new(*model.shape(), 1..2, Capacity { slots: 1, tokens: 1, picks: 1 })?.with_quant(quant);
+        let plan = Plan::new(*model.shape(), 1..2, Capacity { slots: 1, tokens: 1, logit_rows: 1 })?.with_quant(quant);
         let seconds = time_one_token(&mut *self.device.load(plan, None, &model)?, false, &shape, 8)?;
         self.vitals.signs().measured = Some(((shape, quant), seconds));
         Ok(seconds)
@@ -202,7 +202,7 @@ impl Owner {
 
 /// The best of a few runs, in slot 0.
 fn time_one_token(engine: &mut dyn Engine, is_first: bool, shape: &Shape, runs: usize) -> Result<f32> {
-    let rows = vec![Row { slot: 0, len: 1, want: Want::Sample }];
+    let rows = vec![Row { slot: 0, len: 1, output: OutputKind::Sample }];
     let step = engine::Step { rows, tokens: vec![0], ..Default::default() };
     let (names, width) = (if is_first { &[] } else { shape.crossing() }, shape.width);
     let input = |&name| Tensor::from_f32(name, &[1, width], (0..width).map(|channel| (channel as f32).sin()).collect());

@@ -7,11 +7,11 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use prost::Message;
-use skein_model::engine::{Engine, Output};
+use skein_model::engine::{Engine, Output, Plan, RowOutput};
 use skein_model::{Error, Result, Tensor};
 use skein_proto::cluster::assign_response::Event as Report;
 use skein_proto::cluster::run_steps_request::Part;
-use skein_proto::cluster::{AssignResponse, Ready, RunStepsRequest, Step, StepResult, chunks};
+use skein_proto::cluster::{AssignResponse, Ready, RunStepsRequest, Step, chunks};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc::error::TryRecvError;
 use tokio::sync::{mpsc, oneshot};
@@ -45,6 +45,7 @@ pub(crate) struct Counters {
 
 pub(crate) struct Runner<'a> {
     engine: &'a mut dyn Engine,
+    plan: Plan,
     channels: Channels,
     vitals: &'a Vitals,
     telemetry: &'a Telemetry,
@@ -56,12 +57,13 @@ pub(crate) struct Runner<'a> {
 impl<'a> Runner<'a> {
     pub(crate) fn new(
         engine: &'a mut dyn Engine,
+        plan: Plan,
         channels: Channels,
         vitals: &'a Vitals,
         telemetry: &'a Telemetry,
         runtime: &'a Handle,
     ) -> Self {
-        Self { engine, channels, vitals, telemetry, runtime, in_flight: VecDeque::new() }
+        Self { engine, plan, channels, vitals, telemetry, runtime, in_flight: VecDeque::new() }
     }
 
     /// Returns when the orders end or a step is bad, with the engine idle unless it has failed.
@@ -117,33 +119,47 @@ impl<'a> Runner<'a> {
         match order {
             Order::Step { step, inputs } => {
                 self.telemetry.link.received.inc_by(step.encoded_len() as u64 + bytes(&inputs));
-                let unpacked = step.clone().unpack().map_err(|status| Error::Invalid(status.message().into()))?;
+                let unpacked = step.unpack().map_err(|status| Error::Invalid(status.message().into()))?;
                 self.engine.submit(&unpacked, &inputs)?;
                 self.in_flight.push_back(step);
             }
             Order::ReadState { slot, reply } => {
-                let state = self.engine.read_state(slot);
+                let state = self.plan.layers().map(|layer| self.engine.read_state(slot, layer));
+                let state = state.collect::<Result<Vec<_>>>().map(|layers| layers.concat());
                 self.telemetry.states.sent.inc_by(state.as_deref().map_or(0, bytes));
                 let _ = reply.send(state);
             }
             Order::WriteState { slot, state, reply } => {
                 self.telemetry.states.received.inc_by(bytes(&state));
-                let _ = reply.send(self.engine.write_state(slot, &state));
+                let written = self.plan.state_by_layer(&state).and_then(|layers| {
+                    self.plan
+                        .layers()
+                        .zip(layers)
+                        .try_for_each(|(layer, state)| self.engine.write_state(slot, layer, &state))
+                });
+                let _ = reply.send(written);
             }
         }
         Ok(())
     }
 
-    fn deliver(&self, mut step: Step, mut output: Output) {
-        let tensors = std::mem::take(&mut output.tensors);
-        let chunks = tensors.iter().flat_map(chunks);
-        step.hidden.append(&mut output.hidden);
+    fn deliver(&self, mut step: Step, output: Output) {
+        step.carry_hidden(&output.rows);
         if let Some(next) = &self.channels.next {
-            let parts = [Part::Step(step)].into_iter().chain(chunks.map(Part::Activations));
+            let parts =
+                [Part::Step(step)].into_iter().chain(output.activations.iter().flat_map(chunks).map(Part::Activations));
             return parts.for_each(|part| self.send(next, self.counted(RunStepsRequest { part: Some(part) })));
         }
-        chunks.for_each(|chunk| self.report(Report::Logits(chunk)));
-        self.report(Report::Result(StepResult::pack(step.number, Output { hidden: step.hidden, ..output })));
+        let shape = self.plan.shape();
+        for row in &output.rows {
+            if let RowOutput::Logits(values) = row
+                && let Ok(logits) =
+                    Tensor::from_f32("logits", &[values.len() / shape.vocab, shape.vocab], values.clone())
+            {
+                chunks(&logits).for_each(|chunk| self.report(Report::Logits(chunk)));
+            }
+        }
+        self.report(Report::Result(step.result(output.rows, shape.width)));
     }
 
     fn report(&self, report: Report) {

@@ -95,7 +95,7 @@ impl WorkerService for Service {
             memory_bytes: self.config.memory,
             footprint: Some(footprint.into()),
             step_tokens: device.max_step().tokens as u32,
-            step_picks: device.max_step().picks as u32,
+            step_logit_rows: device.max_step().logit_rows as u32,
         }))
     }
 
@@ -112,7 +112,7 @@ impl WorkerService for Service {
         let capacity = Capacity {
             slots: request.slots as usize,
             tokens: request.step_tokens as usize,
-            picks: request.step_picks as usize,
+            logit_rows: request.step_logit_rows as usize,
         };
         let load = Load {
             plan: Plan::new(shape, layers, capacity).map_err(status_of)?.with_quant(request.quant().known()),

@@ -13,9 +13,9 @@ use tonic::Status;
 
 use super::prompt::{Prompt, encode, pending};
 use super::steering::steer;
-use super::validate::Order;
+use super::validate::ValidRequest;
 use super::{Api, Caller, relay, unexpected};
-use crate::control::{Finish, Goal, Score, Update, Work};
+use crate::control::{Finish, Job, Logprobs, Task, Update};
 use crate::driver::{Delivery, Updates, off_thread, stopping};
 use crate::text::chat::Turn;
 use crate::text::{Call, Piece, Reply};
@@ -30,7 +30,7 @@ impl Api {
         let (order, mut guides) = self.order(caller, request).await?;
         let (order, mut replies) = (Arc::new(order), Vec::new());
         for index in 0..order.replies as u32 {
-            let updates = self.driver.submit(work(&order, index)).await?;
+            let updates = self.driver.submit(job(&order, index)).await?;
             let updates = match guides.pop() {
                 Some(guide) => steer(self.clone(), guide, updates),
                 None => updates,
@@ -74,17 +74,17 @@ pub(crate) async fn gather(mut pieces: Pieces) -> Result<Vec<GenerateStreamRespo
     Ok(replies)
 }
 
-fn work(order: &Order, index: u32) -> Work {
-    let mut drawing = order.drawing.clone();
-    drawing.sampling.seed = drawing.sampling.seed.wrapping_add(u64::from(index) << 32);
+fn job(order: &ValidRequest, index: u32) -> Job {
+    let mut params = order.params.clone();
+    params.sampling.seed = params.sampling.seed.wrapping_add(u64::from(index) << 32);
     // The end of text has a log-probability too, so it must arrive like any token.
-    drawing.end_of_text.take_if(|_| drawing.ranks.is_some());
-    order.prompt.work(order.caller, Goal::Generate(drawing))
+    params.end_of_text.take_if(|_| params.top_logprobs.is_some());
+    order.prompt.job(order.caller, Task::Generate(params))
 }
 
 struct Generation {
     api: Api,
-    order: Arc<Order>,
+    order: Arc<ValidRequest>,
     index: u32,
     /// Gone once the reply has ended.
     updates: Option<Updates>,
@@ -102,7 +102,7 @@ struct Generation {
 }
 
 impl Generation {
-    fn new(api: Api, order: Arc<Order>, index: u32, updates: Updates) -> Self {
+    fn new(api: Api, order: Arc<ValidRequest>, index: u32, updates: Updates) -> Self {
         let (reply, usage, (ranked, tokens, text, calls)) = (order.reply(), order.prompt.usage(), Default::default());
         Self {
             api,
@@ -155,7 +155,7 @@ impl Generation {
                 self.usage.cached_tokens += tokens as u32;
                 None
             }
-            Ok(Update::Token(token, score)) if Some(token) == self.order.drawing.end_of_text => {
+            Ok(Update::Token(token, score)) if Some(token) == self.order.params.end_of_text => {
                 end_of_text = score.map(|score| self.api.ranked(token, *score));
                 Some(Ok(FinishReason::Stop))
             }
@@ -194,7 +194,7 @@ impl Generation {
     }
 
     /// Says whether the token ends the reply.
-    fn push(&mut self, token: u32, score: Option<Box<Score>>, piece: &mut Piece) -> bool {
+    fn push(&mut self, token: u32, score: Option<Box<Logprobs>>, piece: &mut Piece) -> bool {
         let (start, bytes) = (self.bytes, self.api.config.piece(token));
         self.bytes += bytes.len();
         self.ranked.extend(score.map(|score| (start..self.bytes, self.api.ranked(token, *score))));
@@ -233,7 +233,7 @@ impl Generation {
             }
         })
         .await?;
-        let Order { caller, chat, save, .. } = &*self.order;
+        let ValidRequest { caller, chat, save, .. } = &*self.order;
         let saved = self.api.save(*caller, prompt, chat.as_ref(), save.clone().unwrap_or_default()).await;
         saved.map(|(state, _)| state)
     }

@@ -21,13 +21,13 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tonic::Status;
 
 use crate::Config;
-use crate::control::{Score, Update, Work};
+use crate::control::{Job, Logprobs, Update};
 use crate::driver::{Handle, off_thread};
 use crate::states::{Loaded, States};
 use crate::text::{Compiler, Guide};
 pub(crate) use caller::Caller;
 pub(crate) use generation::{Pieces, gather};
-use validate::Order;
+use validate::ValidRequest;
 pub(crate) use validate::check_response;
 
 /// Compiling a grammar cannot be interrupted, so hard ones must not take every core, nor a few of them every turn.
@@ -60,7 +60,7 @@ impl Api {
         caller: Caller,
         request: GenerateRequest,
     ) -> Result<RenderPromptResponse, Status> {
-        let (Order { prompt, .. }, _) = self.order(caller, request).await?;
+        let (ValidRequest { prompt, .. }, _) = self.order(caller, request).await?;
         Ok(RenderPromptResponse { text: prompt.shown(&self.config), tokens: prompt.tokens })
     }
 
@@ -94,7 +94,7 @@ impl Api {
         }
     }
 
-    async fn order(&self, caller: Caller, request: GenerateRequest) -> Result<(Order, Vec<Guide>), Status> {
+    async fn order(&self, caller: Caller, request: GenerateRequest) -> Result<(ValidRequest, Vec<Guide>), Status> {
         let has_tools = matches!(&request.prompt, Some(generate_request::Prompt::Chat(chat)) if !chat.tools.is_empty());
         let (state, api) = (self.load(caller, &request.state).await?, self.clone());
         let may_compile = has_tools || request.constraint.is_some();
@@ -127,9 +127,9 @@ impl Api {
         off_thread(move || check(&api, state)).await
     }
 
-    /// Runs work that draws no tokens. Gives its last update, and how many of its tokens were cached.
-    async fn run(&self, work: Work) -> Result<(Update, usize), Status> {
-        let (mut updates, mut cached) = (self.driver.submit(work).await?, 0);
+    /// Runs work that samples no tokens. Gives its last update, and how many of its tokens were cached.
+    async fn run(&self, job: Job) -> Result<(Update, usize), Status> {
+        let (mut updates, mut cached) = (self.driver.submit(job).await?, 0);
         loop {
             match updates.recv().await? {
                 Update::Cached(tokens) => cached = tokens,
@@ -138,9 +138,9 @@ impl Api {
         }
     }
 
-    fn ranked(&self, id: u32, Score { logprob, ranks }: Score) -> RankedToken {
+    fn ranked(&self, id: u32, Logprobs { logprob, top }: Logprobs) -> RankedToken {
         let token = |(id, logprob)| TokenLogprob { id, piece: self.config.piece(id).to_vec().into(), logprob };
-        RankedToken { token: Some(token((id, logprob))), top: ranks.into_iter().map(token).collect() }
+        RankedToken { token: Some(token((id, logprob))), top: top.into_iter().map(token).collect() }
     }
 }
 
@@ -153,7 +153,7 @@ pub(crate) fn within(what: &str, value: usize, limit: usize, setting: &str) -> R
     if value <= limit { Ok(()) } else { Err(Status::invalid_argument(refusal())) }
 }
 
-/// The scheduler answers each goal with its own kind of update.
+/// The scheduler answers each task with its own kind of update.
 fn unexpected() -> Status {
     Status::internal("the scheduler's answer does not fit the request")
 }

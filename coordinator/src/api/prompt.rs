@@ -9,7 +9,7 @@ use tonic::Status;
 
 use super::{Caller, require, within};
 use crate::Config;
-use crate::control::{Goal, Work};
+use crate::control::{Job, Task};
 use crate::states::Loaded;
 
 /// A shorter prompt is not worth a slot in the prefix cache.
@@ -23,7 +23,7 @@ pub(super) struct Prompt {
     /// The request's own text, unless it gave ids.
     pub(super) text: Option<Vec<u8>>,
     /// How many of the tokens the next request is likely to begin with.
-    pub(super) landmark: usize,
+    pub(super) checkpoint: usize,
 }
 
 impl Prompt {
@@ -34,7 +34,7 @@ impl Prompt {
             return Err(Status::invalid_argument(message));
         }
         let tokens = [pending(&state), ids].concat();
-        Self { state, landmark: tokens.len().saturating_sub(1), tokens, text: None }.within_limits(config)
+        Self { state, checkpoint: tokens.len().saturating_sub(1), tokens, text: None }.within_limits(config)
     }
 
     /// The state's last tokens are tokenized anew with the text, as they would have been in one whole prompt.
@@ -48,15 +48,15 @@ impl Prompt {
         let joined = [config.bytes(&pending[kept..]), text.clone()].concat();
         let own = if joined.is_empty() { Vec::new() } else { encode(config, &joined)? };
         let tokens = [&pending[..kept], &own].concat();
-        Self { state, landmark: tokens.len().saturating_sub(1), tokens, text: Some(text) }.within_limits(config)
+        Self { state, checkpoint: tokens.len().saturating_sub(1), tokens, text: Some(text) }.within_limits(config)
     }
 
-    /// Moves the landmark back to before the last bytes.
+    /// Moves the cache checkpoint back to before the last bytes.
     pub(super) fn ending_in(mut self, config: &Config, mut passing_bytes: usize) -> Self {
-        self.landmark = self.tokens.len();
-        while passing_bytes > 0 && self.landmark > 0 {
-            self.landmark -= 1;
-            passing_bytes = passing_bytes.saturating_sub(config.piece(self.tokens[self.landmark]).len());
+        self.checkpoint = self.tokens.len();
+        while passing_bytes > 0 && self.checkpoint > 0 {
+            self.checkpoint -= 1;
+            passing_bytes = passing_bytes.saturating_sub(config.piece(self.tokens[self.checkpoint]).len());
         }
         self
     }
@@ -65,10 +65,10 @@ impl Prompt {
         require(!self.tokens.is_empty(), "the prompt is empty; give text, token ids or chat messages")
     }
 
-    pub(super) fn work(&self, caller: Caller, goal: Goal) -> Work {
-        let origin = self.state.as_ref().map(|state| state.origin.clone());
-        let landmark = Some(self.landmark).filter(|&landmark| landmark >= WORTH_CACHING);
-        Work { owner: caller.owner, origin, prompt: self.tokens.clone(), landmark, goal }
+    pub(super) fn job(&self, caller: Caller, task: Task) -> Job {
+        let initial_state = self.state.as_ref().map(|state| state.initial_state.clone());
+        let checkpoint = Some(self.checkpoint).filter(|&checkpoint| checkpoint >= WORTH_CACHING);
+        Job { owner: caller.owner, initial_state, prompt: self.tokens.clone(), checkpoint, task }
     }
 
     /// The tokens that the state has read.

@@ -1,4 +1,4 @@
-//! Calls that read text and draw nothing: scores, rankings and hidden vectors.
+//! Calls that read text and sample nothing: scores, rankings and hidden vectors.
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use skein_model::Weights;
@@ -11,7 +11,7 @@ use tonic::Status;
 use super::chat::Chat;
 use super::prompt::{Prompt, encode, pending, tokenizer};
 use super::{Api, Caller, require, unexpected, validate, within};
-use crate::control::{Goal, Score, Update, Work};
+use crate::control::{Job, Logprobs, Task, Update};
 use crate::text::chat::Thinking;
 
 /// How many of one call's sequences are queued at once.
@@ -19,7 +19,7 @@ const AT_ONCE: usize = 64;
 
 impl Api {
     pub(crate) async fn score(&self, caller: Caller, request: ScoreRequest) -> Result<ScoreResponse, Status> {
-        let ranks = validate::ranks(&self.config, request.top_logprobs)?;
+        let top_logprobs = validate::top_logprobs(&self.config, request.top_logprobs)?;
         let prompt = self
             .prepare(caller, &request.state, move |Api { config, .. }, state| {
                 let ids = match request.input {
@@ -35,14 +35,17 @@ impl Api {
             .await?;
         let from = pending(&prompt.state).len().max(1);
         require(prompt.tokens.len() > from, "there is nothing to score; give text, or at least two token ids")?;
-        validate::check_response(&self.config, prompt.tokens.len(), ranks)?;
+        validate::check_response(&self.config, prompt.tokens.len(), top_logprobs)?;
 
-        let work = Work { landmark: None, ..prompt.work(caller, Goal::Score { from, ranks }) };
-        let (scores, _) = caller.in_time(self.scores(work)).await?;
+        let job = Job { checkpoint: None, ..prompt.job(caller, Task::Score { from, top_logprobs }) };
+        let (scores, _) = caller.in_time(self.scores(job)).await?;
         let (tokens, logprobs) =
             (prompt.tokens[from - 1..].to_vec(), scores.iter().map(|score| score.logprob).collect());
-        let ranked =
-            tokens[1..].iter().zip(scores).filter(|_| ranks.is_some()).map(|(&id, score)| self.ranked(id, score));
+        let ranked = tokens[1..]
+            .iter()
+            .zip(scores)
+            .filter(|_| top_logprobs.is_some())
+            .map(|(&id, score)| self.ranked(id, score));
         Ok(ScoreResponse { ranked: ranked.collect(), tokens, logprobs, usage: Some(prompt.usage()) })
     }
 
@@ -82,10 +85,11 @@ impl Api {
 
         let from = prompt.tokens.len();
         let score = |tokens: Vec<u32>| {
-            let mut work = Work { landmark: Some(from - 1), ..prompt.work(caller, Goal::Score { from, ranks: None }) };
-            work.prompt.extend(&tokens);
+            let mut job =
+                Job { checkpoint: Some(from - 1), ..prompt.job(caller, Task::Score { from, top_logprobs: None }) };
+            job.prompt.extend(&tokens);
             async move {
-                let (scores, cached) = self.scores(work).await?;
+                let (scores, cached) = self.scores(job).await?;
                 let logprobs: Vec<f32> = scores.iter().map(|score| score.logprob).collect();
                 Ok::<_, Status>((Continuation { tokens, logprob: logprobs.iter().sum(), logprobs }, cached))
             }
@@ -120,11 +124,11 @@ impl Api {
             .await?;
         require(prompts.iter().all(|prompt| !prompt.tokens.is_empty()), "an input is empty")?;
 
-        let goal = Goal::Embed { layer: layer.rem_euclid(layers) as u32 };
+        let task = Task::Embed { layer: layer.rem_euclid(layers) as u32 };
         let embed = |prompt: Prompt| {
-            let work = Work { landmark: None, ..prompt.work(caller, goal.clone()) };
+            let job = Job { checkpoint: None, ..prompt.job(caller, task.clone()) };
             async move {
-                let (Update::Embedded(mut values), cached) = self.run(work).await? else { return Err(unexpected()) };
+                let (Update::Embedded(mut values), cached) = self.run(job).await? else { return Err(unexpected()) };
                 let length = values.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt() as f32;
                 values.iter_mut().filter(|_| normalize && length > 0.).for_each(|value| *value /= length);
                 Ok((Embedding { values }, (prompt.usage(), cached)))
@@ -140,8 +144,8 @@ impl Api {
         Ok(EmbedResponse { embeddings, usage: Some(usage) })
     }
 
-    async fn scores(&self, work: Work) -> Result<(Vec<Score>, usize), Status> {
-        let (Update::Scored(scores), cached) = self.run(work).await? else { return Err(unexpected()) };
+    async fn scores(&self, job: Job) -> Result<(Vec<Logprobs>, usize), Status> {
+        let (Update::Scored(scores), cached) = self.run(job).await? else { return Err(unexpected()) };
         Ok((scores, cached))
     }
 }

@@ -11,7 +11,7 @@ use super::chat::Chat;
 use super::prompt::Prompt;
 use super::{Api, Caller, unexpected};
 use crate::Config;
-use crate::control::{Goal, Update};
+use crate::control::{Task, Update};
 use crate::driver::off_thread;
 use crate::states::{Label, Record, UNNAMED, check_name, expiry};
 
@@ -49,11 +49,11 @@ impl Api {
         chat: Option<&Chat>,
         options: SaveOptions,
     ) -> Result<(State, Usage), Status> {
-        let (mut work, mut usage) = (prompt.work(caller, Goal::Save), prompt.usage());
+        let (mut job, mut usage) = (prompt.job(caller, Task::Save), prompt.usage());
         let mut source = blake3::Hasher::new();
 
-        source.update(&work.origin.as_ref().map_or(0, |origin| origin.id).to_le_bytes());
-        source.update(&work.prompt.iter().flat_map(|id| id.to_le_bytes()).collect::<Vec<_>>());
+        source.update(&job.initial_state.as_ref().map_or(0, |initial_state| initial_state.id).to_le_bytes());
+        source.update(&job.prompt.iter().flat_map(|id| id.to_le_bytes()).collect::<Vec<_>>());
         let config = self.config.clone();
         let label = off_thread(move || label(&config, options, source)).await?;
         if let Some(twin) =
@@ -63,12 +63,12 @@ impl Api {
         }
 
         let context = Context {
-            tokens: prompt.tokens_before() + work.prompt.len() as u64,
-            pending: work.prompt.split_off(work.prompt.len().saturating_sub(PENDING_TOKENS)),
+            tokens: prompt.tokens_before() + job.prompt.len() as u64,
+            pending: job.prompt.split_off(job.prompt.len().saturating_sub(PENDING_TOKENS)),
             tools: chat.map_or_else(|| prompt.state.as_ref()?.context.tools.clone(), |chat| chat.known_tools.clone()),
         };
         let share = self.states.reserve(caller.owner).await?;
-        let (Update::Saved(tensors), cached) = self.run(work).await? else { return Err(unexpected()) };
+        let (Update::Saved(tensors), cached) = self.run(job).await? else { return Err(unexpected()) };
         usage.cached_tokens += cached as u32;
         let config = self.config.clone();
         let state = off_thread(move || {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use serde_json::Value;
-use skein_model::engine::Output;
+use skein_model::engine::MAX_TOP_LOGPROBS;
 use skein_model::sampling::{Biases, MAX_BIASES, Sampling};
 use skein_model::{Tokenizer, Weights};
 use skein_proto::cluster::status_of;
@@ -15,17 +15,17 @@ use super::chat::Chat;
 use super::prompt::{Prompt, tokenizer};
 use super::{Api, Caller, require, within};
 use crate::Config;
-use crate::control::{Drawing, Permit};
+use crate::control::{Permit, SamplingParams};
 use crate::states::{Loaded, check_name};
 use crate::text::chat::{END_OF_TURN, Thinking};
 use crate::text::{Answer, Calls, Compiler, Guide, Reply, Style};
 
 /// A request that will be served.
-pub(super) struct Order {
+pub(super) struct ValidRequest {
     pub(super) caller: Caller,
     pub(super) prompt: Prompt,
     pub(super) chat: Option<Chat>,
-    pub(super) drawing: Drawing,
+    pub(super) params: SamplingParams,
     pub(super) is_guided: bool,
     pub(super) replies: usize,
     pub(super) save: Option<SaveOptions>,
@@ -33,7 +33,7 @@ pub(super) struct Order {
     stops: Vec<String>,
 }
 
-impl Order {
+impl ValidRequest {
     pub(super) fn reply(&self) -> Reply {
         let chat = self.chat.as_ref().filter(|chat| !chat.tools.is_empty());
         let calls =
@@ -48,7 +48,7 @@ pub(super) fn generate(
     caller: Caller,
     state: Option<Arc<Loaded>>,
     request: GenerateRequest,
-) -> Result<(Order, Vec<Guide>), Status> {
+) -> Result<(ValidRequest, Vec<Guide>), Status> {
     let (config, limits) = (&*api.config, &api.config.limits);
     let default_tokens = limits.default_output_tokens.min(limits.max_output_tokens);
     let max_tokens = request.max_tokens.map_or(default_tokens, |count| count as usize);
@@ -59,8 +59,8 @@ pub(super) fn generate(
     within("n is", replies, limits.max_replies, "max-replies")?;
     require(replies == 1 || request.save.is_none(), "a state can be saved after one reply only, so n must be 1")?;
     request.save.iter().filter(|save| !save.name.is_empty()).try_for_each(|save| check_name(&save.name))?;
-    let ranks = ranks(config, request.top_logprobs)?;
-    check_response(config, replies * max_tokens, ranks)?;
+    let top_logprobs = top_logprobs(config, request.top_logprobs)?;
+    check_response(config, replies * max_tokens, top_logprobs)?;
     let (sampling, biases) = sampling(config, request.sampling.unwrap_or_default())?;
 
     let mut stops = request.stop;
@@ -93,20 +93,29 @@ pub(super) fn generate(
         config.tokenizer.as_ref().map_or(Some(0), Tokenizer::end_of_text).filter(|_| !request.ignore_end_of_text);
     let mut guide = guide(api, request.constraint, chat.as_ref(), end_of_text)?;
     let permit = guide.as_mut().map_or(Ok(Permit::FREE), Guide::permit).map_err(unusable)?;
-    let drawing = Drawing { sampling, biases, max_tokens, end_of_text, ranks, permit };
-    let order =
-        Order { caller, prompt, chat, drawing, is_guided: guide.is_some(), replies, save: request.save, style, stops };
+    let params = SamplingParams { sampling, biases, max_tokens, end_of_text, top_logprobs, permit };
+    let order = ValidRequest {
+        caller,
+        prompt,
+        chat,
+        params,
+        is_guided: guide.is_some(),
+        replies,
+        save: request.save,
+        style,
+        stops,
+    };
     let forks: Vec<_> = guide.iter().flat_map(|guide| (1..replies).map(|_| guide.fork())).collect();
     Ok((order, guide.into_iter().chain(forks).collect()))
 }
 
-pub(super) fn ranks(config: &Config, asked: Option<u32>) -> Result<Option<usize>, Status> {
-    let (asked, limit) = (asked.map(|count| count as usize), config.limits.max_top_logprobs.min(Output::RANKS));
+pub(super) fn top_logprobs(config: &Config, asked: Option<u32>) -> Result<Option<usize>, Status> {
+    let (asked, limit) = (asked.map(|count| count as usize), config.limits.max_top_logprobs.min(MAX_TOP_LOGPROBS));
     within("top_logprobs is", asked.unwrap_or(0), limit, "max-top-logprobs").map(|()| asked)
 }
 
-pub(crate) fn check_response(config: &Config, tokens: usize, ranks: Option<usize>) -> Result<(), Status> {
-    let size = tokens.saturating_mul(ranks.map_or(1, |ranks| ranks + 2));
+pub(crate) fn check_response(config: &Config, tokens: usize, top_logprobs: Option<usize>) -> Result<(), Status> {
+    let size = tokens.saturating_mul(top_logprobs.map_or(1, |top_logprobs| top_logprobs + 2));
     within(
         "the response's tokens and log-probabilities could number",
         size,

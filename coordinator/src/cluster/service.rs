@@ -152,10 +152,10 @@ impl CoordinatorService for Service {
 }
 
 fn member(address: String, description: DescribeResponse, layers: usize) -> Result<Member, Status> {
-    let DescribeResponse { worker_id, backend, device, step_tokens, step_picks, layer_seconds, .. } = description;
+    let DescribeResponse { worker_id, backend, device, step_tokens, step_logit_rows, layer_seconds, .. } = description;
     let is_plain = |text: &&String| (1..=128).contains(&text.len()) && !text.contains(char::is_control);
     let is_sound = [&worker_id, &backend, &device].iter().all(is_plain)
-        && step_tokens.min(step_picks) > 0
+        && step_tokens.min(step_logit_rows) > 0
         && (0.0..1e3).contains(&layer_seconds);
     let footprint = description.footprint.filter(|_| is_sound);
     let footprint = footprint.ok_or_else(|| Status::invalid_argument("the worker's description is malformed"))?.into();
@@ -170,6 +170,6 @@ fn member(address: String, description: DescribeResponse, layers: usize) -> Resu
         held,
         blame: 0,
     };
-    let step = Capacity { slots: 1, tokens: step_tokens as usize, picks: step_picks as usize };
+    let step = Capacity { slots: 1, tokens: step_tokens as usize, logit_rows: step_logit_rows as usize };
     Ok(Member { name: worker_id, address, backend, offer, step })
 }

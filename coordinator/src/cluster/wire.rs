@@ -76,7 +76,7 @@ impl Wire {
                     end_layer: layers.end as u32,
                     slots: capacity.slots as u32,
                     step_tokens: capacity.tokens as u32,
-                    step_picks: capacity.picks as u32,
+                    step_logit_rows: capacity.logit_rows as u32,
                     state_dtype: DType::from(self.config.state_dtype).into(),
                     quant: Quant::from(self.config.quant).into(),
                     next: contact(stage + 1).map(|next| next.address.clone()).unwrap_or_default(),
@@ -179,7 +179,9 @@ async fn attend(connection: Connection, request: AssignRequest, stage: usize, ev
                 Some(Answer::Progress(Progress { received, finished, busy })) => {
                     Report::Progress { received, finished, busy }
                 }
-                Some(Answer::Result(result)) => Report::Result { number: result.number, output: result.unpack() },
+                Some(Answer::Result(result)) => {
+                    Report::Result { number: result.number, rows: result.rows.into_iter().map(Into::into).collect() }
+                }
                 Some(Answer::Logits(_)) | None => continue,
             })
             .await;

@@ -6,8 +6,6 @@ mod pool;
 mod replan;
 mod report;
 mod scheduler;
-#[cfg(test)]
-mod simulation;
 mod work;
 
 use std::collections::VecDeque;
@@ -16,14 +14,15 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use skein_model::Tensor;
-use skein_model::engine::{Capacity, Output, Step};
+use skein_model::engine::{Capacity, RowOutput, Step};
 use skein_proto::v1::Totals;
 
 pub(crate) use pool::Member;
 use pool::Pool;
 pub(crate) use report::describe;
 use scheduler::Scheduler;
-pub(crate) use work::{Drawing, Failure, Finish, Goal, Origin, Permit, Score, Update, Work};
+pub(crate) use skein_model::engine::Logprobs;
+pub(crate) use work::{Failure, Finish, InitialState, Job, Permit, SamplingParams, Task, Update};
 
 pub(crate) type WorkerId = u64;
 /// Also the assignment's id.
@@ -38,6 +37,7 @@ pub(crate) type State = Arc<[Tensor]>;
 #[derive(Debug, Clone)]
 pub(crate) struct Settings {
     pub(crate) layers: usize,
+    #[expect(dead_code)]
     pub(crate) width: usize,
     pub(crate) vocab: usize,
     pub(crate) stages: Option<usize>,
@@ -59,10 +59,6 @@ impl Settings {
     fn running(&self, slots: usize) -> usize {
         slots - slots * self.cache_slots / self.slots
     }
-
-    fn ranks(&self) -> usize {
-        Output::RANKS.min(self.vocab)
-    }
 }
 
 #[derive(Debug)]
@@ -71,7 +67,7 @@ pub(crate) enum Event {
     /// Its connection closed, or it stopped answering.
     Left(WorkerId),
     Drain(WorkerId),
-    Submit(SequenceId, Work),
+    Submit(SequenceId, Job),
     Cancel(SequenceId),
     /// A paused sequence keeps its slot, and gets no rows.
     Pause(SequenceId, bool),
@@ -94,7 +90,7 @@ pub(crate) enum Report {
     Loaded(f32),
     Ready { token_seconds: f32 },
     Progress { received: u64, finished: u64, busy: f32 },
-    Result { number: u64, output: Output },
+    Result { number: u64, rows: Vec<RowOutput> },
     Failed(Fault, String),
 }
 
@@ -240,11 +236,10 @@ impl Control {
 
     fn handle_report(&mut self, pipeline: PipelineId, stage: usize, report: Report, now: Instant) {
         match report {
-            Report::Result { number, output } => {
-                let is_sound =
-                    output.tokens.iter().all(|&id| (id as usize) < self.settings.vocab || id == Output::NOT_FINITE)
-                        && self.pool.note_result(pipeline, number, now)
-                        && self.scheduler.handle_result(pipeline, output, &mut self.out);
+            Report::Result { number, rows } => {
+                let is_sound = rows.iter().filter_map(RowOutput::token).all(|id| (id as usize) < self.settings.vocab)
+                    && self.pool.note_result(pipeline, number, now)
+                    && self.scheduler.handle_result(pipeline, rows, &mut self.out);
                 if !is_sound {
                     self.fail(pipeline, Some((stage, Fault::Own)), "its result does not match the step", now);
                 }

@@ -26,12 +26,13 @@ impl Pool {
             let least = |limit: fn(&Capacity) -> usize| {
                 placement.stages.iter().map(|(id, _)| limit(&self.members[id].member.step)).min()
             };
-            let (tokens, picks) = (least(|step| step.tokens).unwrap_or(1), least(|step| step.picks).unwrap_or(1));
+            let (tokens, logit_rows) =
+                (least(|step| step.tokens).unwrap_or(1), least(|step| step.logit_rows).unwrap_or(1));
             for (id, layers) in &placement.stages {
                 tracing::info!("worker {} gets layers {layers:?}", self.members[id].member.name);
             }
             let pipeline =
-                Pipeline::new(placement.stages.into(), Capacity { slots: placement.slots, tokens, picks }, now);
+                Pipeline::new(placement.stages.into(), Capacity { slots: placement.slots, tokens, logit_rows }, now);
             self.pipelines.insert(out.new_id(), pipeline);
         }
         out.totals.plans += u64::from(self.pipelines.len() > before);

@@ -96,7 +96,7 @@ impl Resident {
     fn drop_one(&self) {
         let is_idle = |cell: &Cell| {
             let is_unused =
-                |state: &Arc<Loaded>| Arc::strong_count(state) + Arc::strong_count(&state.origin.tensors) == 2;
+                |state: &Arc<Loaded>| Arc::strong_count(state) + Arc::strong_count(&state.initial_state.tensors) == 2;
             Arc::strong_count(cell) == 1 && cell.get().is_none_or(is_unused)
         };
         let mut states = self.states();

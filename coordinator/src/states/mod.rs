@@ -13,7 +13,7 @@ use skein_model::{Context, StateFile};
 use skein_proto::security::{Owner, Secret};
 use tonic::Status;
 
-use crate::control::Origin;
+use crate::control::InitialState;
 use crate::driver::{off_thread, stopping};
 use crate::{Config, Error};
 pub(crate) use memory::Share;
@@ -36,7 +36,7 @@ pub(crate) struct States {
 
 /// A state that a request starts from.
 pub(crate) struct Loaded {
-    pub(crate) origin: Origin,
+    pub(crate) initial_state: InitialState,
     pub(crate) context: Context,
 }
 
@@ -146,7 +146,7 @@ fn parse(config: &Config, record: &Record, bytes: Bytes) -> Result<Loaded, Statu
     let state = StateFile::parse(bytes).map_err(|error| Status::data_loss(format!("state {name:?}: {error}")))?;
     state.check(&config.model).map_err(|error| Status::failed_precondition(format!("state {name:?}: {error}")))?;
     let id = u128::from_le_bytes(hash.as_bytes().as_chunks().0[0]);
-    Ok(Loaded { origin: Origin { id, tensors: state.tensors.into() }, context: state.context })
+    Ok(Loaded { initial_state: InitialState { id, tensors: state.tensors.into() }, context: state.context })
 }
 
 /// A file's bytes with their share of the budget, which so lasts until the last tensor has gone.

@@ -1,5 +1,5 @@
 //! Keeps the pool's threads awake through a pass. They would fall asleep between two operations, and waking one takes
-//! as long as a small product.
+//! as long as a small matmul.
 
 use std::cell::Cell;
 use std::sync::atomic::AtomicUsize;

@@ -1,7 +1,7 @@
-//! Matrix products, shared among threads by panels: see [`Product`].
+//! Matmuls, shared among threads by panels: see [`Matmul`].
 
 use rayon::prelude::*;
-use skein_model::engine::{Activation, Product};
+use skein_model::engine::{Activation, Matmul};
 use skein_model::{Error, Result};
 
 use super::math::sigmoid;
@@ -9,21 +9,21 @@ use super::matrix::{Matrix, TILE};
 use super::panel::Operands;
 use super::{Cpu, items_per_task};
 
-pub(super) fn run(cpu: &mut Cpu, products: &[Product<'_, Cpu>]) -> Result<()> {
-    let mut outputs: Vec<_> = products.iter().map(|product| cpu.take(product.output)).collect();
-    let (simd, inputs) = (cpu.simd, cpu.read(products[0].input).len());
-    let operands = products.par_iter().with_min_len(items_per_task(16 * inputs)).map(|product| match product.matrix {
-        Matrix::Packed(matrix) => Ok((matrix, Operands::new(simd, matrix, cpu.read(product.input)))),
+pub(super) fn run(cpu: &mut Cpu, matmuls: &[Matmul<'_, Cpu>]) -> Result<()> {
+    let mut outputs: Vec<_> = matmuls.iter().map(|matmul| cpu.take(matmul.output)).collect();
+    let (simd, inputs) = (cpu.simd, cpu.read(matmuls[0].input).len());
+    let operands = matmuls.par_iter().with_min_len(items_per_task(16 * inputs)).map(|matmul| match matmul.matrix {
+        Matrix::Packed(matrix) => Ok((matrix, Operands::new(simd, matrix, cpu.read(matmul.input)))),
         Matrix::Table(_) => Err(Error::Invalid("a table for lookups cannot be multiplied".into())),
     });
     let operands: Vec<_> = operands.collect::<Result<_>>()?;
 
     let mut tasks = Vec::new();
-    for ((product, (matrix, operands)), output) in products.iter().zip(&operands).zip(&mut outputs) {
-        let mut rows: Vec<_> = output.chunks_mut(product.output.width).map(|row| row.chunks_mut(TILE)).collect();
+    for ((matmul, (matrix, operands)), output) in matmuls.iter().zip(&operands).zip(&mut outputs) {
+        let mut rows: Vec<_> = output.chunks_mut(matmul.output.width).map(|row| row.chunks_mut(TILE)).collect();
         for panel in matrix.panels() {
             let targets: Vec<_> = rows.iter_mut().flat_map(Iterator::next).collect();
-            tasks.push((operands, panel, product.activation, targets));
+            tasks.push((operands, panel, matmul.activation, targets));
         }
     }
     // Panels differ in size, so they are left in small lots for whichever thread is free.
@@ -38,7 +38,7 @@ pub(super) fn run(cpu: &mut Cpu, products: &[Product<'_, Cpu>]) -> Result<()> {
             target.copy_from_slice(&sums[..target.len()]);
         }
     });
-    products.iter().zip(outputs).for_each(|(product, output)| cpu.buffers[product.output.id] = output);
+    matmuls.iter().zip(outputs).for_each(|(matmul, output)| cpu.buffers[matmul.output.id] = output);
     Ok(())
 }
 

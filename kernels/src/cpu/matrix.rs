@@ -1,4 +1,4 @@
-//! Matrices, repacked at load so that a product reads memory in ascending sweeps.
+//! Matrices, repacked at load so that a matmul reads memory in ascending sweeps.
 //!
 //! A panel is 64 outputs, and a tile is a panel's weights for 64 inputs, `[input, output]`. So sums run down the lanes
 //! of a vector and need no shuffle, and an input that is zero has whole cache lines that can be skipped. Edges are
@@ -39,7 +39,7 @@ pub(crate) struct Packed {
 pub(super) enum Format {
     Plain(DType),
     /// A tile's codes are followed by its 64 scales. Unless the matrix is sparse, codes lie `[input / 2, output, 2]`,
-    /// for products of integer pairs. With nf4, each 64 codes share 32 bytes: the first half has the low bits.
+    /// for matmuls of integer pairs. With nf4, each 64 codes share 32 bytes: the first half has the low bits.
     Quantised(Quant),
 }
 

@@ -1,4 +1,4 @@
-//! The CPU back end. Arithmetic is f32, but for the products of quantised matrices, which take 16-bit inputs.
+//! The CPU back end. Arithmetic is f32, but for the matmuls of quantised matrices, which take 16-bit inputs.
 //!
 //! Every value is summed in an order that depends on neither the batch nor the thread count. So with f32 state, results
 //! are the same for any split, batch and chunking.
@@ -25,8 +25,8 @@ use std::mem;
 
 use rayon::prelude::*;
 use skein_model::engine::{
-    Backend, Blend, Buffer, Capacity, Costs, Emit, Field, Finished, Job, Layout, Mask, MatrixUse, Norm, Output, Pass,
-    Per, Pick, Product, Row, Step, Wkv4, Wkv6, Wkv7,
+    Backend, Batch, Blend, Buffer, Capacity, Costs, Field, Finished, Layout, LogitRow, Mask, Matmul, MatrixUse, Norm,
+    OutputKind, Pass, Per, Plan, Row, Step, Wkv4, Wkv6, Wkv7,
 };
 use skein_model::sampling::{Sampler, log_probability};
 use skein_model::{DType, Error, MatrixSource, Quant, Result, Shape};
@@ -36,8 +36,8 @@ use matrix::{Arena, Matrix};
 use simd::Simd;
 use slots::Slot;
 
-/// Products reach their full speed well below this, and a longer step would only keep other streams waiting.
-pub(crate) const MAX_STEP: Capacity = Capacity { slots: 1, tokens: 128, picks: 128 };
+/// Matmuls reach their full speed well below this, and a longer step would only keep other streams waiting.
+pub(crate) const MAX_STEP: Capacity = Capacity { slots: 1, tokens: 128, logit_rows: 128 };
 
 pub(crate) struct Cpu {
     simd: Simd,
@@ -46,7 +46,7 @@ pub(crate) struct Cpu {
     slots: Vec<Slot>,
     rows: Vec<Row>,
     tokens: Vec<u32>,
-    picks: Vec<Pick>,
+    logit_rows: Vec<LogitRow>,
     masks: Vec<(u32, Mask)>,
     emitted: Vec<u32>,
     finished: Option<Finished>,
@@ -61,7 +61,7 @@ impl Cpu {
             slots: vec![Slot::new(layout.fields.len(), state); layout.capacity.slots],
             rows: Vec::new(),
             tokens: Vec::new(),
-            picks: Vec::new(),
+            logit_rows: Vec::new(),
             masks: Vec::new(),
             emitted: Vec::new(),
             finished: None,
@@ -72,9 +72,9 @@ impl Cpu {
         &self.buffers[buffer.id]
     }
 
-    /// Takes a buffer out, sized for this job, so that it can be filled while others are read.
+    /// Takes a buffer out, sized for this batch, so that it can be filled while others are read.
     fn take(&mut self, buffer: Buffer) -> Vec<f32> {
-        let rows = if buffer.per == Per::Token { self.tokens.len() } else { self.picks.len() };
+        let rows = if buffer.per == Per::Token { self.tokens.len() } else { self.logit_rows.len() };
         let mut values = mem::take(&mut self.buffers[buffer.id]);
         values.resize(rows * buffer.width, 0.);
         values
@@ -97,6 +97,10 @@ impl Backend for Cpu {
 
     fn load_matrix(&mut self, source: &MatrixSource<'_>, usage: MatrixUse, quant: Option<Quant>) -> Result<Matrix> {
         Matrix::load(&mut self.arena, source, usage, quant)
+    }
+
+    fn with_slots(self, plan: &Plan) -> Result<Self> {
+        Ok(Self::new(plan.layout(), self.slots[0].wkv_dtype))
     }
 
     fn reset(&mut self, slot: usize) -> Result<()> {
@@ -125,21 +129,21 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn start(&mut self, job: &Job<'_>, pass: &Pass<'_, Self>) -> Result<()> {
-        self.rows.clone_from(&job.step.rows);
-        self.picks = job.picks.to_vec();
-        self.masks.clone_from(&job.step.masks);
+    fn start(&mut self, batch: &Batch<'_>, pass: &Pass<'_, Self>) -> Result<()> {
+        self.rows.clone_from(&batch.step.rows);
+        self.logit_rows = batch.logit_rows.to_vec();
+        self.masks.clone_from(&batch.step.masks);
         let slots =
             self.rows.iter().flat_map(|row| std::iter::repeat_n(&self.slots[row.slot as usize], row.len as usize));
-        self.tokens = (job.step.tokens.iter().zip(slots))
+        self.tokens = (batch.step.tokens.iter().zip(slots))
             .map(|(&id, slot)| if id == Step::LAST_SAMPLED { slot.sampler.last.unwrap_or(id) } else { id })
             .collect();
-        for (buffer, tensor) in job.inputs {
+        for (buffer, tensor) in batch.inputs {
             self.buffers[buffer.id] = tensor.to_f32();
         }
         awake::during(|| pass(self))?;
         let outputs =
-            job.outputs.iter().map(|&(buffer, rows)| self.read(buffer)[..rows * buffer.width].to_vec()).collect();
+            batch.outputs.iter().map(|&(buffer, rows)| self.read(buffer)[..rows * buffer.width].to_vec()).collect();
         self.finished = Some(Finished { emitted: mem::take(&mut self.emitted), outputs });
         Ok(())
     }
@@ -179,8 +183,8 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn multiply(&mut self, products: &[Product<'_, Self>]) -> Result<()> {
-        matmul::run(self, products)
+    fn multiply(&mut self, matmuls: &[Matmul<'_, Self>]) -> Result<()> {
+        matmul::run(self, matmuls)
     }
 
     fn wkv4(&mut self, wkv: &Wkv4<'_, Self>) -> Result<()> {
@@ -199,22 +203,22 @@ impl Backend for Cpu {
     }
 
     fn emit(&mut self, logits: Buffer) -> Result<()> {
-        let sampler = |pick: &Pick| {
-            matches!(pick.emit, Emit::Sample { .. }).then(|| self.slots[pick.slot as usize].sampler.clone())
+        let sampler = |logit_row: &LogitRow| {
+            logit_row.output.samples().then(|| self.slots[logit_row.slot as usize].sampler.clone())
         };
-        let mut samplers: Vec<_> = self.picks.iter().map(sampler).collect();
-        self.emitted = (self.read(logits).par_chunks(logits.width).zip(&self.picks).zip(&mut samplers))
-            .map(|((logits, pick), sampler)| match (pick.emit, sampler) {
-                (Emit::Sample { mask }, Some(sampler)) => {
-                    sampler.sample(logits, mask.map(|index| &*self.masks[index].1)).unwrap_or(Output::NOT_FINITE)
-                }
-                (Emit::Score { target }, _) => log_probability(logits, target).to_bits(),
+        let mut samplers: Vec<_> = self.logit_rows.iter().map(sampler).collect();
+        self.emitted = (self.read(logits).par_chunks(logits.width).zip(&self.logit_rows).zip(&mut samplers))
+            .map(|((logits, logit_row), sampler)| match (logit_row.output, sampler) {
+                (OutputKind::Sample, Some(sampler)) => sampler
+                    .sample(logits, logit_row.mask.map(|index| &*self.masks[index].1))
+                    .unwrap_or(Finished::NOT_FINITE),
+                (OutputKind::Score { .. }, _) => log_probability(logits, logit_row.target).to_bits(),
                 _ => 0,
             })
             .collect();
-        for (pick, sampler) in self.picks.iter().zip(samplers) {
+        for (logit_row, sampler) in self.logit_rows.iter().zip(samplers) {
             if let Some(sampler) = sampler {
-                self.slots[pick.slot as usize].sampler = sampler;
+                self.slots[logit_row.slot as usize].sampler = sampler;
             }
         }
         Ok(())

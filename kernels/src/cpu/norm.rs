@@ -16,8 +16,8 @@ pub(super) fn run(cpu: &mut Cpu, norm: &Norm<'_, Cpu>) {
     }
 
     match norm.output {
-        NormOutput::Plain(output) if output.per == Per::Pick => {
-            let rows = cpu.picks.iter().flat_map(|pick| &normal[pick.token as usize * width..][..width]);
+        NormOutput::Plain(output) if output.per == Per::LogitRow => {
+            let rows = cpu.logit_rows.iter().flat_map(|logit_row| &normal[logit_row.token as usize * width..][..width]);
             cpu.buffers[output.id] = rows.copied().collect();
         }
         NormOutput::Plain(output) => cpu.buffers[output.id] = normal,

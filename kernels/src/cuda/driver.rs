@@ -1,6 +1,6 @@
 //! Owners of the driver's objects. They use the context that is bound to their thread, and never leave that thread.
 //!
-//! Device addresses are plain numbers here. Keeping them inside their allocations is the launchers' job.
+//! Device addresses are plain numbers here. Keeping them inside their allocations is the launchers' batch.
 
 use std::cell::Cell;
 use std::ffi::c_void;

@@ -19,7 +19,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use skein_model::engine::{
-    Backend, Blend, Buffer, Capacity, Costs, Field, Finished, Job, Layout, MatrixUse, Norm, Pass, Plan, Product, Wkv4,
+    Backend, Batch, Blend, Buffer, Capacity, Costs, Field, Finished, Layout, Matmul, MatrixUse, Norm, Pass, Plan, Wkv4,
     Wkv6, Wkv7,
 };
 use skein_model::sampling::Sampler;
@@ -34,8 +34,8 @@ use slots::Slots;
 use tables::Tables;
 use transfers::Transfers;
 
-/// Large enough for the products to reach their full speed, and small enough to keep scratch under 1 GiB at 7.2b.
-pub(crate) const MAX_STEP: Capacity = Capacity { slots: 1, tokens: 4096, picks: 1024 };
+/// Large enough for the matmuls to reach their full speed, and small enough to keep scratch under 1 GiB at 7.2b.
+pub(crate) const MAX_STEP: Capacity = Capacity { slots: 1, tokens: 4096, logit_rows: 1024 };
 
 /// For staging, cuBLASLt, graphs, and the rounding of allocations.
 const OVERHEAD_BYTES: usize = 384 << 20;
@@ -43,7 +43,7 @@ const OVERHEAD_BYTES: usize = 384 << 20;
 pub(crate) struct Cuda {
     /// First, so that it is drained before the memory that it uses is freed.
     stream: Stream,
-    /// By the tokens, the picks and the tap.
+    /// By the tokens, the logit rows and the tap.
     graphs: HashMap<(usize, usize, Option<usize>), Graph>,
     scratch: Scratch,
     slots: Slots,
@@ -76,7 +76,7 @@ impl Cuda {
     }
 
     fn replay(&mut self, tap: Option<usize>, pass: &Pass<'_, Self>) -> Result<()> {
-        let bucket = (self.tables.tokens.len, self.tables.picks.len, tap);
+        let bucket = (self.tables.tokens.len, self.tables.logit_rows.len, tap);
         if !self.graphs.contains_key(&bucket) {
             self.stream.begin_recording()?;
             let passed = pass(self);
@@ -110,6 +110,13 @@ impl Backend for Cuda {
         Ok(matrix)
     }
 
+    fn with_slots(self, plan: &Plan) -> Result<Self> {
+        let gpu = self.gpu.clone();
+        let state = self.slots.wkv_dtype;
+        drop(self);
+        Self::new(gpu, plan, state)
+    }
+
     fn reset(&mut self, slot: usize) -> Result<()> {
         self.slots.fill(&self.gpu, &self.stream, slot, None)
     }
@@ -130,13 +137,13 @@ impl Backend for Cuda {
         self.slots.write(&self.stream, slot, field, values)
     }
 
-    fn start(&mut self, job: &Job<'_>, pass: &Pass<'_, Self>) -> Result<()> {
+    fn start(&mut self, batch: &Batch<'_>, pass: &Pass<'_, Self>) -> Result<()> {
         if self.uploader.is_some() {
             self.stream.drain()?;
             self.uploader = None;
         }
-        self.transfers.begin(job, &self.stream, &mut self.tables, &self.scratch)?;
-        if self.tables.runs.len == 0 { self.replay(job.tap, pass) } else { pass(self) }?;
+        self.transfers.begin(batch, &self.stream, &mut self.tables, &self.scratch)?;
+        if self.tables.runs.len == 0 { self.replay(batch.tap, pass) } else { pass(self) }?;
         self.transfers.end(&self.stream, &self.scratch)
     }
 
@@ -156,8 +163,8 @@ impl Backend for Cuda {
         ops::add(self, x, delta, sum)
     }
 
-    fn multiply(&mut self, products: &[Product<'_, Self>]) -> Result<()> {
-        ops::multiply(self, products)
+    fn multiply(&mut self, matmuls: &[Matmul<'_, Self>]) -> Result<()> {
+        ops::multiply(self, matmuls)
     }
 
     fn blend(&mut self, blend: &Blend<'_, Self>) -> Result<()> {

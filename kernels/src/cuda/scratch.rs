@@ -11,7 +11,7 @@ pub(super) struct Scratch {
     memory: Memory,
     offsets: Vec<usize>,
     pub(super) capacity: Capacity,
-    /// For each buffer, how many partial sums its last product left in it, one after the other.
+    /// For each buffer, how many partial sums its last matmul left in it, one after the other.
     parts: Vec<Cell<usize>>,
 }
 

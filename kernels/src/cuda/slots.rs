@@ -54,7 +54,7 @@ impl Slots {
         Ok(Self { states, layers, slots, state_bytes, offsets, wkv_dtype, samplers, sampler_bytes })
     }
 
-    /// There is room to count every id, but only those that were drawn are ever read.
+    /// There is room to count every id, but only those that were sampled are ever read.
     pub(super) fn sampler_bytes(vocab: usize) -> usize {
         4 * (SAMPLER_WORDS + 2 * (MAX_BIASES + vocab))
     }
@@ -88,7 +88,7 @@ impl Slots {
         words.extend([
             top_k,
             sampler.sampling.key(),
-            sampler.draws,
+            sampler.samples,
             sampler.last.unwrap_or(u32::MAX),
             sampler.biases.len() as u32,
             sampler.counts.len() as u32,

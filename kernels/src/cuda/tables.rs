@@ -1,14 +1,14 @@
-//! What the kernels need to know of a step: its tokens, picks, rows and masks, packed for one upload. Keeping this in
+//! What the kernels need to know of a step: its tokens, logit rows, rows and masks, packed for one upload. Keeping this in
 //! device memory, and out of the launches, is what lets one graph serve every step of its size.
 
 use std::collections::HashMap;
 
 use skein_model::Result;
-use skein_model::engine::{Capacity, Emit, Job, Layout, Per};
+use skein_model::engine::{Batch, Capacity, Layout, Per};
 
 use super::driver::{Address, Memory};
 
-/// `Token`, `Pick` or `Row` of common.cuh.
+/// `Token`, `LogitRow` or `Row` of common.cuh.
 pub(super) type Entry = [u32; 4];
 
 pub(super) struct Tables {
@@ -16,7 +16,7 @@ pub(super) struct Tables {
     capacity: Capacity,
     piece_tokens: u32,
     pub(super) tokens: Table,
-    pub(super) picks: Table,
+    pub(super) logit_rows: Table,
     /// The rows of one token, and the longer ones in pieces of at most `piece_tokens`.
     pub(super) singles: Table,
     pub(super) runs: Table,
@@ -45,7 +45,7 @@ impl Tables {
             capacity,
             piece_tokens: piece_tokens as u32,
             tokens: none,
-            picks: none,
+            logit_rows: none,
             singles: none,
             runs: none,
             longest_run: 0,
@@ -53,9 +53,9 @@ impl Tables {
     }
 
     pub(super) fn bytes(layout: &Layout) -> usize {
-        let Capacity { tokens, picks, slots } = layout.capacity;
-        let masks = picks.min(slots) * layout.sampled_vocab.unwrap_or(0).div_ceil(128);
-        size_of::<Entry>() * (1 + 2 * tokens + picks + masks)
+        let Capacity { tokens, logit_rows, slots } = layout.capacity;
+        let masks = logit_rows.min(slots) * layout.sampled_vocab.unwrap_or(0).div_ceil(128);
+        size_of::<Entry>() * (1 + 2 * tokens + logit_rows + masks)
     }
 
     /// Where the packed entries belong. The first holds the address to which the step's results go.
@@ -64,7 +64,7 @@ impl Tables {
     }
 
     pub(super) fn rows(&self, per: Per) -> usize {
-        if per == Per::Token { self.tokens.len } else { self.picks.len }
+        if per == Per::Token { self.tokens.len } else { self.logit_rows.len }
     }
 
     /// The singles and the runs, which lie end to end, and how many they are.
@@ -72,9 +72,9 @@ impl Tables {
         (Rows { pieces: self.singles.address, tokens: self.tokens.address }, self.singles.len + self.runs.len)
     }
 
-    pub(super) fn pack(&mut self, job: &Job<'_>, results: Address) -> Vec<Entry> {
+    pub(super) fn pack(&mut self, batch: &Batch<'_>, results: Address) -> Vec<Entry> {
         let (mut tokens, mut singles, mut runs) = (Vec::<Entry>::new(), Vec::new(), Vec::new());
-        for row in &job.step.rows {
+        for row in &batch.step.rows {
             let first = tokens.len();
             let pieces = (0..row.len).step_by(self.piece_tokens as usize).map(|offset| {
                 let len = self.piece_tokens.min(row.len - offset);
@@ -83,7 +83,7 @@ impl Tables {
             });
             if row.len == 1 { &mut singles } else { &mut runs }.extend(pieces);
             tokens.extend(
-                (0..row.len).zip(&job.step.tokens[first..]).map(|(offset, &id)| [id, row.slot, offset, row.len]),
+                (0..row.len).zip(&batch.step.tokens[first..]).map(|(offset, &id)| [id, row.slot, offset, row.len]),
             );
         }
 
@@ -94,15 +94,16 @@ impl Tables {
         if runs.is_empty() {
             singles.resize(size, Entry::default());
         }
-        let pick_rows = bucket(job.picks.len()).max(if runs.is_empty() && !job.picks.is_empty() { size } else { 0 });
-        let pick_rows = pick_rows.min(self.capacity.picks);
+        let padded_logit_rows =
+            bucket(batch.logit_rows.len()).max(if runs.is_empty() && !batch.logit_rows.is_empty() { size } else { 0 });
+        let padded_logit_rows = padded_logit_rows.min(self.capacity.logit_rows);
 
-        // The masks follow the tables. A pick that samples names the entry at which its mask begins, or 0.
-        let (first_mask, mut masks) = (1 + size + pick_rows + singles.len() + runs.len(), Vec::<Entry>::new());
+        // The masks follow the tables. A logit row that samples names the entry at which its mask begins, or 0.
+        let (first_mask, mut masks) = (1 + size + padded_logit_rows + singles.len() + runs.len(), Vec::<Entry>::new());
         // Equal masks arrive as one allocation, and go to the device once.
         let mut placed = HashMap::new();
         let mut place_mask = |index: usize| {
-            let words = &job.step.masks[index].1;
+            let words = &batch.step.masks[index].1;
             *placed.entry(words.as_ptr()).or_insert_with(|| {
                 let at = masks.len();
                 masks.resize(at + words.len().div_ceil(4), Entry::default());
@@ -110,18 +111,14 @@ impl Tables {
                 (first_mask + at) as u32
             })
         };
-        let mut picks: Vec<Entry> = (job.picks.iter())
-            .map(|pick| match pick.emit {
-                Emit::Logits => [pick.token, pick.slot, 3, 0],
-                Emit::Sample { mask } => [pick.token, pick.slot, 1, mask.map_or(0, &mut place_mask)],
-                Emit::Score { target } => [pick.token, pick.slot, 2, target],
-            })
+        let mut logit_rows: Vec<Entry> = (batch.logit_rows.iter())
+            .map(|row| [row.token, row.slot, row.output.code(), row.mask.map_or(row.target, &mut place_mask)])
             .collect();
-        picks.resize(pick_rows, Entry::default());
+        logit_rows.resize(padded_logit_rows, Entry::default());
         self.longest_run = runs.iter().map(|run| run[2] as usize).max().unwrap_or(0);
 
         let mut packed = vec![[results as u32, (results >> 32) as u32, 0, 0]];
-        [self.tokens, self.picks, self.singles, self.runs] = [tokens, picks, singles, runs].map(|entries| {
+        [self.tokens, self.logit_rows, self.singles, self.runs] = [tokens, logit_rows, singles, runs].map(|entries| {
             let table = Table { address: self.memory.address() + size_of_val(&packed[..]) as u64, len: entries.len() };
             packed.extend(entries);
             table
@@ -131,7 +128,7 @@ impl Tables {
     }
 }
 
-/// Small batches pay for every token in the sparse product. Beyond that, the tensor cores take whole tiles anyway.
+/// Small batches pay for every token in the sparse matmul. Beyond that, the tensor cores take whole tiles anyway.
 fn bucket(rows: usize) -> usize {
     rows.next_multiple_of(match rows {
         0..=4 => 1,

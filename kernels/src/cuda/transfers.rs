@@ -3,7 +3,7 @@
 
 use std::collections::VecDeque;
 
-use skein_model::engine::{Buffer, Finished, Job, Layout};
+use skein_model::engine::{Batch, Buffer, Finished, Layout};
 use skein_model::{Error, Result};
 
 use super::driver::{Event, Pinned, Stream};
@@ -19,8 +19,8 @@ struct Lane {
     tables: Pinned,
     /// The sampler writes here directly.
     results: Pinned,
-    picks: usize,
-    /// The job's inputs, and later its outputs. It grows to the largest job so far.
+    logit_rows: usize,
+    /// The batch's inputs, and later its outputs. It grows to the largest batch so far.
     rows: Pinned,
     outputs: Vec<(Buffer, usize)>,
     done: Event,
@@ -31,8 +31,8 @@ impl Transfers {
         let lane = |_| {
             Ok(Lane {
                 tables: Pinned::new(Tables::bytes(layout))?,
-                results: Pinned::new(4 * layout.capacity.picks)?,
-                picks: 0,
+                results: Pinned::new(4 * layout.capacity.logit_rows)?,
+                logit_rows: 0,
                 rows: Pinned::new(0)?,
                 outputs: Vec::new(),
                 done: Event::new()?,
@@ -43,26 +43,26 @@ impl Transfers {
 
     pub(super) fn begin(
         &mut self,
-        job: &Job<'_>,
+        batch: &Batch<'_>,
         stream: &Stream,
         tables: &mut Tables,
         scratch: &Scratch,
     ) -> Result<()> {
         let lane = self.idle.last_mut().ok_or_else(no_lane)?;
-        let packed = tables.pack(job, lane.results.address());
+        let packed = tables.pack(batch, lane.results.address());
         let packed: &[u8] = bytemuck::cast_slice(&packed);
         lane.tables.bytes()[..packed.len()].copy_from_slice(packed);
         stream.copy(tables.address(), lane.tables.address(), packed.len())?;
 
-        lane.picks = job.picks.len();
-        lane.outputs = job.outputs.iter().map(|&(buffer, rows)| (buffer, 4 * rows * stride(buffer))).collect();
-        let input_bytes: usize = job.inputs.iter().map(|(_, tensor)| tensor.bytes().len()).sum();
+        lane.logit_rows = batch.logit_rows.len();
+        lane.outputs = batch.outputs.iter().map(|&(buffer, rows)| (buffer, 4 * rows * stride(buffer))).collect();
+        let input_bytes: usize = batch.inputs.iter().map(|(_, tensor)| tensor.bytes().len()).sum();
         let needed = input_bytes.max(lane.outputs.iter().map(|(_, bytes)| bytes).sum());
         if lane.rows.len() < needed {
             lane.rows = Pinned::new(needed.next_power_of_two())?;
         }
         let mut offset = 0;
-        for (buffer, tensor) in job.inputs {
+        for (buffer, tensor) in batch.inputs {
             let bytes = tensor.bytes();
             lane.rows.bytes()[offset..][..bytes.len()].copy_from_slice(bytes);
             stream.copy(scratch.address(*buffer), lane.rows.address() + offset as u64, bytes.len())?;
@@ -84,7 +84,7 @@ impl Transfers {
     pub(super) fn poll(&mut self) -> Result<Option<Finished>> {
         let is_done = self.busy.front().map_or(Ok(false), |lane| lane.done.has_passed())?;
         let Some(mut lane) = self.busy.pop_front_if(|_| is_done) else { return Ok(None) };
-        let emitted = bytemuck::pod_collect_to_vec(&lane.results.bytes()[..4 * lane.picks]);
+        let emitted = bytemuck::pod_collect_to_vec(&lane.results.bytes()[..4 * lane.logit_rows]);
         let mut values: &[f32] = bytemuck::cast_slice(lane.rows.bytes());
         let mut outputs = Vec::new();
         for &(buffer, bytes) in &lane.outputs {

@@ -1,15 +1,15 @@
 //! What a device offers: a few coarse, fused operations over buffers that were planned at load.
 
-use super::{Buffer, Field, Pick, Step};
+use super::{Buffer, Field, LogitRow, Plan, Step};
 use crate::sampling::Sampler;
 use crate::{MatrixSource, Quant, Result, Tensor};
 
 /// Slots, ids and sizes are checked before they reach a back end.
-pub trait Backend: Sized {
+pub trait Backend: Sized + 'static {
     type Vector: Sync;
     type Matrix: Sync;
 
-    /// How many jobs may be unpolled at once.
+    /// How many batches may be unpolled at once.
     const DEPTH: usize;
 
     fn load_vector(&mut self, values: Vec<f32>) -> Result<Self::Vector>;
@@ -21,7 +21,11 @@ pub trait Backend: Sized {
         quant: Option<Quant>,
     ) -> Result<Self::Matrix>;
 
-    // These act on a slot after every job that was started, and before the next.
+    /// Keeps the weights that were loaded, and makes all else anew for a plan that differs in its slots. The old slots'
+    /// memory is freed first.
+    fn with_slots(self, plan: &Plan) -> Result<Self>;
+
+    // These act on a slot after every batch that was started, and before the next.
     fn reset(&mut self, slot: usize) -> Result<()>;
     /// Copies the state, and not the sampler. The two slots differ.
     fn copy(&mut self, slot: usize, from: usize) -> Result<()>;
@@ -29,11 +33,11 @@ pub trait Backend: Sized {
     fn read_field(&mut self, slot: usize, field: Field) -> Result<Vec<f32>>;
     fn write_field(&mut self, slot: usize, field: Field, values: &[f32]) -> Result<()>;
 
-    /// Starts a job. `pass` calls the operations below: the same ones for every job of the same [`Job::tap`], but for
-    /// the head, which a job without picks skips. So a back end may record them once and replay them.
-    fn start(&mut self, job: &Job<'_>, pass: &Pass<'_, Self>) -> Result<()>;
+    /// Starts a batch. `pass` calls the operations below: the same ones for every batch of the same [`Batch::tap`], but for
+    /// the head, which a batch without logit rows skips. So a back end may record them once and replay them.
+    fn start(&mut self, batch: &Batch<'_>, pass: &Pass<'_, Self>) -> Result<()>;
 
-    /// The oldest job's results, if it has finished.
+    /// The oldest batch's results, if it has finished.
     fn poll(&mut self) -> Result<Option<Finished>>;
 
     /// Looks up each token's row. An id outside the table gives NaN, and so fails its own sequence alone.
@@ -49,25 +53,25 @@ pub trait Backend: Sized {
     /// `delta = delta · gate`, for each channel.
     fn gate(&mut self, delta: Buffer, gate: Buffer) -> Result<()>;
 
-    /// Up to seven products that do not depend on each other, and that have the same number of rows. Some may be
+    /// Up to seven matmuls that do not depend on each other, and that have the same number of rows. Some may be
     /// quantised and others not.
-    fn multiply(&mut self, products: &[Product<'_, Self>]) -> Result<()>;
+    fn multiply(&mut self, matmuls: &[Matmul<'_, Self>]) -> Result<()>;
 
     fn wkv4(&mut self, wkv: &Wkv4<'_, Self>) -> Result<()>;
     fn wkv6(&mut self, wkv: &Wkv6<'_, Self>) -> Result<()>;
     fn wkv7(&mut self, wkv: &Wkv7<'_, Self>) -> Result<()>;
 
-    /// Samples or scores each pick, as its [`super::Emit`] says. The logits that the host reads stay unchanged.
+    /// Samples or scores each logit row, as its [`LogitRow::output`] says. The logits that the host reads stay unchanged.
     fn emit(&mut self, logits: Buffer) -> Result<()>;
 }
 
 pub type Pass<'a, B> = dyn Fn(&mut B) -> Result<()> + Sync + 'a;
 
 /// A step that has rows, as one stage runs it.
-pub struct Job<'a> {
+pub struct Batch<'a> {
     pub step: &'a Step,
     /// Empty unless the stage has the head.
-    pub picks: &'a [Pick],
+    pub logit_rows: &'a [LogitRow],
     /// f32 rows to put into buffers before the pass.
     pub inputs: &'a [(Buffer, &'a Tensor)],
     /// [`super::Precision::Full`] buffers to read after it, and how many of their first rows.
@@ -77,10 +81,15 @@ pub struct Job<'a> {
 }
 
 pub struct Finished {
-    /// For each pick, the id drawn or the bits of the log-probability, as [`super::Output`] defines them.
+    /// For each logit row, the id that was sampled, or the bits of the logprob. That is NaN if a logit was not finite.
     pub emitted: Vec<u32>,
-    /// The rows of each of [`Job::outputs`].
+    /// The rows of each of [`Batch::outputs`].
     pub outputs: Vec<Vec<f32>>,
+}
+
+impl Finished {
+    /// Stands for a token that could not be sampled, because a logit was not finite.
+    pub const NOT_FINITE: u32 = u32::MAX;
 }
 
 /// How a matrix will be read, so that a back end can choose its layout.
@@ -113,7 +122,7 @@ pub enum NormKind {
 }
 
 pub enum NormOutput<'a, B: Backend> {
-    /// `normal` itself. A buffer with a row for each pick gets only those tokens.
+    /// `normal` itself. A buffer with a row for each logit row gets only those tokens.
     Plain(Buffer),
     /// For each of up to six mixes, `normal + (before - normal) · mix`, where `before` is the previous token's
     /// `normal`. The `shift` field carries that from one step to the next.
@@ -129,7 +138,7 @@ pub struct Blend<'a, B: Backend> {
 }
 
 /// `output = activation(input · matrixᵀ)`, with f32 sums.
-pub struct Product<'a, B: Backend> {
+pub struct Matmul<'a, B: Backend> {
     pub matrix: &'a B::Matrix,
     pub input: Buffer,
     pub activation: Activation,
@@ -153,7 +162,7 @@ pub enum Activation {
 /// ```text
 /// if bb = 0: pp = -1e30                    (the state is empty)
 /// p = max(pp, bonus + k)                   old = exp(pp - p)        new = exp(bonus + k - p)
-/// output = r · (old · aa + new · v) / (old · bb + new)              (the product has made r a sigmoid)
+/// output = r · (old · aa + new · v) / (old · bb + new)              (the matmul has made r a sigmoid)
 /// p = max(pp - exp(w0), k)                 old = exp(pp - exp(w0) - p)        new = exp(k - p)
 /// aa = old · aa + new · v                  bb = old · bb + new      pp = p
 /// ```

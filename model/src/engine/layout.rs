@@ -21,7 +21,7 @@ pub struct Capacity {
     /// Tokens in one step.
     pub tokens: usize,
     /// Tokens in one step that go through the head.
-    pub picks: usize,
+    pub logit_rows: usize,
 }
 
 /// A scratch matrix with `width` columns. Its `id` is its index in [`Layout::buffers`].
@@ -38,7 +38,7 @@ pub struct Buffer {
 pub enum Precision {
     /// f32.
     Full,
-    /// f32 that a product writes and a sum reads, so a back end may keep it as partial sums.
+    /// f32 that a matmul writes and a sum reads, so a back end may keep it as partial sums.
     Partial,
     /// Whatever the back end multiplies in.
     Activation,
@@ -48,7 +48,7 @@ pub enum Precision {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Per {
     Token,
-    Pick,
+    LogitRow,
 }
 
 /// When a buffer holds a value. Those of different phases may share memory, except with `Always`.
@@ -88,7 +88,7 @@ impl Capacity {
     pub fn rows(&self, per: Per) -> usize {
         match per {
             Per::Token => self.tokens,
-            Per::Pick => self.picks,
+            Per::LogitRow => self.logit_rows,
         }
     }
 

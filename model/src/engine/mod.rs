@@ -4,9 +4,10 @@
 //! on it, with the time mix of `rwkv4.rs`, `rwkv6.rs` or `rwkv7.rs`. Workers see only the [`Engine`] trait.
 
 mod backend;
+mod collect;
 mod layer;
 mod layout;
-mod outputs;
+mod output;
 mod parts;
 mod plan;
 mod processor;
@@ -16,15 +17,18 @@ mod rwkv7;
 mod scratch;
 mod stage;
 mod step;
+mod timing;
 
 pub use backend::{
-    Activation, Backend, Blend, Finished, Job, MatrixUse, Norm, NormKind, NormOutput, Pass, Product, Wkv4, Wkv6, Wkv7,
+    Activation, Backend, Batch, Blend, Finished, Matmul, MatrixUse, Norm, NormKind, NormOutput, Pass, Wkv4, Wkv6, Wkv7,
 };
 pub use layout::{Buffer, Capacity, Field, Layout, Per, Phase, Precision};
+pub use output::{Logprobs, MAX_TOP_LOGPROBS, Output, OutputKind, RowOutput};
 pub use plan::{Costs, Footprint, Plan};
 pub use processor::Processor;
 pub use stage::Stage;
-pub use step::{Command, Emit, Mask, Output, Pick, Row, Step, Want};
+pub use step::{Command, LogitRow, Mask, Row, Step};
+pub use timing::StepTime;
 
 use crate::{Result, Tensor};
 
@@ -53,9 +57,13 @@ pub trait Engine {
     /// Empties every slot.
     fn clear(&mut self) -> Result<()>;
 
-    /// A slot's state after every submitted step, layer by layer, as [`crate::Shape::state_tensors`] lists it.
-    fn read_state(&mut self, slot: u32) -> Result<Vec<Tensor>>;
+    /// The same weights with another number of slots, all of them empty. The engine must be idle.
+    fn with_slots(self: Box<Self>, slots: usize) -> Result<Box<dyn Engine>>;
 
-    /// Replaces a slot's state, given whole and in any order. One that is invalid changes nothing.
-    fn write_state(&mut self, slot: u32, state: &[Tensor]) -> Result<()>;
+    /// One layer of a slot's state after every submitted step, as [`crate::Shape::state_tensors`] lists it. State moves a
+    /// layer at a time, so that steps can run in between.
+    fn read_state(&mut self, slot: u32, layer: usize) -> Result<Vec<Tensor>>;
+
+    /// Replaces one layer of a slot's state, given in the same order. One that is invalid changes nothing.
+    fn write_state(&mut self, slot: u32, layer: usize, state: &[Tensor]) -> Result<()>;
 }

@@ -1,7 +1,7 @@
 //! The weights that layers are made of, and how they reach a back end.
 
 use super::scratch::{LowRankPath, Path};
-use super::{Activation, Backend, Buffer, MatrixUse, Norm, NormKind, NormOutput, Product};
+use super::{Activation, Backend, Buffer, Matmul, MatrixUse, Norm, NormKind, NormOutput};
 use crate::{Quant, Result, Version, Weights};
 
 /// Moves named weights onto a back end.
@@ -91,11 +91,11 @@ pub(super) fn multiply<'a, B: Backend + 'a>(
     backend: &mut B,
     linears: impl IntoIterator<Item = &'a Linear<B>>,
 ) -> Result<()> {
-    let product = |linear: &'a Linear<B>| {
+    let matmul = |linear: &'a Linear<B>| {
         let &Linear { ref matrix, path: Path { input, output }, activation } = linear;
-        Product { matrix, input, activation, output }
+        Matmul { matrix, input, activation, output }
     };
-    backend.multiply(&linears.into_iter().map(product).collect::<Vec<_>>())
+    backend.multiply(&linears.into_iter().map(matmul).collect::<Vec<_>>())
 }
 
 /// A layer norm's weights.

@@ -4,9 +4,10 @@ use std::ops::Range;
 
 use super::scratch::Scratch;
 use super::{Capacity, Field, Layout};
-use crate::error::ensure;
-use crate::{Quant, Result, Shape};
+use crate::error::{ensure, invalid};
+use crate::{Quant, Result, Shape, Tensor};
 
+#[derive(Clone)]
 pub struct Plan {
     pub(super) shape: Shape,
     pub(super) layers: Range<usize>,
@@ -26,8 +27,8 @@ impl Plan {
             shape.layers
         );
         ensure!(
-            [capacity.slots, capacity.tokens, capacity.picks].iter().all(|count| (1..=65_535).contains(count)),
-            "a stage has 1 to 65,535 slots, tokens and picks, not {capacity:?}"
+            [capacity.slots, capacity.tokens, capacity.logit_rows].iter().all(|count| (1..=65_535).contains(count)),
+            "a stage has 1 to 65,535 slots, tokens and logit rows, not {capacity:?}"
         );
         let sampled_vocab = (layers.end == shape.layers).then_some(shape.vocab);
         let mut layout =
@@ -44,6 +45,27 @@ impl Plan {
         // A time mix has up to four square matrices on its way in, and a channel mix its key and one.
         let quantised_group = quant.map_or(0, |_| width * (4 * width).max(hidden + width));
         Self { quant, layout: Layout { quantised_group, ..self.layout }, ..self }
+    }
+
+    /// The same stage, with another number of slots.
+    pub fn with_slots(&self, slots: usize) -> Result<Self> {
+        let plan = Self::new(self.shape, self.layers(), Capacity { slots, ..self.layout.capacity })?;
+        Ok(plan.with_quant(self.quant))
+    }
+
+    /// Checks a state for this stage, whose tensors may come in any order, and gives those of each layer in theirs.
+    pub fn state_by_layer(&self, state: &[Tensor]) -> Result<Vec<Vec<Tensor>>> {
+        let find = |(name, shape): (String, Vec<usize>)| {
+            let tensor = state.iter().find(|tensor| tensor.desc().name == name);
+            let tensor = tensor.ok_or_else(|| invalid!("the state has no tensor {name:?}"))?;
+            tensor.expect_shape(&shape)?;
+            Ok(tensor.clone())
+        };
+        let by_layer = self.layers().map(|layer| self.shape.state_tensors(layer).into_iter().map(find).collect());
+        let by_layer: Vec<Vec<Tensor>> = by_layer.collect::<Result<_>>()?;
+        let expected: usize = by_layer.iter().map(Vec::len).sum();
+        ensure!(state.len() == expected, "layers {:?} have {expected} state tensors, not {}", self.layers, state.len());
+        Ok(by_layer)
     }
 
     pub fn quant(&self) -> Option<Quant> {

@@ -21,7 +21,7 @@ struct Dynamic<B: Backend> {
     buffers: DynamicBuffers,
     shifts: (Vec<Linear<B>>, Vec<Linear<B>>),
     blended: Vec<(B::Vector, Buffer, Buffer)>,
-    /// The second half. The first is among the inward products.
+    /// The second half. The first is among the inward matmuls.
     decay: Linear<B>,
 }
 

@@ -9,7 +9,7 @@ pub(super) struct TimeMix<B: Backend> {
     buffers: Buffers,
     head_size: usize,
     state: Field,
-    /// The products of the mixed inputs, and then the second halves of the low-rank pairs.
+    /// The matmuls of the mixed inputs, and then the second halves of the low-rank pairs.
     inward: Vec<Linear<B>>,
     outward: Vec<Linear<B>>,
     w0: B::Vector,

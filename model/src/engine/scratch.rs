@@ -3,6 +3,7 @@
 use super::{Buffer, Layout, Per, Phase, Precision, rwkv4, rwkv6, rwkv7};
 use crate::{Shape, Version};
 
+#[derive(Clone)]
 pub(super) struct Scratch {
     /// The residual stream before a layer, and between its two blocks.
     pub(super) x: Buffer,
@@ -18,6 +19,7 @@ pub(super) struct Scratch {
     pub(super) head: Option<Path>,
 }
 
+#[derive(Clone)]
 pub(super) enum TimeBuffers {
     V4(rwkv4::Buffers),
     V6(Box<rwkv6::Buffers>),
@@ -41,8 +43,8 @@ impl Scratch {
     pub(super) fn plan(shape: &Shape, layout: &mut Layout) -> Self {
         let Shape { version, width, hidden, .. } = *shape;
         let head = layout.sampled_vocab.map(|vocab| Path {
-            input: layout.add_buffer(width, Precision::Activation, Per::Pick, Phase::Head),
-            output: layout.add_buffer(vocab, Precision::Full, Per::Pick, Phase::Head),
+            input: layout.add_buffer(width, Precision::Activation, Per::LogitRow, Phase::Head),
+            output: layout.add_buffer(vocab, Precision::Full, Per::LogitRow, Phase::Head),
         });
         let mut add = |precision| layout.add_buffer(width, precision, Per::Token, Phase::Always);
         let ([x, x_between, tap], delta) = ([Precision::Full; 3].map(&mut add), add(Precision::Partial));

@@ -2,9 +2,10 @@
 
 use std::collections::VecDeque;
 
+use super::collect::collect;
 use super::layer::{Embedding, Head, Layer};
 use super::parts::Loader;
-use super::{Backend, Command, Emit, Engine, Field, Finished, Job, Output, Plan, Row, Step, Want, outputs};
+use super::{Backend, Batch, Command, Engine, Field, Finished, Output, OutputKind, Plan, Row, RowOutput, Step};
 use crate::error::{ensure, invalid};
 use crate::sampling::Sampler;
 use crate::{DType, Result, Tensor, Weights};
@@ -22,10 +23,10 @@ pub struct Stage<B: Backend> {
 struct Submitted {
     rows: Vec<Row>,
     targets: Vec<u32>,
-    /// How many picks have their logits read.
-    read_picks: usize,
-    /// The tokens whose hidden vectors this stage gives.
-    hidden: Vec<usize>,
+    /// How many logit rows have their logits read.
+    read_rows: usize,
+    /// The rows whose hidden vectors this stage gives, each with the index of its last token.
+    hidden: Vec<(usize, usize)>,
 }
 
 impl<B: Backend> Stage<B> {
@@ -65,13 +66,16 @@ impl<B: Backend> Stage<B> {
 
     fn start(&mut self, step: &Step, inputs: &[Tensor]) -> Result<Submitted> {
         let (scratch, tokens, layer) = (&self.plan.scratch, step.tokens.len(), step.hidden_layer as usize);
-        let hidden =
-            step.rows_with_ends().filter(|(row, _)| row.want == Want::Hidden && self.plan.layers.contains(&layer));
-        let hidden: Vec<_> = hidden.map(|(_, end)| end as usize - 1).collect();
+        let mut hidden = Vec::new();
+        for (index, (row, end)) in step.rows_with_ends().enumerate() {
+            if row.output == OutputKind::Hidden && self.plan.layers.contains(&layer) {
+                hidden.push((index, end as usize - 1));
+            }
+        }
         let tap = (!hidden.is_empty()).then_some(layer);
-        let picks = if self.head.is_some() { step.picks() } else { Vec::new() };
-        let read_picks = picks.partition_point(|pick| pick.emit == Emit::Logits);
-        let submitted = Submitted { rows: step.rows.clone(), targets: step.targets.clone(), read_picks, hidden };
+        let logit_rows = if self.head.is_some() { step.logit_rows() } else { Vec::new() };
+        let read_rows = logit_rows.partition_point(|logit_row| logit_row.output == OutputKind::Logits);
+        let submitted = Submitted { rows: step.rows.clone(), targets: step.targets.clone(), read_rows, hidden };
         if step.rows.is_empty() {
             return Ok(submitted);
         }
@@ -79,44 +83,56 @@ impl<B: Backend> Stage<B> {
         let inputs: Vec<_> = [scratch.x].into_iter().chain(scratch.v_first()).zip(inputs).collect();
         let mut outputs = match scratch.head {
             None => [scratch.x_between].into_iter().chain(scratch.v_first()).map(|buffer| (buffer, tokens)).collect(),
-            Some(head) => Vec::from_iter((read_picks > 0).then_some((head.output, read_picks))),
+            Some(head) => Vec::from_iter((read_rows > 0).then_some((head.output, read_rows))),
         };
         outputs.extend(tap.map(|_| (scratch.tap, tokens)));
-        self.backend.start(&Job { step, picks: &picks, inputs: &inputs, outputs: &outputs, tap }, &|backend| {
-            if let Some(embedding) = &self.embedding {
-                embedding.forward(backend, scratch)?;
-            }
-            for (layer, index) in self.layers.iter().zip(self.plan.layers()) {
-                layer.forward(backend, scratch, index > self.plan.layers.start)?;
-                if tap == Some(index) {
-                    backend.add(scratch.x, scratch.delta, scratch.tap)?;
+        self.backend.start(
+            &Batch { step, logit_rows: &logit_rows, inputs: &inputs, outputs: &outputs, tap },
+            &|backend| {
+                if let Some(embedding) = &self.embedding {
+                    embedding.forward(backend, scratch)?;
                 }
-            }
-            match &self.head {
-                Some(_) if picks.is_empty() => Ok(()),
-                Some(head) => head.forward(backend, scratch),
-                None => backend.add(scratch.x, scratch.delta, scratch.x_between),
-            }
-        })?;
+                for (layer, index) in self.layers.iter().zip(self.plan.layers()) {
+                    layer.forward(backend, scratch, index > self.plan.layers.start)?;
+                    if tap == Some(index) {
+                        backend.add(scratch.x, scratch.delta, scratch.tap)?;
+                    }
+                }
+                match &self.head {
+                    Some(_) if logit_rows.is_empty() => Ok(()),
+                    Some(head) => head.forward(backend, scratch),
+                    None => backend.add(scratch.x, scratch.delta, scratch.x_between),
+                }
+            },
+        )?;
         Ok(submitted)
     }
 
     fn unpack(&self, step: Submitted, Finished { emitted, mut outputs }: Finished) -> Result<Output> {
         let (width, vocab) = (self.plan.shape.width, self.plan.shape.vocab);
         let tapped = outputs.pop_if(|_| !step.hidden.is_empty()).unwrap_or_default();
-        let hidden = step.hidden.iter().flat_map(|token| &tapped[token * width..][..width]).copied().collect();
+        let mut output = Output::default();
         if self.head.is_some() {
-            let (emitted, logits) = (&emitted[step.read_picks..], outputs.pop().unwrap_or_default());
-            return Ok(Output { hidden, ..outputs::collect(&step.rows, &step.targets, emitted, &logits, vocab)? });
+            let logits = outputs.pop().unwrap_or_default();
+            output.rows = collect(&step.rows, &step.targets, &emitted[step.read_rows..], &logits, vocab);
+        } else {
+            output.rows.resize(step.rows.len(), RowOutput::Nothing);
+            for (&name, values) in self.plan.shape.crossing().iter().zip(outputs) {
+                output.activations.push(Tensor::from_f32(name, &[values.len() / width, width], values)?);
+            }
         }
-        let tensor = |(name, values): (&str, Vec<f32>)| Tensor::from_f32(name, &[values.len() / width, width], values);
-        let tensors = self.plan.shape.crossing().iter().copied().zip(outputs).map(tensor).collect::<Result<_>>()?;
-        Ok(Output { hidden, tensors, ..Output::default() })
+        for (row, token) in step.hidden {
+            output.rows[row] = RowOutput::Hidden(tapped[token * width..][..width].to_vec());
+        }
+        Ok(output)
     }
 
-    fn state_tensors(&self) -> Vec<(Field, String, Vec<usize>)> {
-        let tensors = self.plan.layers().flat_map(|layer| self.plan.shape.state_tensors(layer));
-        self.plan.layout.fields.iter().zip(tensors).map(|(&field, (name, shape))| (field, name, shape)).collect()
+    /// The fields of one layer's state, each with its tensor's name and shape.
+    fn state_fields(&self, slot: u32, layer: usize) -> Result<Vec<(Field, (String, Vec<usize>))>> {
+        self.plan.layout.capacity.check_slot(slot)?;
+        let fields = layer.checked_sub(self.plan.layers.start).and_then(|index| self.plan.states.get(index));
+        let fields = fields.ok_or_else(|| invalid!("the stage has no layer {layer}"))?;
+        Ok(fields.iter().copied().zip(self.plan.shape.state_tensors(layer)).collect())
     }
 }
 
@@ -149,24 +165,30 @@ impl<B: Backend> Engine for Stage<B> {
         (0..self.plan.layout.capacity.slots).try_for_each(|slot| self.backend.reset(slot))
     }
 
-    fn read_state(&mut self, slot: u32) -> Result<Vec<Tensor>> {
-        self.plan.layout.capacity.check_slot(slot)?;
-        (self.state_tensors().into_iter())
-            .map(|(field, name, shape)| Tensor::from_f32(name, &shape, self.backend.read_field(slot as usize, field)?))
-            .collect()
+    fn with_slots(self: Box<Self>, slots: usize) -> Result<Box<dyn Engine>> {
+        let plan = self.plan.with_slots(slots)?;
+        let backend = self.backend.with_slots(&plan)?;
+        Ok(Box::new(Self { plan, backend, ..*self }))
     }
 
-    fn write_state(&mut self, slot: u32, state: &[Tensor]) -> Result<()> {
-        self.plan.layout.capacity.check_slot(slot)?;
-        let mut fields = Vec::new();
-        for (field, name, shape) in self.state_tensors() {
-            let tensor = state.iter().find(|tensor| tensor.desc().name == name);
-            let tensor = tensor.ok_or_else(|| invalid!("the state has no tensor {name:?}"))?;
-            tensor.expect_shape(&shape)?;
-            fields.push((field, tensor));
+    fn read_state(&mut self, slot: u32, layer: usize) -> Result<Vec<Tensor>> {
+        let mut state = Vec::new();
+        for (field, (name, shape)) in self.state_fields(slot, layer)? {
+            let values = self.backend.read_field(slot as usize, field)?;
+            state.push(Tensor::from_f32(name, &shape, values)?);
         }
-        let (layers, expected) = (&self.plan.layers, fields.len());
-        ensure!(state.len() == expected, "layers {layers:?} have {expected} state tensors, not {}", state.len());
-        fields.iter().try_for_each(|(field, tensor)| self.backend.write_field(slot as usize, *field, &tensor.to_f32()))
+        Ok(state)
+    }
+
+    fn write_state(&mut self, slot: u32, layer: usize, state: &[Tensor]) -> Result<()> {
+        let fields = self.state_fields(slot, layer)?;
+        ensure!(state.len() == fields.len(), "a layer has {} state tensors, not {}", fields.len(), state.len());
+        for ((_, (_, shape)), tensor) in fields.iter().zip(state) {
+            tensor.expect_shape(shape)?;
+        }
+        for ((field, _), tensor) in fields.iter().zip(state) {
+            self.backend.write_field(slot as usize, *field, &tensor.to_f32())?;
+        }
+        Ok(())
     }
 }

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::Capacity;
+use super::{Capacity, MAX_TOP_LOGPROBS, OutputKind};
+use crate::Result;
 use crate::error::ensure;
 use crate::sampling::{Biases, MAX_BIASES, Sampling};
-use crate::{Result, Tensor};
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Step {
@@ -17,13 +17,13 @@ pub struct Step {
     pub tokens: Vec<u32>,
     /// For each token of a row that scores, the id whose log-probability is wanted after it.
     pub targets: Vec<u32>,
-    /// Slots whose draw in this step is restricted, in the order of their rows.
+    /// Slots whose sample in this step is restricted, in the order of their rows.
     pub masks: Vec<(u32, Mask)>,
-    /// The layer whose output the [`Want::Hidden`] rows want.
+    /// The layer after which the [`OutputKind::Hidden`] rows want the residual stream.
     pub hidden_layer: u32,
 }
 
-/// Bit `id % 32` of word `id / 32` says whether that id may be drawn.
+/// Bit `id % 32` of word `id / 32` says whether that id may be sampled.
 pub type Mask = Arc<[u32]>;
 
 #[derive(Debug, Clone, PartialEq)]
@@ -40,97 +40,49 @@ pub enum Command {
 pub struct Row {
     pub slot: u32,
     pub len: u32,
-    pub want: Want,
+    pub output: OutputKind,
 }
 
-/// What the pipeline makes of a row.
+/// A token after which the head runs, and what the back end is to make of its logits.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Want {
-    Nothing,
-    /// A token drawn after the last one.
-    Sample,
-    /// That, its log-probability, and the most likely tokens.
-    RankedSample,
-    /// A log-probability after every token.
-    Score,
-    /// Those, and the most likely tokens.
-    RankedScore,
-    /// The logits after every token.
-    Logits,
-    /// The residual stream after the last token, in [`Step::hidden_layer`].
-    Hidden,
-}
-
-/// A token after which the head runs.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Pick {
+pub struct LogitRow {
     /// An index into [`Step::tokens`].
     pub token: u32,
     pub slot: u32,
-    pub emit: Emit,
-}
-
-/// What a back end makes of a pick's logits.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Emit {
-    /// Nothing: the host reads them.
-    Logits,
-    /// A draw by the slot's sampler, perhaps within the mask at that index of [`Step::masks`].
-    Sample {
-        mask: Option<usize>,
-    },
-    Score {
-        target: u32,
-    },
-}
-
-/// What a stage makes of a step.
-#[derive(Debug, Clone, Default, PartialEq)]
-pub struct Output {
-    /// From the last stage, one for each row that samples: an id, or [`Output::NOT_FINITE`].
-    pub tokens: Vec<u32>,
-    /// From the last stage, [`Row::logprobs`] for each row. One is NaN where the logits were not finite.
-    pub logprobs: Vec<f32>,
-    /// For each of those that is of a ranked row, the [`Output::RANKS`] most likely ids and their log-probabilities.
-    pub ranks: Vec<(u32, f32)>,
-    /// From the stage that has [`Step::hidden_layer`], a vector for each row that wants one.
-    pub hidden: Vec<f32>,
-    /// The activations for the next stage; or from the last stage, `logits` if any were wanted.
-    pub tensors: Vec<Tensor>,
-}
-
-impl Output {
-    /// Stands for a token that could not be drawn, because a logit was not finite.
-    pub const NOT_FINITE: u32 = u32::MAX;
-    /// A smaller vocabulary gives as many as it has.
-    pub const RANKS: usize = 20;
+    /// With [`OutputKind::Logits`], the back end leaves them for the host to read.
+    pub output: OutputKind,
+    /// For a sample that is restricted, an index into [`Step::masks`].
+    pub mask: Option<usize>,
+    /// For a score, the id whose logprob is wanted.
+    pub target: u32,
 }
 
 impl Step {
-    /// Stands for the token last drawn for the row's slot, which lets a one-stage pipeline run ahead of the network.
+    /// Stands for the token last sampled for the row's slot, which lets a one-stage pipeline run ahead of the network.
     pub const LAST_SAMPLED: u32 = u32::MAX;
 
     /// The tokens after which the head runs: first those whose logits the host reads, and then the others, each in the
     /// order of the rows. The step must be valid.
-    pub fn picks(&self) -> Vec<Pick> {
-        let (mut read, mut emitted) = (Vec::new(), Vec::new());
-        let (mut targets, mut masks) = (self.targets.iter().copied(), self.masks.iter().enumerate().peekable());
-        for (&Row { slot, len, want }, end) in self.rows_with_ends() {
-            let pick = |token, emit| Pick { token, slot, emit };
-            if want.samples() {
-                let mask = masks.next_if(|(_, (masked, _))| *masked == slot).map(|(index, _)| index);
-                read.extend((want == Want::RankedSample).then(|| pick(end - 1, Emit::Logits)));
-                emitted.push(pick(end - 1, Emit::Sample { mask }));
-            } else if want == Want::Score {
-                emitted.extend(
-                    (end - len..end).zip(&mut targets).map(|(token, target)| pick(token, Emit::Score { target })),
-                );
-            } else if matches!(want, Want::RankedScore | Want::Logits) {
-                read.extend((end - len..end).map(|token| pick(token, Emit::Logits)));
-                targets.by_ref().take(if want.scores() { len as usize } else { 0 }).for_each(drop);
+    pub fn logit_rows(&self) -> Vec<LogitRow> {
+        let mut for_the_host = Vec::new();
+        let mut emitted = Vec::new();
+        let mut targets = &self.targets[..];
+        let mut masks = self.masks.iter().enumerate().peekable();
+        for (row, end) in self.rows_with_ends() {
+            let plain = |token| LogitRow { token, slot: row.slot, output: OutputKind::Logits, mask: None, target: 0 };
+            for_the_host.extend((end - row.logit_rows_for_the_host()..end).map(plain));
+            if row.output.samples() {
+                let mask = masks.next_if(|(_, (slot, _))| *slot == row.slot).map(|(index, _)| index);
+                emitted.push(LogitRow { output: OutputKind::Sample, mask, ..plain(end - 1) });
+            } else if row.output.scores() {
+                let own = targets.split_off(..row.len as usize).unwrap_or_default();
+                if row.output.top_logprobs() == 0 {
+                    let scored = |(token, &target)| LogitRow { output: row.output, target, ..plain(token) };
+                    emitted.extend((end - row.len..end).zip(own).map(scored));
+                }
             }
         }
-        [read, emitted].concat()
+        [for_the_host, emitted].concat()
     }
 
     /// Each row, and where its tokens end.
@@ -148,15 +100,16 @@ impl Step {
         self.commands.iter().try_for_each(|command| command.validate(capacity, vocab))?;
 
         let (mut taken, mut masks) = (vec![false; capacity.slots], self.masks.iter().peekable());
-        let (mut tokens, mut picks, mut targets) = (0, 0, 0);
+        let (mut tokens, mut logit_rows, mut targets) = (0, 0, 0);
         for row in &self.rows {
             capacity.check_slot(row.slot)?;
             ensure!(!std::mem::replace(&mut taken[row.slot as usize], true), "slot {} has two rows", row.slot);
             ensure!(row.len > 0, "slot {} has an empty row", row.slot);
+            ensure!(row.output.top_logprobs() <= MAX_TOP_LOGPROBS, "a row has at most {MAX_TOP_LOGPROBS} top logprobs");
             tokens += row.len as usize;
-            picks += row.picks() as usize;
-            targets += if row.want.scores() { row.len as usize } else { 0 };
-            masks.next_if(|(slot, mask)| row.want.samples() && *slot == row.slot && mask.len() == vocab.div_ceil(32));
+            logit_rows += row.logit_rows() as usize;
+            targets += if row.output.scores() { row.len as usize } else { 0 };
+            masks.next_if(|(slot, mask)| row.output.samples() && *slot == row.slot && mask.len() == vocab.div_ceil(32));
         }
         ensure!(masks.next().is_none(), "a mask must fit the vocabulary, and belong to a row that samples");
         ensure!(tokens == self.tokens.len(), "the rows need {tokens} tokens, but the step has {}", self.tokens.len());
@@ -167,7 +120,11 @@ impl Step {
             "a step has 1 to {} tokens, not {tokens}",
             capacity.tokens
         );
-        ensure!(picks <= capacity.picks, "a step has at most {} outputs, not {picks}", capacity.picks);
+        ensure!(
+            logit_rows <= capacity.logit_rows,
+            "a step has at most {} outputs, not {logit_rows}",
+            capacity.logit_rows
+        );
         Ok(())
     }
 }
@@ -205,32 +162,22 @@ fn check_ids<'a>(ids: impl IntoIterator<Item = &'a u32>, vocab: usize) -> Result
 
 impl Row {
     /// How often the head runs for this row.
-    pub fn picks(&self) -> u32 {
-        match self.want {
-            Want::Nothing | Want::Hidden => 0,
-            Want::Sample => 1,
-            Want::RankedSample => 2,
-            Want::Score | Want::RankedScore | Want::Logits => self.len,
+    pub fn logit_rows(&self) -> u32 {
+        match self.output {
+            OutputKind::Nothing | OutputKind::Hidden => 0,
+            OutputKind::Sample => 1,
+            OutputKind::SampleWithLogprobs { .. } => 2,
+            OutputKind::Score { .. } | OutputKind::Logits => self.len,
         }
     }
 
-    /// How many log-probabilities it puts out.
-    pub fn logprobs(&self) -> usize {
-        if self.want.scores() { self.len as usize } else { usize::from(self.want.ranks()) }
-    }
-}
-
-impl Want {
-    pub fn samples(self) -> bool {
-        matches!(self, Self::Sample | Self::RankedSample)
-    }
-
-    pub fn scores(self) -> bool {
-        matches!(self, Self::Score | Self::RankedScore)
-    }
-
-    pub fn ranks(self) -> bool {
-        matches!(self, Self::RankedSample | Self::RankedScore)
+    /// How many of those are read by the host.
+    pub(super) fn logit_rows_for_the_host(&self) -> u32 {
+        match self.output {
+            OutputKind::Nothing | OutputKind::Hidden | OutputKind::Sample | OutputKind::Score { top: 0 } => 0,
+            OutputKind::SampleWithLogprobs { .. } => 1,
+            OutputKind::Score { .. } | OutputKind::Logits => self.len,
+        }
     }
 }
 
@@ -239,10 +186,14 @@ mod tests {
     use super::*;
 
     fn step() -> Step {
-        let row = |slot, len, want| Row { slot, len, want };
+        let row = |slot, len, output| Row { slot, len, output };
         Step {
             commands: vec![Command::Reset { slot: 3 }],
-            rows: vec![row(3, 2, Want::Sample), row(0, 1, Want::Nothing), row(1, 2, Want::Score)],
+            rows: vec![
+                row(3, 2, OutputKind::Sample),
+                row(0, 1, OutputKind::Nothing),
+                row(1, 2, OutputKind::Score { top: 0 }),
+            ],
             tokens: vec![1, 2, 3, 4, 5],
             targets: vec![5, 6],
             masks: vec![(3, [7].into())],
@@ -251,17 +202,24 @@ mod tests {
     }
 
     #[test]
-    fn picks_follow_the_rows() {
+    fn logit_rows_follow_the_rows() {
         let mut step = step();
-        step.rows[0].want = Want::RankedSample;
-        let picks: Vec<_> = step.picks().iter().map(|pick| (pick.token, pick.slot, pick.emit)).collect();
-        let (sample, score) = (Emit::Sample { mask: Some(0) }, |target| Emit::Score { target });
-        assert_eq!(picks, [(1, 3, Emit::Logits), (1, 3, sample), (3, 1, score(5)), (4, 1, score(6))]);
+        step.rows[0].output = OutputKind::SampleWithLogprobs { top: 2 };
+        let rows: Vec<_> =
+            step.logit_rows().iter().map(|row| (row.token, row.slot, row.output, row.mask, row.target)).collect();
+        let score = OutputKind::Score { top: 0 };
+        let expected = [
+            (1, 3, OutputKind::Logits, None, 0),
+            (1, 3, OutputKind::Sample, Some(0), 0),
+            (3, 1, score, None, 5),
+            (4, 1, score, None, 6),
+        ];
+        assert_eq!(rows, expected);
     }
 
     #[test]
     fn names_what_is_wrong() {
-        let check = |step: &Step| step.validate(&Capacity { slots: 4, tokens: 5, picks: 3 }, 10, false);
+        let check = |step: &Step| step.validate(&Capacity { slots: 4, tokens: 5, logit_rows: 3 }, 10, false);
         assert_eq!(check(&step()), Ok(()));
         let refused = |change: fn(&mut Step), cause: &str| {
             let mut step = step();
@@ -276,7 +234,8 @@ mod tests {
         refused(|step| step.commands[0] = Command::Reset { slot: 9 }, "slot 9");
         refused(|step| step.rows[0].slot = 1, "two rows");
         refused(|step| step.rows[0].len = u32::MAX, "the rows need");
-        refused(|step| step.rows[1].want = Want::Logits, "at most 3 outputs");
+        refused(|step| step.rows[1].output = OutputKind::Logits, "at most 3 outputs");
+        refused(|step| step.rows[2].output = OutputKind::Score { top: 21 }, "at most 20 top logprobs");
         refused(|step| step.masks[0].0 = 1, "a mask must");
         refused(|step| step.masks[0].1 = [1, 1].into(), "a mask must");
         refused(|step| step.commands[0] = Command::Copy { slot: 0, from: 9 }, "slot 9");

@@ -2,22 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use skein_model::engine::{Logprobs, OutputKind, RowOutput};
 use skein_model::sampling::Sampling;
 use skein_model::{self as model, Ranks, Shape, Version, engine};
 use tonic::Status;
 
 use super::command::Action;
-use super::{Command, DType, Footprint, Mask, ModelShape, Quant, Reset, SetSampler, Step, StepResult, Want};
-
-const WANTS: [(Want, engine::Want); 7] = [
-    (Want::Unspecified, engine::Want::Nothing),
-    (Want::Sample, engine::Want::Sample),
-    (Want::Score, engine::Want::Score),
-    (Want::Logits, engine::Want::Logits),
-    (Want::RankedSample, engine::Want::RankedSample),
-    (Want::RankedScore, engine::Want::RankedScore),
-    (Want::Hidden, engine::Want::Hidden),
-];
+use super::{Command, DType, Footprint, Mask, ModelShape, Quant, Reset, RowResult, SetSampler, Step, StepResult};
 
 pub fn status_of(error: model::Error) -> Status {
     match error {
@@ -28,16 +19,14 @@ pub fn status_of(error: model::Error) -> Status {
 
 impl Step {
     pub fn pack(assignment: u64, number: u64, step: engine::Step) -> Self {
-        let want =
-            |row: &engine::Row| WANTS.iter().find(|(_, want)| *want == row.want).map_or(0, |(want, _)| *want as i32);
-
         Self {
             assignment,
             number,
             commands: step.commands.into_iter().map(Command::from).collect(),
             slots: step.rows.iter().map(|row| row.slot).collect(),
             lengths: step.rows.iter().map(|row| row.len).collect(),
-            wants: step.rows.iter().map(want).collect(),
+            outputs: step.rows.iter().map(|row| row.output.code() as i32).collect(),
+            top_logprobs: step.rows.iter().map(|row| row.output.top_logprobs() as u32).collect(),
             tokens: step.tokens,
             targets: step.targets,
             masks: pack_masks(&step.masks),
@@ -46,24 +35,51 @@ impl Step {
         }
     }
 
-    pub fn unpack(self) -> Result<engine::Step, Status> {
-        if self.lengths.len() != self.slots.len() || self.wants.len() != self.slots.len() {
-            return Err(Status::invalid_argument("a step's slots, lengths and wants differ in number"));
-        }
-        let row = |((slot, len), want)| {
-            let known = WANTS.iter().find(|(known, _)| *known as i32 == want);
-            let unknown = || Status::invalid_argument(format!("a row wants the unknown output {want}"));
-            known.map(|&(_, want)| engine::Row { slot, len, want }).ok_or_else(unknown)
-        };
-
+    pub fn unpack(&self) -> Result<engine::Step, Status> {
         Ok(engine::Step {
-            commands: self.commands.into_iter().map(TryInto::try_into).collect::<Result<_, _>>()?,
-            rows: self.slots.into_iter().zip(self.lengths).zip(self.wants).map(row).collect::<Result<_, _>>()?,
-            tokens: self.tokens,
-            targets: self.targets,
-            masks: unpack_masks(self.masks)?,
+            commands: self.commands.iter().cloned().map(TryInto::try_into).collect::<Result<_, _>>()?,
+            rows: self.rows()?,
+            tokens: self.tokens.clone(),
+            targets: self.targets.clone(),
+            masks: unpack_masks(&self.masks)?,
             hidden_layer: self.hidden_layer,
         })
+    }
+
+    fn rows(&self) -> Result<Vec<engine::Row>, Status> {
+        let count = self.slots.len();
+        if [self.lengths.len(), self.outputs.len(), self.top_logprobs.len()] != [count; 3] {
+            return Err(Status::invalid_argument("a step's slots, lengths and outputs differ in number"));
+        }
+        let row = |index: usize| {
+            let code = self.outputs[index];
+            let top = self.top_logprobs[index].try_into().unwrap_or(u8::MAX);
+            match OutputKind::from_code(code as u32, top) {
+                Some(output) => Ok(engine::Row { slot: self.slots[index], len: self.lengths[index], output }),
+                None => Err(Status::invalid_argument(format!("a row wants the unknown output {code}"))),
+            }
+        };
+        (0..count).map(row).collect()
+    }
+
+    /// Adds the hidden vectors among a stage's outputs, which travel on with the step.
+    pub fn carry_hidden(&mut self, outputs: &[RowOutput]) {
+        for output in outputs {
+            if let RowOutput::Hidden(vector) = output {
+                self.hidden.extend(vector);
+            }
+        }
+    }
+
+    /// The last stage's outputs, with the hidden vectors that the step has carried.
+    pub fn result(&self, outputs: Vec<RowOutput>, width: usize) -> StepResult {
+        let mut rows: Vec<RowResult> = outputs.into_iter().map(Into::into).collect();
+        let hidden_rows =
+            rows.iter_mut().zip(&self.outputs).filter(|(_, code)| **code as u32 == OutputKind::Hidden.code());
+        for ((row, _), vector) in hidden_rows.zip(self.hidden.chunks(width)) {
+            row.hidden = vector.to_vec();
+        }
+        StepResult { number: self.number, rows }
     }
 }
 
@@ -80,9 +96,9 @@ fn pack_masks(masks: &[(u32, engine::Mask)]) -> Vec<Mask> {
     packed
 }
 
-fn unpack_masks(packed: Vec<Mask>) -> Result<Vec<(u32, engine::Mask)>, Status> {
+fn unpack_masks(packed: &[Mask]) -> Result<Vec<(u32, engine::Mask)>, Status> {
     let mut masks: Vec<(u32, engine::Mask)> = Vec::with_capacity(packed.len());
-    for Mask { slot, allowed, same_as } in packed {
+    for &Mask { slot, ref allowed, same_as } in packed {
         let words = match same_as.map(|index| masks.get(index as usize)) {
             None => allowed.as_chunks().0.iter().copied().map(u32::from_le_bytes).collect(),
             Some(Some((_, earlier))) => earlier.clone(),
@@ -93,15 +109,36 @@ fn unpack_masks(packed: Vec<Mask>) -> Result<Vec<(u32, engine::Mask)>, Status> {
     Ok(masks)
 }
 
-impl StepResult {
-    pub fn pack(number: u64, engine::Output { tokens, logprobs, ranks, hidden, .. }: engine::Output) -> Self {
-        let (ranked_ids, ranked_logprobs) = ranks.into_iter().unzip();
-        Self { number, tokens, logprobs, ranked_ids, ranked_logprobs, hidden }
+/// Logits are too large for this message, and travel as a tensor.
+impl From<RowOutput> for RowResult {
+    fn from(output: RowOutput) -> Self {
+        let mut result = Self { token: output.token(), not_finite: output == RowOutput::NotFinite, ..Self::default() };
+        for Logprobs { logprob, top } in output.logprobs() {
+            result.logprobs.push(*logprob);
+            result.top_ids.extend(top.iter().map(|(id, _)| id));
+            result.top_logprobs.extend(top.iter().map(|(_, logprob)| logprob));
+        }
+        if let RowOutput::Hidden(vector) = output {
+            result.hidden = vector;
+        }
+        result
     }
+}
 
-    pub fn unpack(self) -> engine::Output {
-        let ranks = self.ranked_ids.into_iter().zip(self.ranked_logprobs).collect();
-        engine::Output { tokens: self.tokens, logprobs: self.logprobs, ranks, hidden: self.hidden, tensors: Vec::new() }
+/// The scheduler checks that the output fits its row.
+impl From<RowResult> for RowOutput {
+    fn from(result: RowResult) -> Self {
+        let each = result.top_ids.len().checked_div(result.logprobs.len()).unwrap_or(0);
+        let mut tops = result.top_ids.into_iter().zip(result.top_logprobs);
+        let with_top = |logprob| Logprobs { logprob, top: tops.by_ref().take(each).collect() };
+        let mut logprobs: Vec<_> = result.logprobs.into_iter().map(with_top).collect();
+        match result.token {
+            _ if result.not_finite => Self::NotFinite,
+            Some(token) => Self::Sampled(token, logprobs.pop().map(Box::new)),
+            None if !logprobs.is_empty() => Self::Scored(logprobs),
+            None if !result.hidden.is_empty() => Self::Hidden(result.hidden),
+            None => Self::Nothing,
+        }
     }
 }
 
@@ -252,12 +289,32 @@ mod tests {
     use super::*;
 
     #[test]
+    fn every_output_and_its_kind_survive_the_wire() {
+        let logprobs = |logprob| Logprobs { logprob, top: vec![(3, -0.5), (1, logprob)] };
+        let rows = [
+            (OutputKind::Nothing, RowOutput::Nothing),
+            (OutputKind::Sample, RowOutput::Sampled(0, None)),
+            (OutputKind::Sample, RowOutput::NotFinite),
+            (OutputKind::SampleWithLogprobs { top: 2 }, RowOutput::Sampled(7, Some(logprobs(-1.).into()))),
+            (OutputKind::Score { top: 2 }, RowOutput::Scored(vec![logprobs(-2.), logprobs(-3.)])),
+            (OutputKind::Hidden, RowOutput::Hidden(vec![1., 2.])),
+        ];
+        let (kinds, outputs): (Vec<_>, Vec<_>) = rows.into_iter().unzip();
+        let rows = kinds.into_iter().map(|output| engine::Row { slot: 1, len: 2, output }).collect();
+        let step = engine::Step { rows, ..Default::default() };
+        let packed = Step::pack(0, 0, step.clone());
+        assert_eq!(packed.unpack().unwrap(), step);
+        let result = packed.result(outputs.clone(), 2);
+        assert_eq!(result.rows.into_iter().map(RowOutput::from).collect::<Vec<_>>(), outputs);
+    }
+
+    #[test]
     fn equal_masks_travel_once() {
         let masks = [(4, [1, 2]), (7, [3, 0]), (9, [1, 2])].map(|(slot, words)| (slot, words.into())).to_vec();
         let mut packed = pack_masks(&masks);
         assert_eq!(packed.iter().map(|mask| mask.allowed.len()).collect::<Vec<_>>(), [8, 8, 0]);
-        assert_eq!(unpack_masks(packed.clone()).unwrap(), masks);
+        assert_eq!(unpack_masks(&packed).unwrap(), masks);
         packed[2].same_as = Some(2);
-        assert!(unpack_masks(packed).is_err());
+        assert!(unpack_masks(&packed).is_err());
     }
 }

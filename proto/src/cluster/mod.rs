@@ -13,4 +13,4 @@ include!(concat!(env!("OUT_DIR"), "/skein.cluster.v1.rs"));
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/cluster.bin"));
 
 /// The revision that [`RegisterRequest`] carries. It changes only when an older peer could not follow.
-pub const PROTOCOL: u32 = 4;
+pub const PROTOCOL: u32 = 5;

@@ -10,7 +10,7 @@ enable wgpu_cooperative_matrix;
 alias Eight = mat2x4f;
 
 struct Token { id: u32, slot: u32, offset: u32, row_len: u32 }
-struct Pick { token: u32, slot: u32, want: u32, argument: u32 }
+struct LogitRow { token: u32, slot: u32, output: u32, argument: u32 }
 struct Row { first: u32, slot: u32, len: u32 }
 
 // A scratch buffer of `octets` a row. One that is absent has none. Places count 16 bytes.
@@ -28,9 +28,9 @@ fn token_at(index: u32) -> Token {
     return Token(entry.x, entry.y, entry.z, entry.w);
 }
 
-fn pick_at(index: u32) -> Pick {
+fn logit_row_at(index: u32) -> LogitRow {
     let entry = tables[3 * index + 2];
-    return Pick(entry.x, entry.y, entry.z, entry.w);
+    return LogitRow(entry.x, entry.y, entry.z, entry.w);
 }
 
 fn row_at(index: u32) -> Row {

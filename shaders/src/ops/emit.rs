@@ -36,6 +36,6 @@ pub(crate) fn emit(wgpu: &mut Wgpu, logits: Buffer) -> Result<()> {
             last_sampled: wgpu.scratch.last_sampled,
         };
         let bound = Bound { weights: None, states: Some(samplers) };
-        wgpu.recorder.dispatch(&shader, &parameters, bound, [wgpu.tables.picks, 1, 1])
+        wgpu.recorder.dispatch(&shader, &parameters, bound, [wgpu.tables.logit_rows, 1, 1])
     })
 }

@@ -1,6 +1,6 @@
-// For each pick, a draw by the rule of skein-model's `sampling`, or log softmax(logits)[target].
+// For each logit row, a sample by the rule of skein-model's `sampling`, or log softmax(logits)[target].
 //
-// The draw is the arg-max of logit + temperature · noise among the tokens that the cuts keep. It needs no sort: take
+// The sample is the arg-max of logit + temperature · noise among the tokens that the cuts keep. It needs no sort: take
 // the arg-max of all; if too much lies above it, take the arg-max of those above, and so on. That ends at the same
 // token, after about 2 + ln(1 / top_p) passes. Each pass reads 4 bytes a token.
 
@@ -19,7 +19,7 @@ const FREQUENCY = 4u;
 const DECAY = 5u;
 const TOP_K = 6u;
 const KEY = 7u;
-const DRAWS = 8u;
+const SAMPLES = 8u;
 const BIASED = 9u;
 const SEEN = 10u;
 const BIASES = 11u;
@@ -28,7 +28,7 @@ const NOT_FINITE = 0xffffffffu;
 const MASKED = 1e30f;
 const HUGE = 3.4028234e38f;
 
-// Where this pick's logits and its slot's sampler begin.
+// Where this logit row's logits and its slot's sampler begin.
 var<private> logits: u32;
 var<private> settings: u32;
 var<private> thread: u32;
@@ -46,7 +46,7 @@ fn scramble(input: u32) -> u32 {
 
 fn gumbel(key: u32, id: u32) -> f32 {
     let u = min((f32(scramble(key + id * 0x9e3779b9u)) + 0.5) * 0x1p-32f, 0.99999994);
-    // The draws that win are near 0, where 1 - u would lose them.
+    // The samples that win are near 0, where 1 - u would lose them.
     return -log(select(-log(1 - u), u * (1 + u * (0.5 + u / 3)), u < 0.02));
 }
 
@@ -118,7 +118,7 @@ fn log_probability(id: u32) -> u32 {
 }
 
 fn draw() -> u32 {
-    let key = scramble(word(KEY) + word(DRAWS));
+    let key = scramble(word(KEY) + word(SAMPLES));
     let temperature = number(TEMPERATURE);
     let top_p = number(TOP_P);
     let top_k = word(TOP_K);
@@ -167,7 +167,7 @@ fn sample(slot: u32, mask: u32) -> u32 {
             samplers[settings + end + 1] = bitcast<u32>(1f);
             samplers[settings + SEEN] += 1;
         }
-        samplers[settings + DRAWS] += 1;
+        samplers[settings + SAMPLES] += 1;
         scratch[4 * (p.last_sampled + slot)] = token;
     }
     return token;
@@ -175,16 +175,16 @@ fn sample(slot: u32, mask: u32) -> u32 {
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) index: u32) {
-    let pick = pick_at(group.x);
-    if pick.want == READ || !holds(p.bank, pick.slot) { return; }
+    let logit_row = logit_row_at(group.x);
+    if logit_row.output == READ || !holds(p.bank, logit_row.slot) { return; }
     thread = index;
     logits = 4 * (p.logits.start + group.x * p.logits.stride);
-    settings = 4 * place_in(p.bank, pick.slot);
+    settings = 4 * place_in(p.bank, logit_row.slot);
     var result: u32;
-    if pick.want == SAMPLE {
-        result = sample(pick.slot, pick.argument);
+    if logit_row.output == SAMPLE {
+        result = sample(logit_row.slot, logit_row.argument);
     } else {
-        result = log_probability(pick.argument);
+        result = log_probability(logit_row.argument);
     }
     if thread == 0 { scratch[4 * p.emitted + group.x] = result; }
 }

@@ -1,9 +1,9 @@
-// Products of a few tokens. The weights are all the traffic, and each is read once for TOKENS tokens.
+// Matmuls of a few tokens. The weights are all the traffic, and each is read once for TOKENS tokens.
 //
 // A team of LANES threads takes four rows, so that an input is loaded once for four weights, and each thread has
 // 4 × LOADS loads in flight. Scratch buffers have rows to spare, so tokens beyond the step's need no check.
 
-#include product
+#include matmul
 
 const TEAMS = THREADS / LANES;
 const RUN = min(LANES, SUBGROUP);

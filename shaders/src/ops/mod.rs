@@ -23,6 +23,6 @@ macro_rules! sources {
 
 /// Every `.wgsl` file, by name.
 pub(crate) const SOURCES: &[(&str, &str)] = sources!(
-    "blend" "combine" "common" "cooperative" "embed" "emit" "heads" "matvec" "memory" "norm" "product" "sparse" "tiled"
+    "blend" "combine" "common" "cooperative" "embed" "emit" "heads" "matvec" "memory" "norm" "matmul" "sparse" "tiled"
     "wkv4" "wkv6" "wkv7"
 );

@@ -1,7 +1,7 @@
-//! Chooses the shader for a group of products, and gathers their pieces into as few dispatches as it can.
+//! Chooses the shader for a group of matmuls, and gathers their pieces into as few dispatches as it can.
 
 use bytemuck::{Pod, Zeroable};
-use skein_model::engine::{Activation, Per, Product};
+use skein_model::engine::{Activation, Matmul, Per};
 use skein_model::quant::NF4_LEVELS;
 use skein_model::{Quant, Result};
 
@@ -20,7 +20,7 @@ const MAX_PARTS: usize = 8;
 struct Parameters {
     parts: [Part; MAX_PARTS],
     nf4_levels: [f32; 16],
-    is_per_pick: u32,
+    is_per_logit_row: u32,
 }
 
 #[repr(C)]
@@ -34,38 +34,38 @@ struct Part {
     first_group: u32,
 }
 
-pub(crate) fn multiply(wgpu: &mut Wgpu, products: &[Product<'_, Wgpu>]) -> Result<()> {
-    let pieces = products.iter().flat_map(|product| product.matrix.pieces.iter().map(move |piece| (product, piece)));
+pub(crate) fn multiply(wgpu: &mut Wgpu, matmuls: &[Matmul<'_, Wgpu>]) -> Result<()> {
+    let pieces = matmuls.iter().flat_map(|matmul| matmul.matrix.pieces.iter().map(move |piece| (matmul, piece)));
     let mut pieces: Vec<_> = pieces.collect();
     // A dispatch has one format, and binds one page.
     while let Some(&(first, Piece { page, .. })) = pieces.first() {
-        let belongs = |(product, piece): &mut (&Product<'_, Wgpu>, &Piece)| {
-            product.matrix.format == first.matrix.format && piece.page == *page
+        let belongs = |(matmul, piece): &mut (&Matmul<'_, Wgpu>, &Piece)| {
+            matmul.matrix.format == first.matrix.format && piece.page == *page
         };
         dispatch(wgpu, &pieces.extract_if(.., belongs).take(MAX_PARTS).collect::<Vec<_>>())?;
     }
     Ok(())
 }
 
-fn dispatch(wgpu: &mut Wgpu, pieces: &[(&Product<'_, Wgpu>, &Piece)]) -> Result<()> {
-    let (Product { matrix, input, .. }, Piece { page, .. }) = pieces[0];
+fn dispatch(wgpu: &mut Wgpu, pieces: &[(&Matmul<'_, Wgpu>, &Piece)]) -> Result<()> {
+    let (Matmul { matrix, input, .. }, Piece { page, .. }) = pieces[0];
     let tokens = wgpu.tables.count(input.per);
-    let inputs = pieces.iter().fold(0, |most, (product, _)| product.input.width.max(most));
+    let inputs = pieces.iter().fold(0, |most, (matmul, _)| matmul.input.width.max(most));
     let (shader, [group_tokens, group_rows]) = choose(&wgpu.gpu.features, matrix.format, tokens, inputs);
 
     let mut parameters = Parameters {
         parts: [Part { first_group: u32::MAX, ..Zeroable::zeroed() }; MAX_PARTS],
         nf4_levels: NF4_LEVELS,
-        is_per_pick: (input.per == Per::Pick).into(),
+        is_per_logit_row: (input.per == Per::LogitRow).into(),
     };
     let mut groups = 0;
-    for (part, (product, piece)) in parameters.parts.iter_mut().zip(pieces) {
+    for (part, (matmul, piece)) in parameters.parts.iter_mut().zip(pieces) {
         *part = Part {
-            input: wgpu.scratch.rows(product.input),
-            output: wgpu.scratch.rows(product.output).columns(&piece.rows),
+            input: wgpu.scratch.rows(matmul.input),
+            output: wgpu.scratch.rows(matmul.output).columns(&piece.rows),
             start: piece.start,
-            stride: product.matrix.stride,
-            activation: product.activation as u32,
+            stride: matmul.matrix.stride,
+            activation: matmul.activation as u32,
             first_group: groups as u32,
         };
         groups += piece.rows.len().div_ceil(group_rows);

@@ -20,7 +20,7 @@ struct Parameters {
     weight: u32,
     bias: u32,
     is_rms: u32,
-    is_per_pick: u32,
+    is_per_logit_row: u32,
     mixes: [Mix; MAX_MIXES],
 }
 
@@ -50,7 +50,7 @@ pub(crate) fn norm(wgpu: &mut Wgpu, norm: &Norm<'_, Wgpu>) -> Result<()> {
     match norm.output {
         NormOutput::Plain(output) => {
             parameters.mixes[0].output = wgpu.scratch.rows(output);
-            parameters.is_per_pick = (output.per == Per::Pick).into();
+            parameters.is_per_logit_row = (output.per == Per::LogitRow).into();
             let grid = [wgpu.tables.count(output.per), 1, 1];
             wgpu.recorder.dispatch(&shader(0), &parameters, Bound { weights, states: None }, grid)
         }

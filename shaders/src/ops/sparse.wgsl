@@ -1,10 +1,10 @@
-// A product of one token whose inputs are mostly zero, with a transposed matrix. The weights of zeros are never read.
+// A matmul of one token whose inputs are mostly zero, with a transposed matrix. The weights of zeros are never read.
 //
 // A group takes a band of rows, whose weights for one input are 64 bytes in a row. It marks the inputs that are not
 // zero, and then each team of four threads walks its share of the marks, with LOADS loads in flight. The order of the
 // sums depends on the inputs alone.
 
-#include product
+#include matmul
 
 const LANES = BAND / 8;
 const TEAMS = THREADS / LANES;

@@ -1,11 +1,11 @@
-// Products of many tokens. A group makes a tile of TOKENS × ROWS outputs, and brings DEPTH inputs at a time into its
+// Matmuls of many tokens. A group makes a tile of TOKENS × ROWS outputs, and brings DEPTH inputs at a time into its
 // own memory, with the weights decoded. The next loads are in flight while it multiplies. So a weight is read once for
 // TOKENS tokens, and an input once for ROWS rows.
 //
 // With cooperative matrices, each of the group's subgroups has a block of the tile. Without, a thread has 4 × 8
 // outputs.
 
-#include product
+#include matmul
 
 #if F16
 alias Quad = vec4<f16>;

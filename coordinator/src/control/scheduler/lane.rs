@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use skein_model::engine::{Capacity, Command, Output, Row, Step, Want};
+use skein_model::engine::{Capacity, Command, Row, RowOutput, Step};
 
 use super::cache::Cache;
 use super::transfers::Move;
@@ -36,7 +36,7 @@ pub(super) struct Lane {
     pub(super) unsaved: BTreeSet<SequenceId>,
     /// Members that must run alone.
     suspects: BTreeSet<SequenceId>,
-    /// Members that have drawn a token in the last step, and wait to be told what may follow it.
+    /// Members that have sampled a token in the last step, and wait to be told what may follow it.
     steered: BTreeSet<SequenceId>,
     /// Results are matched to sequences through this, never by slot: a slot may have a new owner by then.
     in_flight: VecDeque<Vec<(SequenceId, Row)>>,
@@ -49,7 +49,7 @@ pub(super) struct Lane {
 struct Draft {
     step: Step,
     owners: Vec<SequenceId>,
-    picks: usize,
+    logit_rows: usize,
 }
 
 impl Lane {
@@ -113,14 +113,8 @@ impl Lane {
     }
 
     /// The rows of the oldest step, if the output has as much of everything as they ask for.
-    pub(super) fn finish_step(&mut self, output: &Output, settings: &Settings) -> Option<Vec<(SequenceId, Row)>> {
-        let rows = self.in_flight.pop_front_if(|rows| {
-            let count = |each: fn(&Row) -> usize| rows.iter().map(|(_, row)| each(row)).sum::<usize>();
-            output.tokens.len() == count(|row| row.want.samples().into())
-                && output.logprobs.len() == count(Row::logprobs)
-                && output.ranks.len() == settings.ranks() * count(|row| row.logprobs() * usize::from(row.want.ranks()))
-                && output.hidden.len() == settings.width * count(|row| (row.want == Want::Hidden).into())
-        })?;
+    pub(super) fn finish_step(&mut self, outputs: &[RowOutput]) -> Option<Vec<(SequenceId, Row)>> {
+        let rows = self.in_flight.pop_front_if(|rows| rows.len() == outputs.len())?;
         self.finished_steps += 1;
         self.steered.clear();
         Some(rows)
@@ -209,7 +203,7 @@ impl Lane {
         let reserved = |room: usize| if has_prompts { room - room.div_ceil(8).min(room - 1) } else { room };
         let share = (self.members.len() - self.prompts.len()).div_ceil(self.stages.len());
         let limit = share.min(reserved(self.capacity.tokens));
-        let capacity = Capacity { picks: reserved(self.capacity.picks), ..self.capacity };
+        let capacity = Capacity { logit_rows: reserved(self.capacity.logit_rows), ..self.capacity };
         while draft.owners.len() < limit
             && let Some(&id) = self.turns.front()
         {
@@ -239,8 +233,8 @@ impl Lane {
         let room = self.capacity.tokens - draft.step.tokens.len();
         let mut budget = if nobody_waits { room } else { room.min(prefill_chunk) };
         let reserved = oldest_unread.min(budget.div_ceil(2));
-        // The oldest must also find a pick left.
-        let shared = Capacity { picks: self.capacity.picks - 1, ..self.capacity };
+        // The oldest must also find a logit row left.
+        let shared = Capacity { logit_rows: self.capacity.logit_rows - 1, ..self.capacity };
         for &(_, id) in &prompts[1..] {
             budget -= draft.add_row(sequences, id, budget - reserved, shared);
         }
@@ -251,11 +245,11 @@ impl Lane {
 impl Draft {
     /// Adds a row of up to `tokens`, and says how many it took.
     fn add_row(&mut self, sequences: &mut Sequences, id: SequenceId, tokens: usize, capacity: Capacity) -> usize {
-        let picks = capacity.picks.saturating_sub(self.picks);
-        let row = sequences.get_mut(&id).and_then(|sequence| sequence.add_row(&mut self.step, tokens, picks));
+        let logit_rows = capacity.logit_rows.saturating_sub(self.logit_rows);
+        let row = sequences.get_mut(&id).and_then(|sequence| sequence.add_row(&mut self.step, tokens, logit_rows));
         row.map_or(0, |row| {
             self.owners.push(id);
-            self.picks += row.picks() as usize;
+            self.logit_rows += row.logit_rows() as usize;
             row.len as usize
         })
     }

@@ -8,20 +8,18 @@ mod lane;
 mod prefixes;
 mod queue;
 mod sequence;
-#[cfg(test)]
-mod tests;
 mod transfers;
 
 use std::collections::{BTreeMap, HashMap};
 use std::time::Instant;
 
-use skein_model::engine::{Capacity, Output, Want};
+use skein_model::engine::{Capacity, RowOutput};
 use skein_proto::security::Owner;
 
-use super::{Action, Duty, Failure, Outbox, Permit, PipelineId, Score, SequenceId, Settings, Stages, Update, Work};
+use super::{Action, Duty, Failure, Job, Outbox, Permit, PipelineId, SequenceId, Settings, Stages, Update};
 use lane::Lane;
 use queue::Queue;
-use sequence::{RowOutput, Sequence};
+use sequence::Sequence;
 
 /// A request is taken to cost as much as this many prompt tokens, beyond those that it must read.
 const TYPICAL_REPLY: usize = 256;
@@ -69,22 +67,11 @@ impl Scheduler {
     }
 
     /// Takes the result of the pipeline's oldest step. Says whether it matches that step.
-    pub(super) fn handle_result(&mut self, pipeline: PipelineId, output: Output, out: &mut Outbox) -> bool {
-        let Some(rows) = self.lanes.get_mut(&pipeline).and_then(|lane| lane.finish_step(&output, &self.settings))
-        else {
+    pub(super) fn handle_result(&mut self, pipeline: PipelineId, outputs: Vec<RowOutput>, out: &mut Outbox) -> bool {
+        let Some(rows) = self.lanes.get_mut(&pipeline).and_then(|lane| lane.finish_step(&outputs)) else {
             return false;
         };
-        let (mut tokens, mut logprobs) = (output.tokens.into_iter(), output.logprobs.into_iter());
-        let (mut ranks, mut hidden) =
-            (output.ranks.chunks(self.settings.ranks()), output.hidden.chunks(self.settings.width));
-        for (id, row) in rows {
-            let score =
-                |logprob| Score { logprob, ranks: take_if(&mut ranks, row.want.ranks()).unwrap_or_default().into() };
-            let output = RowOutput {
-                token: take_if(&mut tokens, row.want.samples()),
-                scores: logprobs.by_ref().take(row.logprobs()).map(score).collect(),
-                hidden: take_if(&mut hidden, row.want == Want::Hidden).unwrap_or_default().into(),
-            };
+        for ((id, row), output) in rows.into_iter().zip(outputs) {
             let Some(sequence) = self.sequences.get_mut(&id) else { continue };
             let last = sequence.handle_output(row, output, |update| out.push(Action::Deliver(id, update)));
             if let (Some(Update::Failed(_)), Some(lane)) = (&last, self.lanes.get_mut(&pipeline)) {
@@ -98,7 +85,7 @@ impl Scheduler {
         true
     }
 
-    pub(super) fn handle_submit(&mut self, id: SequenceId, work: Work, now: Instant, out: &mut Outbox) {
+    pub(super) fn handle_submit(&mut self, id: SequenceId, work: Job, now: Instant, out: &mut Outbox) {
         let sequence = Sequence::new(work, now, self.settings.snapshot_interval);
         self.queue.push(id, &sequence);
         self.sequences.insert(id, sequence);
@@ -241,8 +228,4 @@ impl Scheduler {
             && self.queue.is_idle()
             && self.lanes.values().all(is_idle)
     }
-}
-
-fn take_if<T>(items: &mut impl Iterator<Item = T>, is_wanted: bool) -> Option<T> {
-    if is_wanted { items.next() } else { None }
 }

@@ -39,8 +39,9 @@ impl Lane {
         }
 
         let sequence = sequences.get_mut(&id).expect("it was just read");
-        let must_restore = hit.is_none() && sequence.origin().is_some();
-        let marks = [fork.map(|(len, _)| len), sequence.landmark()].into_iter().flatten().filter(|&mark| mark > known);
+        let must_restore = hit.is_none() && sequence.initial_state().is_some();
+        let marks =
+            [fork.map(|(len, _)| len), sequence.checkpoint()].into_iter().flatten().filter(|&mark| mark > known);
         for mark in marks.chain(must_restore.then_some(0)).filter(|_| self.has_cache).collect::<Vec<_>>() {
             self.promise(id, sequence, mark);
         }

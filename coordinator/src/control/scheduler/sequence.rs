@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 use std::time::Instant;
 
-use skein_model::engine::{Command, Output, Row, Step, Want};
+use skein_model::engine::{Command, Logprobs, OutputKind, Row, RowOutput, Step};
 use skein_proto::security::Owner;
 
 use super::PipelineId;
 use super::cache::Scope;
-use crate::control::{Drawing, Failure, Finish, Goal, Origin, Permit, Score, Update, Work};
+use crate::control::{Failure, Finish, InitialState, Job, Permit, SamplingParams, Task, Update};
 
 /// After this many crashes with no progress between them, a sequence runs alone. If that crashes too, it is the cause.
 const SUSPECT_AFTER: u32 = 2;
@@ -16,21 +16,14 @@ const SUSPECT_AFTER: u32 = 2;
 /// Their vectors travel in one message.
 const HIDDEN_ROWS: usize = 32;
 
-/// What one row put out.
-pub(super) struct RowOutput {
-    pub(super) token: Option<u32>,
-    pub(super) scores: Vec<Score>,
-    pub(super) hidden: Vec<f32>,
-}
-
 pub(super) struct Sequence {
-    goal: Goal,
-    origin: Option<Origin>,
+    task: Task,
+    initial_state: Option<InitialState>,
     /// The prompt, and then what has been generated.
     tokens: Vec<u32>,
     prompt_len: usize,
-    scores: Vec<Score>,
-    landmark: Option<usize>,
+    scores: Vec<Logprobs>,
+    checkpoint: Option<usize>,
     /// The prefixes that it has promised to its lane's cache. No row goes past one.
     pub(super) marks: BTreeSet<usize>,
     /// Whether it has ever had its state in a slot.
@@ -60,17 +53,17 @@ pub(super) struct Sequence {
 
 impl Sequence {
     pub(super) fn new(
-        Work { owner, origin, prompt, landmark, goal }: Work,
+        Job { owner, initial_state, prompt, checkpoint, task }: Job,
         submitted: Instant,
         first_snapshot: usize,
     ) -> Self {
         Self {
-            goal,
+            task,
             prompt_len: prompt.len(),
             tokens: prompt,
-            origin,
+            initial_state,
             scores: Vec::new(),
-            landmark,
+            checkpoint,
             marks: BTreeSet::new(),
             has_started: false,
             refusals: 0,
@@ -95,7 +88,7 @@ impl Sequence {
         let again = self.read.saturating_sub(position);
         (self.sent, self.read) = (position, position);
         self.is_moving = false;
-        if let Goal::Score { from, .. } = self.goal {
+        if let Task::Score { from, .. } = self.task {
             self.scores.truncate((position + 1).saturating_sub(from));
         }
         again
@@ -115,24 +108,24 @@ impl Sequence {
     }
 
     pub(super) fn scope(&self) -> Scope {
-        (self.owner, self.origin().map(|origin| origin.id))
+        (self.owner, self.initial_state().map(|initial_state| initial_state.id))
     }
 
-    pub(super) fn origin(&self) -> Option<&Origin> {
-        self.origin.as_ref()
+    pub(super) fn initial_state(&self) -> Option<&InitialState> {
+        self.initial_state.as_ref()
     }
 
     /// The tokens after which it needs nothing but the state.
     pub(super) fn reusable(&self) -> &[u32] {
-        &self.tokens[..match self.goal {
-            Goal::Generate(_) | Goal::Embed { .. } => self.prompt_len - 1,
-            Goal::Score { from, .. } => from - 1,
-            Goal::Save => self.prompt_len,
+        &self.tokens[..match self.task {
+            Task::Generate(_) | Task::Embed { .. } => self.prompt_len - 1,
+            Task::Score { from, .. } => from - 1,
+            Task::Save => self.prompt_len,
         }]
     }
 
-    pub(super) fn landmark(&self) -> Option<usize> {
-        self.landmark.map(|mark| mark.min(self.reusable().len()))
+    pub(super) fn checkpoint(&self) -> Option<usize> {
+        self.checkpoint.map(|mark| mark.min(self.reusable().len()))
     }
 
     /// Whether it could still take a mark there.
@@ -146,14 +139,14 @@ impl Sequence {
     }
 
     pub(super) fn permit(&mut self, permit: Permit) {
-        if let Goal::Generate(drawing) = &mut self.goal {
-            drawing.permit = permit;
+        if let Task::Generate(params) = &mut self.task {
+            params.permit = permit;
         }
     }
 
     /// Whether its slot holds the state that it was to save.
     pub(super) fn is_ready_to_save(&self) -> bool {
-        matches!(self.goal, Goal::Save) && self.read == self.tokens.len() && !self.is_moving
+        matches!(self.task, Task::Save) && self.read == self.tokens.len() && !self.is_moving
     }
 
     pub(super) fn wants_snapshot(&self) -> bool {
@@ -181,7 +174,7 @@ impl Sequence {
 
     /// Known tokens that have not been sent. Scoring never reads its last token.
     fn unread(&self) -> usize {
-        (self.tokens.len() - usize::from(matches!(self.goal, Goal::Score { .. }))).saturating_sub(self.sent)
+        (self.tokens.len() - usize::from(matches!(self.task, Task::Score { .. }))).saturating_sub(self.sent)
     }
 
     /// Those up to the next mark.
@@ -206,18 +199,18 @@ impl Sequence {
     }
 
     fn may_draw(&self) -> bool {
-        let Goal::Generate(Drawing { max_tokens, permit, .. }) = &self.goal else { return false };
+        let Task::Generate(SamplingParams { max_tokens, permit, .. }) = &self.task else { return false };
         self.generated() + self.awaited < permit.until.min(*max_tokens)
     }
 
-    /// Adds this sequence's next row, if one fits in that many tokens and picks.
-    pub(super) fn add_row(&mut self, step: &mut Step, tokens: usize, picks: usize) -> Option<Row> {
-        let (len, want) =
-            self.next_row(step, if self.marks.is_empty() { tokens } else { tokens.min(self.stretch()) }, picks);
+    /// Adds this sequence's next row, if one fits in that many tokens and logit rows.
+    pub(super) fn add_row(&mut self, step: &mut Step, tokens: usize, logit_rows: usize) -> Option<Row> {
+        let (len, output) =
+            self.next_row(step, if self.marks.is_empty() { tokens } else { tokens.min(self.stretch()) }, logit_rows);
         let (_, slot) = self.place.filter(|_| len > 0)?;
         step.tokens.extend(self.tokens.get(self.sent..self.sent + len).unwrap_or(&[Step::LAST_SAMPLED]));
-        match &self.goal {
-            Goal::Generate(Drawing { sampling, biases, permit, .. }) if want.samples() => {
+        match &self.task {
+            Task::Generate(SamplingParams { sampling, biases, permit, .. }) if output.samples() => {
                 if !std::mem::replace(&mut self.decoding, true) {
                     let history = self.tokens[self.prompt_len..].to_vec();
                     step.commands.push(Command::SetSampler {
@@ -230,31 +223,41 @@ impl Sequence {
                 step.masks.extend(permit.mask.clone().map(|mask| (slot, mask)));
                 self.awaited += 1;
             }
-            Goal::Score { .. } if want.scores() => step.targets.extend(&self.tokens[self.sent + 1..][..len]),
-            Goal::Embed { layer } if want == Want::Hidden => step.hidden_layer = *layer,
+            Task::Score { .. } if output.scores() => step.targets.extend(&self.tokens[self.sent + 1..][..len]),
+            Task::Embed { layer } if output == OutputKind::Hidden => step.hidden_layer = *layer,
             _ => {}
         }
         self.sent += len;
-        Some(*step.rows.push_mut(Row { slot, len: len as u32, want }))
+        Some(*step.rows.push_mut(Row { slot, len: len as u32, output }))
     }
 
-    fn next_row(&self, step: &Step, tokens: usize, picks: usize) -> (usize, Want) {
+    fn next_row(&self, step: &Step, tokens: usize, logit_rows: usize) -> (usize, OutputKind) {
         let unread = self.unread().max(1);
-        let to_the_end = |want, is_possible: bool| {
-            if is_possible && unread <= tokens { (unread, want) } else { ((unread - 1).min(tokens), Want::Nothing) }
+        let to_the_end = |output, is_possible: bool| {
+            if is_possible && unread <= tokens {
+                (unread, output)
+            } else {
+                ((unread - 1).min(tokens), OutputKind::Nothing)
+            }
         };
-        match self.goal {
-            Goal::Generate(Drawing { ranks: None, .. }) => to_the_end(Want::Sample, picks >= 1 && self.may_draw()),
-            Goal::Generate(_) => to_the_end(Want::RankedSample, picks >= 2 && self.may_draw()),
-            Goal::Score { from, .. } if self.sent + 1 < from => ((from - 1 - self.sent).min(tokens), Want::Nothing),
-            Goal::Score { ranks, .. } => {
-                (self.unread().min(tokens).min(picks), if ranks.is_some() { Want::RankedScore } else { Want::Score })
+        match self.task {
+            Task::Generate(SamplingParams { top_logprobs: None, .. }) => {
+                to_the_end(OutputKind::Sample, logit_rows >= 1 && self.may_draw())
             }
-            Goal::Embed { layer } => {
-                let others = step.rows.iter().filter(|row| row.want == Want::Hidden).count();
-                to_the_end(Want::Hidden, others == 0 || (others < HIDDEN_ROWS && step.hidden_layer == layer))
+            Task::Generate(SamplingParams { top_logprobs: Some(top), .. }) => {
+                to_the_end(OutputKind::SampleWithLogprobs { top: top as u8 }, logit_rows >= 2 && self.may_draw())
             }
-            Goal::Save => (self.unread().min(tokens), Want::Nothing),
+            Task::Score { from, .. } if self.sent + 1 < from => {
+                ((from - 1 - self.sent).min(tokens), OutputKind::Nothing)
+            }
+            Task::Score { top_logprobs, .. } => {
+                (self.unread().min(tokens).min(logit_rows), OutputKind::Score { top: top_logprobs.unwrap_or(0) as u8 })
+            }
+            Task::Embed { layer } => {
+                let others = step.rows.iter().filter(|row| row.output == OutputKind::Hidden).count();
+                to_the_end(OutputKind::Hidden, others == 0 || (others < HIDDEN_ROWS && step.hidden_layer == layer))
+            }
+            Task::Save => (self.unread().min(tokens), OutputKind::Nothing),
         }
     }
 
@@ -265,35 +268,32 @@ impl Sequence {
         output: RowOutput,
         deliver: impl FnOnce(Update),
     ) -> Option<Update> {
-        let RowOutput { token, mut scores, hidden } = output;
+        let (token, mut scores, hidden) = (output.token(), output.logprobs().to_vec(), output.values().to_vec());
         self.read += row.len as usize;
         if self.read >= self.cleared_at {
             self.crashes = 0;
         }
         let mut values = scores.iter().map(|score| &score.logprob).chain(&hidden);
-        if token == Some(Output::NOT_FINITE) || values.any(|value| !value.is_finite()) {
+        if output == RowOutput::NotFinite || values.any(|value| !value.is_finite()) {
             return Some(Update::Failed(Failure::NotFinite));
         }
-        if let Goal::Generate(Drawing { ranks: Some(count), .. }) | Goal::Score { ranks: Some(count), .. } = self.goal {
-            scores.iter_mut().for_each(|score| score.ranks.truncate(count));
-        }
-        match self.goal {
-            Goal::Generate(Drawing { end_of_text, .. }) if Some(token?) == end_of_text => {
+        match self.task {
+            Task::Generate(SamplingParams { end_of_text, .. }) if Some(token?) == end_of_text => {
                 Some(Update::Finished(Finish::Stop))
             }
-            Goal::Generate(Drawing { max_tokens, .. }) => {
+            Task::Generate(SamplingParams { max_tokens, .. }) => {
                 self.awaited -= 1;
                 self.tokens.push(token?);
                 deliver(Update::Token(token?, scores.pop().map(Box::new)));
                 (self.generated() == max_tokens).then_some(Update::Finished(Finish::Length))
             }
-            Goal::Score { from, .. } => {
+            Task::Score { from, .. } => {
                 self.scores.extend(scores);
                 (from + self.scores.len() == self.tokens.len())
                     .then(|| Update::Scored(std::mem::take(&mut self.scores)))
             }
-            Goal::Embed { .. } => (row.want == Want::Hidden).then_some(Update::Embedded(hidden)),
-            Goal::Save => None,
+            Task::Embed { .. } => (row.output == OutputKind::Hidden).then_some(Update::Embedded(hidden)),
+            Task::Save => None,
         }
     }
 

@@ -17,13 +17,13 @@ struct Rig {
 impl Rig {
     fn new(stages: usize, slots: usize, prefill_chunk: usize) -> Self {
         let mut scheduler = Scheduler::new(Settings { prefill_chunk, ..settings() }, Instant::now());
-        scheduler.add_lane(0, vec![(0, 0..1); stages].into(), Capacity { slots, tokens: 256, picks: 64 }, 0.);
+        scheduler.add_lane(0, vec![(0, 0..1); stages].into(), Capacity { slots, tokens: 256, logit_rows: 64 }, 0.);
         let out = Outbox { actions: VecDeque::new(), totals: Default::default(), next_id: 0 };
         Self { scheduler, out, in_flight: VecDeque::new(), updates: BTreeMap::new() }
     }
 
     fn submit(&mut self, id: SequenceId, owner: usize, prompt_len: usize, max_tokens: usize) {
-        let work = Work { owner: Owner(owner), ..plain(vec![1; prompt_len], generate(max_tokens, None)) };
+        let work = Job { owner: Owner(owner), ..plain(vec![1; prompt_len], generate(max_tokens, None)) };
         self.scheduler.handle_submit(id, work, Instant::now(), &mut self.out);
     }
 
@@ -42,7 +42,7 @@ impl Rig {
     fn tick(&mut self) -> Option<Step> {
         self.collect();
         let step = self.in_flight.pop_front()?;
-        assert!(self.scheduler.handle_result(0, drawn(&vec![7; step.picks().len()]), &mut self.out));
+        assert!(self.scheduler.handle_result(0, drawn(&vec![7; step.logit_rows().len()]), &mut self.out));
         self.collect();
         Some(step)
     }
@@ -62,7 +62,7 @@ fn prompts_that_wait_together_read_what_they_share_once() {
     rig.scheduler.lanes.get_mut(&0).unwrap().has_cache = true;
     for id in 0..8 {
         let work = plain([vec![1; 1000], vec![2 + id as u32; 10]].concat(), generate(1, None));
-        rig.scheduler.handle_submit(id, Work { landmark: Some(1009), ..work }, Instant::now(), &mut rig.out);
+        rig.scheduler.handle_submit(id, Job { checkpoint: Some(1009), ..work }, Instant::now(), &mut rig.out);
     }
     assert_eq!(std::iter::from_fn(|| rig.tick()).map(|step| step.tokens.len()).sum::<usize>(), 1000 + 8 * 10);
     assert!((0..8).all(|id| rig.is_done(id)) && rig.updates[&7][0] == Update::Cached(1000));
@@ -72,10 +72,10 @@ fn prompts_that_wait_together_read_what_they_share_once() {
 fn a_request_goes_to_the_replica_that_has_its_prefix_and_a_bad_one_leaves_none() {
     let mut rig = Rig::new(1, 64, 256);
     rig.scheduler.lanes.get_mut(&0).unwrap().has_cache = true;
-    let work = Work { landmark: Some(999), ..plain(vec![1; 1000], generate(500, None)) };
+    let work = Job { checkpoint: Some(999), ..plain(vec![1; 1000], generate(500, None)) };
     rig.scheduler.handle_submit(0, work.clone(), Instant::now(), &mut rig.out);
     (0..9).for_each(|_| drop(rig.tick()));
-    rig.scheduler.add_lane(1, vec![(1, 0..1)].into(), Capacity { slots: 8, tokens: 256, picks: 64 }, 0.);
+    rig.scheduler.add_lane(1, vec![(1, 0..1)].into(), Capacity { slots: 8, tokens: 256, logit_rows: 64 }, 0.);
     rig.scheduler.handle_submit(1, work, Instant::now(), &mut rig.out);
     assert_eq!((rig.scheduler.lanes[&0].members.len(), rig.scheduler.lanes[&0].cache.slots()), (2, 1));
     assert!(rig.scheduler.handle_result(0, drawn(&[Output::NOT_FINITE]), &mut rig.out));

@@ -40,15 +40,17 @@ impl Scheduler {
         };
         lane.break_promises(id, sequence);
         sequence.is_moving = true;
-        let origin = sequence.origin().cloned();
-        match (lane.begin(id, slot, &mut self.sequences), origin) {
+        let initial_state = sequence.initial_state().cloned();
+        match (lane.begin(id, slot, &mut self.sequences), initial_state) {
             (Beginning::At(position), _) => {
                 if position > 0 && !self.sequence(id).has_started {
                     out.push(Action::Deliver(id, Update::Cached(position)));
                 }
                 self.go_on_from(id, position, out);
             }
-            (Beginning::Restore, Some(origin)) => self.begin_move(id, Transfer::Restore(origin.tensors), out),
+            (Beginning::Restore, Some(initial_state)) => {
+                self.begin_move(id, Transfer::Restore(initial_state.tensors), out)
+            }
             _ => {}
         }
     }

@@ -13,7 +13,7 @@ use fastrand::Rng;
 use skein_model::sampling::Sampling;
 use skein_proto::security::Owner;
 
-use super::{Drawing, Event, Goal, Origin, Permit, Settings, Update, Work};
+use super::{SamplingParams, Event, Task, InitialState, Permit, Settings, Update, Job};
 use solo::{solo, state_of};
 use world::{Bug, POISON, World};
 
@@ -36,33 +36,33 @@ pub(super) fn settings() -> Settings {
     }
 }
 
-pub(super) fn plain(prompt: Vec<u32>, goal: Goal) -> Work {
-    Work { owner: Owner(0), origin: None, prompt, landmark: None, goal }
+pub(super) fn plain(prompt: Vec<u32>, task: Task) -> Job {
+    Job { owner: Owner(0), initial_state: None, prompt, checkpoint: None, task }
 }
 
-pub(super) fn generate(max_tokens: usize, end_of_text: Option<u32>) -> Goal {
+pub(super) fn generate(max_tokens: usize, end_of_text: Option<u32>) -> Task {
     let (sampling, biases) = (Sampling::GREEDY, Default::default());
-    Goal::Generate(Drawing { sampling, biases, max_tokens, end_of_text, ranks: None, permit: Permit::FREE })
+    Task::Generate(SamplingParams { sampling, biases, max_tokens, end_of_text, ranks: None, permit: Permit::FREE })
 }
 
 /// Prompts often begin alike, and often follow one of two states.
-fn work(rng: &mut Rng, max_tokens: usize) -> Work {
+fn work(rng: &mut Rng, max_tokens: usize) -> Job {
     let opening = std::iter::repeat_n(rng.u32(..2), [0, 35, 70][rng.usize(..3)]);
     let prompt: Vec<_> =
         opening.chain((0..rng.usize(2..40) >> rng.u8(..4)).map(|_| rng.u32(0..40))).chain([1, 2]).collect();
-    let mut goal = match rng.u8(..9) {
-        0 => Goal::Score { from: rng.usize(1..prompt.len()), ranks: rng.bool().then_some(1) },
-        1 => Goal::Embed { layer: rng.u32(..2) },
-        2 => Goal::Save,
+    let mut task = match rng.u8(..9) {
+        0 => Task::Score { from: rng.usize(1..prompt.len()), ranks: rng.bool().then_some(1) },
+        1 => Task::Embed { layer: rng.u32(..2) },
+        2 => Task::Save,
         _ => generate(max_tokens, rng.bool().then_some(0)),
     };
-    if let Goal::Generate(drawing) = &mut goal {
-        drawing.ranks = (rng.u8(..4) == 0).then_some(1);
-        drawing.permit = if rng.u8(..4) == 0 { solo::permit(0) } else { Permit::FREE };
+    if let Task::Generate(params) = &mut task {
+        params.ranks = (rng.u8(..4) == 0).then_some(1);
+        params.permit = if rng.u8(..4) == 0 { solo::permit(0) } else { Permit::FREE };
     }
-    let origin = Some(rng.u32(..5)).filter(|&id| id < 2).map(|id| Origin { id: id.into(), tensors: state_of(id + 5) });
-    let landmark = rng.bool().then(|| rng.usize(..=prompt.len()));
-    Work { owner: Owner(rng.usize(..3) / 2), origin, prompt, landmark, goal }
+    let initial_state = Some(rng.u32(..5)).filter(|&id| id < 2).map(|id| InitialState { id: id.into(), tensors: state_of(id + 5) });
+    let checkpoint = rng.bool().then(|| rng.usize(..=prompt.len()));
+    Job { owner: Owner(rng.usize(..3) / 2), initial_state, prompt, checkpoint, task }
 }
 
 /// Runs one schedule. It fails unless every request ends once, rightly, and nothing is left behind.
@@ -126,7 +126,7 @@ fn every_request_ends_once_and_rightly_under_any_schedule() {
         let done = world.control.out.totals;
         let counts = [done.failovers, done.moved_states, done.restored_snapshots, done.replayed_tokens, world.hits];
         totals.iter_mut().zip(counts).for_each(|(total, count)| *total += count);
-        let innocent = world.requests.iter().filter(|request| !request.work.prompt.contains(&POISON));
+        let innocent = world.requests.iter().filter(|request| !request.job.prompt.contains(&POISON));
         failed += innocent.filter(|request| matches!(request.updates.last(), Some(Update::Failed(_)))).count();
         all += world.requests.len();
     }

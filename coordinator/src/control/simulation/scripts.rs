@@ -36,7 +36,7 @@ fn c8_noise_moves_nothing_but_a_clear_gain_does() {
     assert_eq!((world.loads, members(&world)), (3, vec![vec!["2".into(), "0".into(), "1".into()]]));
 
     world.crash(alike);
-    world.submit(Work { goal: generate(900, None), ..work(&mut Rng::with_seed(0), 1) });
+    world.submit(Job { task: generate(900, None), ..work(&mut Rng::with_seed(0), 1) });
     world.join(900, 0.001);
     world.run_for(100 * SECOND);
     assert_eq!(members(&world), [["0", "1", "4"]]);
@@ -78,8 +78,8 @@ fn a_second_drain_during_a_handover_does_not_strand_a_stream() {
     let mut world = world(2);
     let workers = [(); 3].map(|()| world.join(900, 0.001));
     world.run_for(5 * SECOND);
-    let goal = generate(200, None);
-    world.submit(Work { goal, ..work(&mut Rng::with_seed(0), 1) });
+    let task = generate(200, None);
+    world.submit(Job { task, ..work(&mut Rng::with_seed(0), 1) });
     for worker in &workers[..2] {
         world.send(Event::Drain(*worker));
         world.run_for(Duration::from_millis(50));

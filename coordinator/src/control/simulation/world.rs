@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use skein_model::engine::{Capacity, Command, Footprint, Output, Step, Want};
+use skein_model::engine::{Capacity, Command, Footprint, Output, Step, OutputKind};
 
 use super::solo::{advance, draw, permit, state_of, value_of};
 use crate::control::planner::Offer;
@@ -42,7 +42,7 @@ pub(super) struct World {
 }
 
 pub(super) struct Request {
-    pub(super) work: Work,
+    pub(super) work: Job,
     pub(super) updates: Vec<Update>,
     pub(super) is_cancelled: bool,
 }
@@ -58,11 +58,11 @@ struct Worker {
 #[derive(Clone, Copy)]
 struct Slot {
     state: u32,
-    draws: usize,
+    samples: usize,
     last: u32,
 }
 
-const UNKNOWN: Slot = Slot { state: 77, draws: 77, last: 77 };
+const UNKNOWN: Slot = Slot { state: 77, samples: 77, last: 77 };
 
 enum Happening {
     Event(Event),
@@ -98,7 +98,7 @@ impl World {
         let footprint = Footprint { embedding: 0, layer: 100, head: 0, layer_state: 1, sampler: 0, scratch: 0 };
         let offer =
             Offer { worker, device: worker.to_string(), memory, footprint, layer_seconds, held: None, blame: 0 };
-        let step = Capacity { slots: 1, tokens: self.rng.usize(8..32), picks: self.rng.usize(2..8) };
+        let step = Capacity { slots: 1, tokens: self.rng.usize(8..32), logit_rows: self.rng.usize(2..8) };
         let member = Member { name: worker.to_string(), address: String::new(), backend: String::new(), offer, step };
         self.send(Event::Joined(worker, member));
         worker
@@ -118,7 +118,7 @@ impl World {
         self.schedule(EVICTION, Happening::Event(Event::Left(worker)));
     }
 
-    pub(super) fn submit(&mut self, work: Work) {
+    pub(super) fn submit(&mut self, work: Job) {
         self.requests.push(Request { work: work.clone(), updates: Vec::new(), is_cancelled: false });
         self.send(Event::Submit(self.requests.len() as u64 - 1, work));
     }
@@ -206,7 +206,7 @@ impl World {
             Action::Deliver(id, update) => {
                 let request = &mut self.requests[id as usize];
                 request.updates.push(update);
-                if matches!(&request.work.goal, Goal::Generate(drawing) if drawing.permit.mask.is_some()) {
+                if matches!(&request.job.task, Task::Generate(params) if params.permit.mask.is_some()) {
                     let next = permit(request.updates.len());
                     self.soon(Happening::Event(Event::Permit(id, next)));
                 }
@@ -238,7 +238,7 @@ impl World {
                         slots.entry(*slot).or_insert(UNKNOWN).state = slots.get(from).unwrap_or(&UNKNOWN).state
                     }
                     Command::SetSampler { slot, history, .. } => {
-                        slots.entry(*slot).or_insert(UNKNOWN).draws = history.len()
+                        slots.entry(*slot).or_insert(UNKNOWN).samples = history.len()
                     }
                 }
             }
@@ -248,19 +248,19 @@ impl World {
                 let mut scored = Vec::new();
                 for &token in tokens.by_ref().take(row.len as usize) {
                     slot.state = advance(slot.state, if token == Step::LAST_SAMPLED { slot.last } else { token });
-                    scored.extend(row.want.scores().then(|| (slot.state, *targets.next().unwrap())));
+                    scored.extend(row.output.scores().then(|| (slot.state, *targets.next().unwrap())));
                 }
-                if row.want.samples() {
+                if row.output.samples() {
                     let mask = step.masks.iter().find(|(masked, _)| *masked == row.slot).map(|(_, mask)| &**mask);
-                    (slot.last, slot.draws) =
-                        (*output.tokens.push_mut(draw(slot.state, slot.draws, mask)), slot.draws + 1);
-                    scored.extend(row.want.ranks().then_some((slot.state, slot.last)));
+                    (slot.last, slot.samples) =
+                        (*output.tokens.push_mut(draw(slot.state, slot.samples, mask)), slot.samples + 1);
+                    scored.extend(row.output.ranks().then_some((slot.state, slot.last)));
                 }
                 for (state, token) in scored {
                     output.logprobs.push((state ^ token) as f32);
-                    output.ranks.extend([(state, 0.); Output::RANKS].iter().filter(|_| row.want.ranks()));
+                    output.ranks.extend([(state, 0.); Output::RANKS].iter().filter(|_| row.output.ranks()));
                 }
-                output.hidden.extend((row.want == Want::Hidden).then_some((slot.state ^ step.hidden_layer) as f32));
+                output.hidden.extend((row.output == OutputKind::Hidden).then_some((slot.state ^ step.hidden_layer) as f32));
             }
             outputs.push(output);
         }

@@ -1,4 +1,4 @@
-// values = activation(values), for SiLU, and after a product by cuBLASLt, which has no activation.
+// values = activation(values), for SiLU, and after a matmul by cuBLASLt, which has no activation.
 //
 // Reads and writes 2 bytes a value.
 

@@ -1,7 +1,7 @@
 use skein_model::Result;
 use skein_model::engine::Activation;
 
-use super::multiply::{Product, activation_code};
+use super::multiply::{Matmul, activation_code};
 use crate::cuda::Cuda;
 use crate::cuda::driver::{Address, Grid};
 use crate::cuda::scratch::stride;
@@ -13,8 +13,8 @@ struct Activate {
     activation: u32,
 }
 
-/// Applies a product's activation to its f16 output.
-pub(super) fn launch(cuda: &Cuda, &Product { activation, output, .. }: &Product<'_>, tokens: usize) -> Result<()> {
+/// Applies a matmul's activation to its f16 output.
+pub(super) fn launch(cuda: &Cuda, &Matmul { activation, output, .. }: &Matmul<'_>, tokens: usize) -> Result<()> {
     if activation == Activation::None {
         return Ok(());
     }

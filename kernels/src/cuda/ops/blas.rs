@@ -1,4 +1,4 @@
-//! Large products through cuBLASLt, followed by activate.cu. Each shape is planned once.
+//! Large matmuls through cuBLASLt, followed by activate.cu. Each shape is planned once.
 //!
 //! cuBLASLt is column-major, so it sees `outputᵀ [rows, tokens] = matrix [rows, k] · inputᵀ [k, tokens]`.
 
@@ -13,7 +13,7 @@ use cudarc::cublaslt::sys::{self, cudaDataType_t as Type};
 use skein_model::{Error, Result};
 
 use super::activate;
-use super::multiply::Product;
+use super::multiply::Matmul;
 use crate::cuda::Cuda;
 use crate::cuda::driver::{Address, Memory};
 use crate::cuda::scratch::{is_f32, stride};
@@ -41,8 +41,8 @@ impl Blas {
         Ok(Self { workspace: Memory::new(WORKSPACE_BYTES)?, plans: RefCell::default() })
     }
 
-    pub(super) fn launch(&self, cuda: &Cuda, product: &Product<'_>, tokens: usize) -> Result<()> {
-        let &Product { matrix, input, output, .. } = product;
+    pub(super) fn launch(&self, cuda: &Cuda, matmul: &Matmul<'_>, tokens: usize) -> Result<()> {
+        let &Matmul { matrix, input, output, .. } = matmul;
         let problem = Problem {
             rows: matrix.rows as u64,
             k: matrix.columns as u64,
@@ -81,7 +81,7 @@ impl Blas {
             )
         };
         launched.map_err(blas_error)?;
-        activate::launch(cuda, product, tokens)
+        activate::launch(cuda, matmul, tokens)
     }
 }
 

@@ -13,7 +13,7 @@ constexpr u32 WHOLE_WARP = 0xffffffff;
 #define NAN __int_as_float(0x7fffffff)
 #define INFINITY __int_as_float(0x7f800000)
 
-// The step's tables, as tables.rs writes them. Padding is all zeros, so its `len` or `want` is 0.
+// The step's tables, as tables.rs writes them. Padding is all zeros, so its `len` or `output` is 0.
 struct alignas(16) Token {
     u32 id, slot, offset, len;
 };  // `offset` and `len` place it in its row
@@ -21,8 +21,8 @@ struct alignas(16) Row {
     u32 first, slot, len;
     bool follows, continues;
 };  // A long row comes in pieces.
-struct alignas(16) Pick {
-    u32 token, slot, want, target;
+struct alignas(16) LogitRow {
+    u32 token, slot, output, target;
 };
 
 // All the rows and pieces, for kernels that take a row whole.
@@ -40,7 +40,7 @@ struct Rows {
 // A slot's sampler, as slots.rs writes it. `biased` entries follow it, and then `seen` more.
 struct Sampler {
     float temperature, top_p, log_min_p, presence, frequency, decay;
-    u32 top_k, key, draws, last, biased, seen;
+    u32 top_k, key, samples, last, biased, seen;
 };
 struct Bias {
     u32 id;
@@ -207,7 +207,7 @@ DEVICE void activate(Activation activation, Eight& values) {
         EACH(i, 8) values[i] = activate(activation, values[i]);
 }
 
-// Where a product goes: `output[token, row] = activation(sum)`. The stride is a multiple of 8.
+// Where a matmul goes: `output[token, row] = activation(sum)`. The stride is a multiple of 8.
 struct Target {
     void* output;
     u32 stride, is_f32;

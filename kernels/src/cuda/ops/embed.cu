@@ -1,4 +1,4 @@
-// output[token] = table[id], where an id of LAST_SAMPLED stands for the last draw of the token's slot.
+// output[token] = table[id], where an id of LAST_SAMPLED stands for the last sample of the token's slot.
 //
 // An id outside the table gives NaN, which fails that sequence alone. One block a token. Reads 2 and writes 4 bytes
 // for each channel.

@@ -1,15 +1,15 @@
-// For each pick, a draw by the rule of skein-model's `sampling`, or log softmax(logits)[target].
+// For each logit row, a sample by the rule of skein-model's `sampling`, or log softmax(logits)[target].
 //
-// The draw is the arg-max of logit + temperature · noise among the tokens that the cuts keep. It needs no sort:
+// The sample is the arg-max of logit + temperature · noise among the tokens that the cuts keep. It needs no sort:
 // take the arg-max of all; if too much lies above it, take the arg-max of those above, and so on. That ends at the same
 // token, after about 2 + ln(1 / top_p) passes. Each pass reads 4 bytes a token.
 
-enum Want : u32 { NOTHING, SAMPLE, SCORE, LOGITS };
+enum OutputKind : u32 { NOTHING, SAMPLE, SCORE, LOGITS };
 constexpr u32 NOT_FINITE = 0xffffffff, MAX_TEAM_WARPS = 128;
 constexpr float MASKED = 1e30f;
 
 struct Emit {
-    const Pick* picks;
+    const LogitRow* logit_rows;
     float* logits;
     const uint4* tables;  // They begin with the address of the host's memory for this step.
     Slots samplers;
@@ -24,7 +24,7 @@ DEVICE u32 mix(u32 bits) {
 
 DEVICE float gumbel(u32 key, u32 id) {
     float u = fminf((mix(key + id * 0x9e3779b9) + 0.5f) * 0x1p-32f, 0.99999994f);
-    // The draws that win are near 0, where 1 - u would lose them.
+    // The samples that win are near 0, where 1 - u would lose them.
     return -__logf(u < 0.02f ? u * (1.f + u * (0.5f + u * (1.f / 3.f))) : -__logf(1.f - u));
 }
 
@@ -62,7 +62,7 @@ DEVICE Survey warp_total(Survey s) {
     return s;
 }
 
-// The blocks along x are a team that shares one pick. On Hopper they can be several, as a cluster.
+// The blocks along x are a team that shares one logit row. On Hopper they can be several, as a cluster.
 DEVICE u32 team_thread() { return blockIdx.x * blockDim.x + threadIdx.x; }
 DEVICE u32 team_threads() { return gridDim.x * blockDim.x; }
 
@@ -112,7 +112,7 @@ DEVICE float log_probability(const float* logits, u32 vocab, u32 target) {
 }
 
 DEVICE u32 draw(const float* logits, u32 vocab, const Sampler& sampler) {
-    u32 key = mix(sampler.key + sampler.draws);
+    u32 key = mix(sampler.key + sampler.samples);
     auto offer = [&](Survey& s, float logit, u32 id) {
         s.best.offer(logit + sampler.temperature * gumbel(key, id), id);
     };
@@ -169,19 +169,19 @@ DEVICE u32 sample(float* logits, u32 vocab, Sampler* stored, const u32* mask) {
     known = __syncthreads_or(known);
     if (threadIdx.x == 0) {
         if (!known) seen[stored->seen++] = {token, 1.f};
-        stored->draws += 1, stored->last = token;
+        stored->samples += 1, stored->last = token;
     }
     return token;
 }
 
 KERNEL __launch_bounds__(1024) emit(Emit p) {
-    Pick pick = p.picks[blockIdx.y];
+    LogitRow logit_row = p.logit_rows[blockIdx.y];
     u32* results = *(u32* const*)p.tables;
     await_inputs();
-    if (pick.want != SAMPLE && pick.want != SCORE) return;
+    if (logit_row.output != SAMPLE && logit_row.output != SCORE) return;
     float* logits = p.logits + (u64)blockIdx.y * p.stride;
-    const u32* mask = pick.target > 0 ? (const u32*)(p.tables + pick.target) : nullptr;
-    u32 result = pick.want == SAMPLE ? sample(logits, p.vocab, p.samplers.at<Sampler>(pick.slot), mask)
-                                     : __float_as_uint(log_probability(logits, p.vocab, pick.target));
+    const u32* mask = logit_row.target > 0 ? (const u32*)(p.tables + logit_row.target) : nullptr;
+    u32 result = logit_row.output == SAMPLE ? sample(logits, p.vocab, p.samplers.at<Sampler>(logit_row.slot), mask)
+                                            : __float_as_uint(log_probability(logits, p.vocab, logit_row.target));
     if (team_thread() == 0) results[blockIdx.y] = result;
 }

@@ -10,7 +10,7 @@ const MAX_TEAM: usize = 8;
 
 #[repr(C)]
 struct Emit {
-    picks: Address,
+    logit_rows: Address,
     logits: Address,
     tables: Address,
     samplers: Strided,
@@ -20,17 +20,17 @@ struct Emit {
 
 pub(in crate::cuda) fn emit(cuda: &Cuda, logits: Buffer) -> Result<()> {
     let parameter = Emit {
-        picks: cuda.tables.picks.address,
+        logit_rows: cuda.tables.logit_rows.address,
         logits: cuda.scratch.address(logits),
         tables: cuda.tables.address(),
         samplers: cuda.slots.samplers(),
         vocab: logits.width as u32,
         stride: stride(logits) as u32,
     };
-    // A few picks would leave most of the card idle, so each gets a team of blocks.
-    let picks = cuda.tables.picks.len;
-    let spare = if cuda.gpu.is_hopper { 2 * cuda.gpu.multiprocessors / picks } else { 1 };
+    // A few logit rows would leave most of the card idle, so each gets a team of blocks.
+    let logit_rows = cuda.tables.logit_rows.len;
+    let spare = if cuda.gpu.is_hopper { 2 * cuda.gpu.multiprocessors / logit_rows } else { 1 };
     let team = 1 << spare.min(logits.width / 4096).clamp(1, MAX_TEAM).ilog2();
-    let grid = Grid { blocks: [team, picks, 1], cluster: team, ..Grid::new(1, if team > 1 { 512 } else { 1024 }) };
+    let grid = Grid { blocks: [team, logit_rows, 1], cluster: team, ..Grid::new(1, if team > 1 { 512 } else { 1024 }) };
     cuda.stream.launch(cuda.gpu.kernel("emit")?, grid, &parameter)
 }

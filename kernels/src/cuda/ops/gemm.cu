@@ -7,19 +7,19 @@
 
 #include "hopper.cuh"
 
-constexpr int MAX_PRODUCTS = 7, MAX_STAGES = 16;
+constexpr int MAX_MATMULS = 7, MAX_STAGES = 16;
 constexpr u32 WEIGHT_TILE_BYTES = 64 * 64 * 2;
 // A row of sums on its way out. The padding spreads a warp's writes over all banks.
 constexpr int SUMS_STRIDE = 68;
 
-struct Product {
+struct Matmul {
     TensorMap matrix, input;
     Target target;
     u32 k, first_block;
 };
 
 struct Gemm {
-    Product products[MAX_PRODUCTS];
+    Matmul matmuls[MAX_MATMULS];
     u32 count, tokens, stages;
 };
 
@@ -33,16 +33,16 @@ struct Ring {
 };
 
 template <bool BY_INPUT>
-DEVICE void feed(const Ring& ring, const Product& product, u32 first_row, u32 first_token, u32 first_k, u32 steps) {
+DEVICE void feed(const Ring& ring, const Matmul& matmul, u32 first_row, u32 first_token, u32 first_k, u32 steps) {
     auto copy_weights = [&](u32 step, u32 stage) {
         barrier_expect(ring.full + stage, ring.stage_bytes);
         for (u32 group = 0; group < ring.groups; ++group) {
             u32 row = first_row + 64 * group, k = first_k + 64 * step;
-            copy_box(ring.weights(stage, group), product.matrix, BY_INPUT ? row : k, BY_INPUT ? k : row,
+            copy_box(ring.weights(stage, group), matmul.matrix, BY_INPUT ? row : k, BY_INPUT ? k : row,
                      ring.full + stage, gridDim.x == 1 ? EVICT_FIRST : EVICT_NORMAL);
         }
     };
-    asm volatile("prefetch.tensormap [%0];" ::"l"(&product.input));
+    asm volatile("prefetch.tensormap [%0];" ::"l"(&matmul.input));
     for (u32 step = 0; step < min(steps, ring.stages); ++step) copy_weights(step, step);
     await_inputs();
 
@@ -51,7 +51,7 @@ DEVICE void feed(const Ring& ring, const Product& product, u32 first_row, u32 fi
             barrier_wait(ring.empty + stage, (lap - 1) % 2);
             copy_weights(step, stage);
         }
-        copy_box(ring.inputs(stage), product.input, first_k + 64 * step, first_token, ring.full + stage, EVICT_NORMAL);
+        copy_box(ring.inputs(stage), matmul.input, first_k + 64 * step, first_token, ring.full + stage, EVICT_NORMAL);
         if (++stage == ring.stages) stage = 0, ++lap;
     }
 }
@@ -83,10 +83,10 @@ template <int N, bool BY_INPUT> DEVICE void gemm(const Gemm& p) {
     Ring ring = {full, empty, shared_address(tiles), p.stages, groups, groups * WEIGHT_TILE_BYTES + N * 128};
 
     u32 index = 0;
-    while (index + 1 < p.count && blockIdx.y >= p.products[index + 1].first_block) ++index;
-    const Product& product = p.products[index];
-    u32 first_row = (blockIdx.y - product.first_block) * 64 * groups, first_token = blockIdx.x * N;
-    u32 all_steps = (product.k + 63) / 64, first_step = all_steps * blockIdx.z / gridDim.z;
+    while (index + 1 < p.count && blockIdx.y >= p.matmuls[index + 1].first_block) ++index;
+    const Matmul& matmul = p.matmuls[index];
+    u32 first_row = (blockIdx.y - matmul.first_block) * 64 * groups, first_token = blockIdx.x * N;
+    u32 all_steps = (matmul.k + 63) / 64, first_step = all_steps * blockIdx.z / gridDim.z;
     u32 steps = all_steps * (blockIdx.z + 1) / gridDim.z - first_step;
 
     if (threadIdx.x < p.stages) {
@@ -96,7 +96,7 @@ template <int N, bool BY_INPUT> DEVICE void gemm(const Gemm& p) {
     }
     __syncthreads();
     if (group == groups) {
-        if (thread == 0) feed<BY_INPUT>(ring, product, first_row, first_token, 64 * first_step, steps);
+        if (thread == 0) feed<BY_INPUT>(ring, matmul, first_row, first_token, 64 * first_step, steps);
         return;
     }
     float sums[N / 2] = {};
@@ -110,7 +110,7 @@ template <int N, bool BY_INPUT> DEVICE void gemm(const Gemm& p) {
         turned[token * SUMS_STRIDE + row] = sums[i];
     }
     meet(1, 128 * groups);
-    Target target = product.target;
+    Target target = matmul.target;
     u32 row = first_row + 64 * group + thread % 8 * 8, tokens = min(N, p.tokens - first_token);
     if (row >= target.rows) return;
     for (u32 token = thread / 8; token < tokens; token += 16) {

@@ -1,6 +1,6 @@
 use skein_model::Result;
 
-use super::multiply::{self, MAX_PRODUCTS, Target};
+use super::multiply::{self, MAX_MATMULS, Target};
 use super::tensor_map::TensorMap;
 use crate::cuda::Cuda;
 use crate::cuda::driver::Grid;
@@ -13,7 +13,7 @@ const ALIGNMENT: usize = 1024;
 
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
-struct Product {
+struct Matmul {
     matrix: TensorMap,
     input: TensorMap,
     target: Target,
@@ -24,36 +24,32 @@ struct Product {
 #[repr(C)]
 #[derive(Default)]
 struct Gemm {
-    products: [Product; MAX_PRODUCTS],
+    matmuls: [Matmul; MAX_MATMULS],
     count: u32,
     tokens: u32,
     stages: u32,
 }
 
 /// All the matrices must be stored the same way.
-pub(super) fn launch(cuda: &Cuda, products: &[multiply::Product<'_>], tokens: usize) -> Result<()> {
-    let tiling = Tiling::choose(cuda, products, tokens);
-    let mut parameter = Gemm {
-        count: products.len() as u32,
-        tokens: tokens as u32,
-        stages: tiling.stages as u32,
-        ..Default::default()
-    };
+pub(super) fn launch(cuda: &Cuda, matmuls: &[multiply::Matmul<'_>], tokens: usize) -> Result<()> {
+    let tiling = Tiling::choose(cuda, matmuls, tokens);
+    let mut parameter =
+        Gemm { count: matmuls.len() as u32, tokens: tokens as u32, stages: tiling.stages as u32, ..Default::default() };
     let mut blocks = 0;
-    for (index, product @ multiply::Product { matrix, input, .. }) in products.iter().enumerate() {
+    for (index, matmul @ multiply::Matmul { matrix, input, .. }) in matmuls.iter().enumerate() {
         let maps = &cuda.multiplier.maps;
-        parameter.products[index] = Product {
+        parameter.matmuls[index] = Matmul {
             matrix: maps.of_matrix(matrix, 64)?,
             input: maps.of_buffer(&cuda.scratch, *input, tiling.tokens)?,
-            target: Target::new(cuda, product),
+            target: Target::new(cuda, matmul),
             k: matrix.columns as u32,
             first_block: blocks as u32,
         };
         blocks += matrix.rows.div_ceil(64 * tiling.groups);
     }
-    cuda.scratch.parts(products[0].output).set(tiling.parts);
+    cuda.scratch.parts(matmuls[0].output).set(tiling.parts);
 
-    let name = format!("gemm_{}{}", tiling.tokens, if products[0].matrix.by_input { "_by_input" } else { "" });
+    let name = format!("gemm_{}{}", tiling.tokens, if matmuls[0].matrix.by_input { "_by_input" } else { "" });
     let grid = Grid {
         blocks: [tokens.div_ceil(tiling.tokens), blocks, tiling.parts],
         threads: 128 * tiling.groups + 32,
@@ -74,16 +70,15 @@ struct Tiling {
 
 impl Tiling {
     /// The thresholds were measured on an H100, at widths of 2,048 and 4,096.
-    fn choose(cuda: &Cuda, products: &[multiply::Product<'_>], tokens: usize) -> Self {
+    fn choose(cuda: &Cuda, matmuls: &[multiply::Matmul<'_>], tokens: usize) -> Self {
         let processors = cuda.gpu.multiprocessors;
-        let steps = products.iter().map(|product| product.matrix.columns.div_ceil(64)).max().unwrap_or(1);
-        // A low-rank product spends its time on the way out, and wants many blocks at once to hide that.
+        let steps = matmuls.iter().map(|matmul| matmul.matrix.columns.div_ceil(64)).max().unwrap_or(1);
+        // A low-rank matmul spends its time on the way out, and wants many blocks at once to hide that.
         let is_short = steps <= 8;
-        let max_parts = if let [only] = products { cuda.scratch.max_parts(only.output, tokens) } else { 1 };
+        let max_parts = if let [only] = matmuls { cuda.scratch.max_parts(only.output, tokens) } else { 1 };
         let max_parts = max_parts.min(steps.div_ceil(4)).min(4);
         let blocks = |(tile, groups): (usize, usize)| {
-            tokens.div_ceil(tile)
-                * products.iter().map(|product| product.matrix.rows.div_ceil(64 * groups)).sum::<usize>()
+            tokens.div_ceil(tile) * matmuls.iter().map(|matmul| matmul.matrix.rows.div_ceil(64 * groups)).sum::<usize>()
         };
 
         // Large tiles read less from L2, but there must be enough of them to fill most of the card.

@@ -7,16 +7,16 @@
 
 #include "hopper.cuh"
 
-constexpr u32 MAX_PRODUCTS = 7, TILE = 256, STAGES = 4, WARPS = 8, OUTBOXES = 2;
+constexpr u32 MAX_MATMULS = 7, TILE = 256, STAGES = 4, WARPS = 8, OUTBOXES = 2;
 
-struct Product {
+struct Matmul {
     TensorMap matrix, input, output;
     Activation activation;
     u32 steps, first_tile;  // A step is 64 of k.
 };
 
 struct GemmLarge {
-    Product products[MAX_PRODUCTS];
+    Matmul matmuls[MAX_MATMULS];
     u32 count, token_tiles, tiles;
 };
 
@@ -27,28 +27,28 @@ struct Shared {
 };
 static_assert(sizeof(Shared) == 229440, "gemm_large.rs counts on this size");
 
-// Calls `work(product, first_row, first_token)` for this block's half of each of its pair's tiles.
+// Calls `work(matmul, first_row, first_token)` for this block's half of each of its pair's tiles.
 template <typename Work> DEVICE void each_tile(const GemmLarge& p, Work work) {
     for (u32 tile = blockIdx.x / 2, index = 0; tile < p.tiles; tile += gridDim.x / 2) {
-        while (index + 1 < p.count && tile >= p.products[index + 1].first_tile) ++index;
-        u32 within = tile - p.products[index].first_tile;
-        work(p.products[index], within / p.token_tiles * TILE,
+        while (index + 1 < p.count && tile >= p.matmuls[index + 1].first_tile) ++index;
+        u32 within = tile - p.matmuls[index].first_tile;
+        work(p.matmuls[index], within / p.token_tiles * TILE,
              within % p.token_tiles * TILE + blockIdx.x % 2 * TILE / 2);
     }
 }
 
 DEVICE void feed(const GemmLarge& p, Shared& shared) {
     u32 turn = 0, half = blockIdx.x % 2 * TILE / 2;
-    each_tile(p, [&](const Product& product, u32 first_row, u32 first_token) {
-        for (u32 step = 0; step < product.steps; ++step, ++turn) {
+    each_tile(p, [&](const Matmul& matmul, u32 first_row, u32 first_token) {
+        for (u32 step = 0; step < matmul.steps; ++step, ++turn) {
             u32 stage = turn % STAGES;
             u64* full = shared.full + stage;
             if (turn >= STAGES) barrier_wait(shared.empty + stage, (turn / STAGES - 1) % 2);
             barrier_expect(full, sizeof(shared.weights[0]) + sizeof(shared.inputs[0]));
-            copy_box_to_pair(shared_address(shared.weights[stage][half]), product.matrix, 64 * step, first_row + half,
+            copy_box_to_pair(shared_address(shared.weights[stage][half]), matmul.matrix, 64 * step, first_row + half,
                              full);
             if (turn == 0) await_inputs();
-            copy_box(shared_address(shared.inputs[stage]), product.input, 64 * step, first_token, full, EVICT_NORMAL);
+            copy_box(shared_address(shared.inputs[stage]), matmul.input, 64 * step, first_token, full, EVICT_NORMAL);
         }
     });
 }
@@ -70,8 +70,7 @@ DEVICE void accumulate(Shared& shared, u32 steps, u32& turn, float (&sums)[TILE 
 }
 
 // A warp has 16 tokens, which leave in boxes of 64 rows.
-DEVICE void send(Shared& shared, const Product& product, u32 first_row, u32 first_token,
-                 const float (&sums)[TILE / 2]) {
+DEVICE void send(Shared& shared, const Matmul& matmul, u32 first_row, u32 first_token, const float (&sums)[TILE / 2]) {
     u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     EACH(box, TILE / 64) {
         auto& outbox = shared.outboxes[warp][box % OUTBOXES];
@@ -80,12 +79,12 @@ DEVICE void send(Shared& shared, const Product& product, u32 first_row, u32 firs
         EACH(j, 4) {
             Eight x;
             EACH(i, 8) x[i] = sums[32 * box + 8 * j + i];
-            activate(product.activation, x);
+            activate(matmul.activation, x);
             store_fragments(&outbox[lane % 16][((2 * j + lane / 16) ^ lane % 8) * 8], x);
         }
         show_to_copy_engine();
         __syncwarp();
-        if (lane == 0) send_box(product.output, first_row + 64 * box, first_token + 16 * warp, shared_address(outbox));
+        if (lane == 0) send_box(matmul.output, first_row + 64 * box, first_token + 16 * warp, shared_address(outbox));
     }
 }
 
@@ -102,10 +101,10 @@ KERNEL __launch_bounds__(32 * WARPS + 32) gemm_large(const __grid_constant__ Gem
     if (threadIdx.x == 32 * WARPS) feed(p, shared);
     if (threadIdx.x < 32 * WARPS) {
         u32 turn = 0;
-        each_tile(p, [&](const Product& product, u32 first_row, u32 first_token) {
+        each_tile(p, [&](const Matmul& matmul, u32 first_row, u32 first_token) {
             float sums[TILE / 2] = {};
-            accumulate(shared, product.steps, turn, sums);
-            send(shared, product, first_row, first_token, sums);
+            accumulate(shared, matmul.steps, turn, sums);
+            send(shared, matmul, first_row, first_token, sums);
         });
         await_sent<0>();
     }

@@ -1,7 +1,7 @@
 use skein_model::Result;
 use skein_model::engine::Buffer;
 
-use super::multiply::{self, MAX_PRODUCTS, activation_code};
+use super::multiply::{self, MAX_MATMULS, activation_code};
 use super::tensor_map::TensorMap;
 use crate::cuda::Cuda;
 use crate::cuda::driver::Grid;
@@ -15,7 +15,7 @@ const ALIGNMENT: usize = 1024;
 
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
-struct Product {
+struct Matmul {
     matrix: TensorMap,
     input: TensorMap,
     output: TensorMap,
@@ -27,27 +27,27 @@ struct Product {
 #[repr(C)]
 #[derive(Default)]
 struct GemmLarge {
-    products: [Product; MAX_PRODUCTS],
+    matmuls: [Matmul; MAX_MATMULS],
     count: u32,
     token_tiles: u32,
     tiles: u32,
 }
 
-/// Whether the kernel can take these products, and their tiles keep most of the card busy.
-pub(super) fn suits(cuda: &Cuda, products: &[multiply::Product<'_>], tokens: usize) -> bool {
-    let fits = |product: &multiply::Product<'_>| !product.matrix.by_input && !is_f32(product.output);
-    let row_tiles: usize = products.iter().map(|product| product.matrix.rows.div_ceil(TILE)).sum();
+/// Whether the kernel can take these matmuls, and their tiles keep most of the card busy.
+pub(super) fn suits(cuda: &Cuda, matmuls: &[multiply::Matmul<'_>], tokens: usize) -> bool {
+    let fits = |matmul: &multiply::Matmul<'_>| !matmul.matrix.by_input && !is_f32(matmul.output);
+    let row_tiles: usize = matmuls.iter().map(|matmul| matmul.matrix.rows.div_ceil(TILE)).sum();
     let room = (row_tiles * tokens.div_ceil(TILE)).next_multiple_of(pairs(cuda)) * TILE;
-    cuda.gpu.is_hopper && products.iter().all(fits) && 100 * row_tiles * tokens >= 60 * room
+    cuda.gpu.is_hopper && matmuls.iter().all(fits) && 100 * row_tiles * tokens >= 60 * room
 }
 
-pub(super) fn launch(cuda: &Cuda, products: &[multiply::Product<'_>], tokens: usize) -> Result<()> {
+pub(super) fn launch(cuda: &Cuda, matmuls: &[multiply::Matmul<'_>], tokens: usize) -> Result<()> {
     let (maps, token_tiles) = (&cuda.multiplier.maps, tokens.div_ceil(TILE));
     let map = |buffer: Buffer, box_rows| maps.of_buffer(&cuda.scratch, buffer, box_rows);
     let mut parameter =
-        GemmLarge { count: products.len() as u32, token_tiles: token_tiles as u32, ..Default::default() };
-    for (index, &multiply::Product { matrix, input, output, activation }) in products.iter().enumerate() {
-        parameter.products[index] = Product {
+        GemmLarge { count: matmuls.len() as u32, token_tiles: token_tiles as u32, ..Default::default() };
+    for (index, &multiply::Matmul { matrix, input, output, activation }) in matmuls.iter().enumerate() {
+        parameter.matmuls[index] = Matmul {
             matrix: maps.of_matrix(matrix, TILE / 2)?,
             input: map(input, TILE / 2)?,
             output: map(output, 16)?,

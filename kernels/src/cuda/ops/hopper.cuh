@@ -1,4 +1,4 @@
-// Hopper's asynchronous machinery: barriers that count bytes, the tensor copy engine, and warp-group products.
+// Hopper's asynchronous machinery: barriers that count bytes, the tensor copy engine, and warp-group matmuls.
 
 struct alignas(64) TensorMap {
     u64 opaque[16];

@@ -9,19 +9,19 @@
 
 #include "matvec.cuh"
 
-template <int TOKENS, Format FORMAT> DEVICE void matvec(const Matvec& p, const Product& product, u32 first_token) {
+template <int TOKENS, Format FORMAT> DEVICE void matvec(const Matvec& p, const Matmul& matmul, u32 first_token) {
     constexpr u32 PER_LANE = FORMAT == NF4 ? 32 : FORMAT == INT8 ? 16 : 8, PER_LOAD = 4 * PER_LANE;
-    const Target& target = product.target;
-    u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32, slices = product.slices;
-    u32 first_row = ((blockIdx.x - product.first_block) * WARPS + warp) / slices * 8;
+    const Target& target = matmul.target;
+    u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32, slices = matmul.slices;
+    u32 first_row = ((blockIdx.x - matmul.first_block) * WARPS + warp) / slices * 8;
 
     // The sum does not care about the order of k, so each lane takes neighbouring values of both operands.
-    u32 start = warp % slices * product.slice_length, end = min(start + product.slice_length, product.k);
-    u32 stored_k = FORMAT == PLAIN ? product.k : whole_blocks(product.k);
+    u32 start = warp % slices * matmul.slice_length, end = min(start + matmul.slice_length, matmul.k);
+    u32 stored_k = FORMAT == PLAIN ? matmul.k : whole_blocks(matmul.k);
     u64 first_weight = (u64)min(first_row + lane / 4, target.rows - 1) * stored_k;
-    const f16* row = product.matrix + first_weight / (PER_LANE / 8);
-    const f16* row_scales = product.matrix + (u64)target.rows * stored_k / (PER_LANE / 8) + first_weight / BLOCK;
-    const f16* input = product.input + (first_token + lane / 4) * product.k;
+    const f16* row = matmul.matrix + first_weight / (PER_LANE / 8);
+    const f16* row_scales = matmul.matrix + (u64)target.rows * stored_k / (PER_LANE / 8) + first_weight / BLOCK;
+    const f16* input = matmul.input + (first_token + lane / 4) * matmul.k;
     uint4 weights[LOADS];
     u32 scales[LOADS];
     auto load_weights = [&](u32 from) {
@@ -41,7 +41,7 @@ template <int TOKENS, Format FORMAT> DEVICE void matvec(const Matvec& p, const P
                 u32 k = from + PER_LOAD * i + lane % 4 * PER_LANE + 8 * part, token = first_token + lane / 4;
                 uint4 low = {}, high = {}, eight = weights_of<FORMAT>(weights[i], scales[i], part);
                 if (k < end && token < p.tokens) low = *(const uint4*)(input + k);
-                if (TOKENS > 8 && k < end && token + 8 < p.tokens) high = *(const uint4*)(input + 8 * product.k + k);
+                if (TOKENS > 8 && k < end && token + 8 < p.tokens) high = *(const uint4*)(input + 8 * matmul.k + k);
                 mma(sums, make_uint4(low.x, high.x, low.y, high.y), eight.x, eight.y);
                 mma(sums, make_uint4(low.z, high.z, low.w, high.w), eight.z, eight.w);
             }
@@ -72,9 +72,9 @@ template <int TOKENS, Format FORMAT> DEVICE void matvec(const Matvec& p, const P
 // The low-rank matrices of a group stay plain.
 template <int TOKENS, Format FORMAT> DEVICE void matvec(const Matvec& p) {
     let_next_start();
-    u32 index = find_product(p), first_token = FORMAT == PLAIN ? 0 : TOKENS * blockIdx.y;
-    if (FORMAT != PLAIN && p.formats[index] != PLAIN) return matvec<TOKENS, FORMAT>(p, p.products[index], first_token);
-    matvec<TOKENS, PLAIN>(p, p.products[index], first_token);
+    u32 index = find_matmul(p), first_token = FORMAT == PLAIN ? 0 : TOKENS * blockIdx.y;
+    if (FORMAT != PLAIN && p.formats[index] != PLAIN) return matvec<TOKENS, FORMAT>(p, p.matmuls[index], first_token);
+    matvec<TOKENS, PLAIN>(p, p.matmuls[index], first_token);
 }
 
 #define MATVEC(name, TOKENS, FORMAT, BLOCKS) \

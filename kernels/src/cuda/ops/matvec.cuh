@@ -1,26 +1,26 @@
-// A group of products of a few tokens, as matvec.rs lays it out. A warp has 8 rows and a slice of k, and the warps of a
+// A group of matmuls of a few tokens, as matvec.rs lays it out. A warp has 8 rows and a slice of k, and the warps of a
 // block add up their slices.
 
 #include "quant.cuh"
 
-constexpr int MAX_PRODUCTS = 7, WARPS = 8, LOADS = 8;
+constexpr int MAX_MATMULS = 7, WARPS = 8, LOADS = 8;
 
-struct Product {
+struct Matmul {
     const f16 *matrix, *input;  // A quantised matrix is its codes, and then its scales.
     Target target;
     u32 k, slices, slice_length, first_block;  // `slices` divides WARPS, and `slice_length` is a multiple of a load.
 };
 
 struct Matvec {
-    Product products[MAX_PRODUCTS];
+    Matmul matmuls[MAX_MATMULS];
     u32 count, tokens;
-    Format formats[MAX_PRODUCTS];
+    Format formats[MAX_MATMULS];
 };
 
-// The index of this block's product.
-DEVICE u32 find_product(const Matvec& p) {
+// The index of this block's matmul.
+DEVICE u32 find_matmul(const Matvec& p) {
     u32 index = 0;
-    while (index + 1 < p.count && blockIdx.x >= p.products[index + 1].first_block) ++index;
+    while (index + 1 < p.count && blockIdx.x >= p.matmuls[index + 1].first_block) ++index;
     return index;
 }
 

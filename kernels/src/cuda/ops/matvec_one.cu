@@ -1,7 +1,7 @@
 // output[row] = activation(Σ input[k] · matrix[row, k]), for a group of matrices and one token. Hopper only.
 //
 // Reads each weight once: 2 bytes, or its code. A block holds all of its weights, half in registers and half in shared
-// memory, so the card has room for about 30 MB: most of the next products, loaded while the short kernels before them
+// memory, so the card has room for about 30 MB: most of the next matmuls, loaded while the short kernels before them
 // run. Those wait for memory too, and would queue behind a flood of loads. So a thread has only two in flight until the
 // inputs are ready.
 
@@ -28,16 +28,16 @@ DEVICE void add_load(float (&sums)[4], uint4 load, u32 scale, const uint4 (&inpu
     }
 }
 
-template <Format FORMAT> DEVICE void sum_slices(const Product& product, Shared& shared) {
+template <Format FORMAT> DEVICE void sum_slices(const Matmul& matmul, Shared& shared) {
     // A lane's load has PARTS × 8 weights. A slice is two halves, of LOADS loads each.
     constexpr u32 PARTS = FORMAT == NF4 ? 4 : FORMAT == INT8 ? 2 : 1, PER_LOAD = 32 * PARTS, HALF = LOADS * PER_LOAD;
-    const Target& target = product.target;
-    u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32, slices = product.slices;
-    u32 first_row = ((blockIdx.x - product.first_block) * WARPS + warp) / slices * 8;
-    u32 start = min(warp % slices * product.slice_length, product.k);
-    u32 length = min(product.slice_length, product.k - start);
-    u64 first_weight = (u64)min(first_row + lane / 4, target.rows - 1) * product.k + start;
-    const f16* row = product.matrix + first_weight / PARTS + lane % 4 * 8;
+    const Target& target = matmul.target;
+    u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32, slices = matmul.slices;
+    u32 first_row = ((blockIdx.x - matmul.first_block) * WARPS + warp) / slices * 8;
+    u32 start = min(warp % slices * matmul.slice_length, matmul.k);
+    u32 length = min(matmul.slice_length, matmul.k - start);
+    u64 first_weight = (u64)min(first_row + lane / 4, target.rows - 1) * matmul.k + start;
+    const f16* row = matmul.matrix + first_weight / PARTS + lane % 4 * 8;
 
     // The first warp goes ahead, to tell the others when the inputs are ready.
     bool paces = warp > 0 && length > HALF && gridDim.x > FEW_BLOCKS;
@@ -50,7 +50,7 @@ template <Format FORMAT> DEVICE void sum_slices(const Product& product, Shared& 
     constexpr u32 SCALES = 2 * HALF / BLOCK;
     __shared__ f16 scales[WARPS][8][SCALES + 2];
     if (FORMAT != PLAIN) {
-        const f16* stored = product.matrix + (u64)target.rows * product.k / PARTS + first_weight / BLOCK;
+        const f16* stored = matmul.matrix + (u64)target.rows * matmul.k / PARTS + first_weight / BLOCK;
         EACH(i, SCALES / 4) {
             u32 block = 4 * i + lane % 4;
             scales[warp][lane / 4][block] = BLOCK * block < length ? stored[block] : 0;
@@ -64,7 +64,7 @@ template <Format FORMAT> DEVICE void sum_slices(const Product& product, Shared& 
     EACH(half, 2)
         EACH(part, PARTS) {
             u32 k = HALF * half + 8 * (PARTS * lane + part);
-            if (k < length) inputs[half][part] = *(const uint4*)(product.input + start + k);
+            if (k < length) inputs[half][part] = *(const uint4*)(matmul.input + start + k);
         }
     await_staged();
     float sums[4] = {};
@@ -81,13 +81,13 @@ template <Format FORMAT> DEVICE void sum_slices(const Product& product, Shared& 
 }
 
 // A thread adds up the slices of one row.
-DEVICE void finish(const Product& product, const Shared& shared) {
-    const Target& target = product.target;
-    u32 rows = 8 * WARPS / product.slices, row = (blockIdx.x - product.first_block) * rows + threadIdx.x;
+DEVICE void finish(const Matmul& matmul, const Shared& shared) {
+    const Target& target = matmul.target;
+    u32 rows = 8 * WARPS / matmul.slices, row = (blockIdx.x - matmul.first_block) * rows + threadIdx.x;
     if (threadIdx.x >= rows || row >= target.rows) return;
     float total = 0.f;
     EACH(slice, WARPS)
-        if (slice < product.slices) total += shared.totals[threadIdx.x / 8 * product.slices + slice][threadIdx.x % 8];
+        if (slice < matmul.slices) total += shared.totals[threadIdx.x / 8 * matmul.slices + slice][threadIdx.x % 8];
     total = activate(target.activation, total);
     if (target.is_f32)
         ((float*)target.output)[row] = total;
@@ -101,13 +101,13 @@ template <Format FORMAT> DEVICE void matvec(const Matvec& p) {
     __shared__ Shared shared;
     if (threadIdx.x == 0) barrier_init(&shared.ready, 1);
     __syncthreads();
-    u32 index = find_product(p);
+    u32 index = find_matmul(p);
     if (FORMAT != PLAIN && p.formats[index] != PLAIN)
-        sum_slices<FORMAT>(p.products[index], shared);
+        sum_slices<FORMAT>(p.matmuls[index], shared);
     else
-        sum_slices<PLAIN>(p.products[index], shared);
+        sum_slices<PLAIN>(p.matmuls[index], shared);
     __syncthreads();
-    finish(p.products[index], shared);
+    finish(p.matmuls[index], shared);
 }
 
 KERNEL __launch_bounds__(32 * WARPS, 4) matvec_one(const __grid_constant__ Matvec p) { matvec<PLAIN>(p); }

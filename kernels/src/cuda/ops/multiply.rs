@@ -1,4 +1,4 @@
-//! Chooses how a group of products runs, by the number of its rows and by the card.
+//! Chooses how a group of matmuls runs, by the number of its rows and by the card.
 
 use skein_model::engine::{self, Activation, Layout, Per};
 use skein_model::{Quant, Result};
@@ -10,10 +10,10 @@ use crate::cuda::Cuda;
 use crate::cuda::driver::{Address, Kernel, Memory};
 use crate::cuda::scratch::{is_f32, stride};
 
-pub(super) type Product<'a> = engine::Product<'a, Cuda>;
+pub(super) type Matmul<'a> = engine::Matmul<'a, Cuda>;
 
-/// The most products in one launch.
-pub(super) const MAX_PRODUCTS: usize = 7;
+/// The most matmuls in one launch.
+pub(super) const MAX_MATMULS: usize = 7;
 
 /// Among more tokens than this, few rows of a matrix meet only zeros.
 const SPARSE_TOKENS: usize = 4;
@@ -22,7 +22,7 @@ const SPARSE_TOKENS: usize = 4;
 /// to read the codes for each 16, or a tenth of them for each one.
 const QUANTISED_TOKENS: usize = 48;
 
-/// What the products keep from step to step.
+/// What the matmuls keep from step to step.
 pub(in crate::cuda) struct Multiplier {
     pub(super) blas: Blas,
     pub(super) maps: TensorMaps,
@@ -41,47 +41,47 @@ impl Multiplier {
     }
 }
 
-pub(in crate::cuda) fn multiply(cuda: &Cuda, products: &[Product<'_>]) -> Result<()> {
-    let tokens = cuda.tables.rows(products[0].output.per);
-    products.iter().for_each(|product| cuda.scratch.parts(product.output).set(1));
-    if let Some(index) = products.iter().position(|product| product.activation == Activation::Silu) {
-        let mut plain: Vec<_> = products.iter().map(|product| Product { ..*product }).collect();
+pub(in crate::cuda) fn multiply(cuda: &Cuda, matmuls: &[Matmul<'_>]) -> Result<()> {
+    let tokens = cuda.tables.rows(matmuls[0].output.per);
+    matmuls.iter().for_each(|matmul| cuda.scratch.parts(matmul.output).set(1));
+    if let Some(index) = matmuls.iter().position(|matmul| matmul.activation == Activation::Silu) {
+        let mut plain: Vec<_> = matmuls.iter().map(|matmul| Matmul { ..*matmul }).collect();
         plain[index].activation = Activation::None;
-        return multiply(cuda, &plain).and_then(|()| activate::launch(cuda, &products[index], tokens));
+        return multiply(cuda, &plain).and_then(|()| activate::launch(cuda, &matmuls[index], tokens));
     }
-    if products.iter().any(|product| product.matrix.quant.is_some()) {
-        return multiply_quantised(cuda, products, tokens);
+    if matmuls.iter().any(|matmul| matmul.matrix.quant.is_some()) {
+        return multiply_quantised(cuda, matmuls, tokens);
     }
     let matvec_tokens = if cuda.gpu.is_hopper { 4 } else { 16 };
-    match products {
-        [product] if product.matrix.by_input && tokens <= SPARSE_TOKENS => {
-            return sparse::launch(cuda, product, tokens);
+    match matmuls {
+        [matmul] if matmul.matrix.by_input && tokens <= SPARSE_TOKENS => {
+            return sparse::launch(cuda, matmul, tokens);
         }
-        [product] if product.matrix.by_input => {}
-        _ if tokens <= matvec_tokens => return matvec::launch(cuda, products, tokens),
-        _ if gemm_large::suits(cuda, products, tokens) => return gemm_large::launch(cuda, products, tokens),
+        [matmul] if matmul.matrix.by_input => {}
+        _ if tokens <= matvec_tokens => return matvec::launch(cuda, matmuls, tokens),
+        _ if gemm_large::suits(cuda, matmuls, tokens) => return gemm_large::launch(cuda, matmuls, tokens),
         _ => {}
     }
 
-    // cuBLASLt is ahead only on large products. It has no activations, and a group gains more from being one launch.
-    let suits_library = matches!(products, [Product { matrix, activation: Activation::None, .. }]
+    // cuBLASLt is ahead only on large matmuls. It has no activations, and a group gains more from being one launch.
+    let suits_library = matches!(matmuls, [Matmul { matrix, activation: Activation::None, .. }]
         if tokens > 256 && matrix.rows.min(matrix.columns) > 512);
     if cuda.gpu.is_hopper && !suits_library {
-        return gemm::launch(cuda, products, tokens);
+        return gemm::launch(cuda, matmuls, tokens);
     }
-    products.iter().try_for_each(|product| cuda.multiplier.blas.launch(cuda, product, tokens))
+    matmuls.iter().try_for_each(|matmul| cuda.multiplier.blas.launch(cuda, matmul, tokens))
 }
 
-fn multiply_quantised(cuda: &Cuda, products: &[Product<'_>], tokens: usize) -> Result<()> {
+fn multiply_quantised(cuda: &Cuda, matmuls: &[Matmul<'_>], tokens: usize) -> Result<()> {
     // The head is too large to widen.
-    if tokens > QUANTISED_TOKENS && products[0].output.per == Per::Token {
-        let matrices = widen::launch(cuda, products)?;
-        let plain = products.iter().zip(&matrices).map(|(product, matrix)| Product { matrix, ..*product });
+    if tokens > QUANTISED_TOKENS && matmuls[0].output.per == Per::Token {
+        let matrices = widen::launch(cuda, matmuls)?;
+        let plain = matmuls.iter().zip(&matrices).map(|(matmul, matrix)| Matmul { matrix, ..*matmul });
         return multiply(cuda, &plain.collect::<Vec<_>>());
     }
-    match products {
-        [product] if product.matrix.by_input => sparse::launch(cuda, product, tokens),
-        _ => matvec::launch(cuda, products, tokens),
+    match matmuls {
+        [matmul] if matmul.matrix.by_input => sparse::launch(cuda, matmul, tokens),
+        _ => matvec::launch(cuda, matmuls, tokens),
     }
 }
 
@@ -102,13 +102,13 @@ pub(super) struct Target {
 }
 
 impl Target {
-    pub(super) fn new(cuda: &Cuda, product: &Product<'_>) -> Self {
+    pub(super) fn new(cuda: &Cuda, matmul: &Matmul<'_>) -> Self {
         Self {
-            output: cuda.scratch.address(product.output),
-            stride: stride(product.output) as u32,
-            is_f32: is_f32(product.output).into(),
-            activation: activation_code(product.activation),
-            rows: product.matrix.rows as u32,
+            output: cuda.scratch.address(matmul.output),
+            stride: stride(matmul.output) as u32,
+            is_f32: is_f32(matmul.output).into(),
+            activation: activation_code(matmul.activation),
+            rows: matmul.matrix.rows as u32,
         }
     }
 }

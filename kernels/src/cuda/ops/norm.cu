@@ -20,7 +20,7 @@ struct Residual {
 struct Norm {
     Residual residual;
     const Token* tokens;
-    const Pick* picks;  // If set, the output has a row for each pick, and not for each token.
+    const LogitRow* logit_rows;  // If set, the output has a row for each logit row, and not for each token.
     const float *weight, *bias;
     const float* mixes[MAX_MIXES];
     void* outputs[MAX_MIXES];
@@ -69,7 +69,7 @@ DEVICE Eight normalize(const Norm& p, u32 token, bool keep, const Eight& weight,
 }
 
 template <int MIXES> DEVICE void norm_mixed(const Norm& p) {
-    // The first norm of a layer holds the next kernel back, whose weights would delay the product before it. For one
+    // The first norm of a layer holds the next kernel back, whose weights would delay the matmul before it. For one
     // token, that kernel paces itself.
     bool holds_back = MIXES == 6 && p.rows > 1;
     if (!holds_back) let_next_start();
@@ -115,7 +115,7 @@ KERNEL __launch_bounds__(512) norm_mix_6(Norm p) { norm_mixed<6>(p); }
 
 DEVICE void norm_unmixed(const Norm& p) {
     bool active = 8 * threadIdx.x < p.residual.width;
-    u32 channel = active ? 8 * threadIdx.x : 0, token = p.picks ? p.picks[blockIdx.x].token : blockIdx.x;
+    u32 channel = active ? 8 * threadIdx.x : 0, token = p.logit_rows ? p.logit_rows[blockIdx.x].token : blockIdx.x;
     Eight weight = load8(p.weight + channel), bias = load8(p.bias + channel);
     await_inputs();
     let_next_start();

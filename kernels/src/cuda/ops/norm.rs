@@ -24,7 +24,7 @@ struct Residual {
 struct Norm {
     residual: Residual,
     tokens: Address,
-    picks: Address,
+    logit_rows: Address,
     weight: Address,
     bias: Address,
     mixes: [Address; MAX_MIXES],
@@ -49,7 +49,7 @@ pub(in crate::cuda) fn norm(cuda: &Cuda, norm: &engine::Norm<'_, Cuda>) -> Resul
         NormOutput::Plain(output) => {
             parameter.outputs[0] = cuda.scratch.address(output);
             parameter.is_f32 = is_f32(output).into();
-            parameter.picks = if output.per == Per::Pick { cuda.tables.picks.address } else { 0 };
+            parameter.logit_rows = if output.per == Per::LogitRow { cuda.tables.logit_rows.address } else { 0 };
             (
                 if threads(norm.x) > 512 { "norm_plain_wide" } else { "norm_plain" }.to_owned(),
                 cuda.tables.rows(output.per),

@@ -1,6 +1,6 @@
 use skein_model::Result;
 
-use super::multiply::{Product, kernel_for};
+use super::multiply::{Matmul, kernel_for};
 use crate::cuda::Cuda;
 use crate::cuda::driver::{Address, Grid};
 
@@ -18,8 +18,8 @@ struct Sparse {
     columns: u32,
 }
 
-/// The product's output must take partial sums, and have no activation.
-pub(super) fn launch(cuda: &Cuda, &Product { matrix, input, output, .. }: &Product<'_>, tokens: usize) -> Result<()> {
+/// The matmul's output must take partial sums, and have no activation.
+pub(super) fn launch(cuda: &Cuda, &Matmul { matrix, input, output, .. }: &Matmul<'_>, tokens: usize) -> Result<()> {
     let parts = matrix.columns.div_ceil(BLOCK_SPAN).min(cuda.scratch.max_parts(output, tokens)).min(MAX_PARTS);
     cuda.scratch.parts(output).set(parts);
     let parameter = Sparse {

@@ -1,4 +1,4 @@
-// values = f16(scale · level(code)), for one quantised matrix, just before a product of many tokens reads it.
+// values = f16(scale · level(code)), for one quantised matrix, just before a matmul of many tokens reads it.
 //
 // The result lies as the codes do: `lines` of `length`, which are rows unless the matrix is stored by input. Reads 1
 // byte or half a byte for each weight, and writes 2.
@@ -13,7 +13,7 @@ struct Widen {
 };
 
 template <Format FORMAT> DEVICE void widen(const Widen& p) {
-    // The product before may still be reading the values that this replaces.
+    // The matmul before may still be reading the values that this replaces.
     await_inputs();
     u32 index = blockIdx.x * blockDim.x + threadIdx.x, line = index / (p.length / 8), at = index % (p.length / 8) * 8;
     if (line >= p.lines) return;

@@ -1,6 +1,6 @@
 use skein_model::Result;
 
-use super::multiply::Product;
+use super::multiply::Matmul;
 use crate::cuda::driver::{Address, Grid};
 use crate::cuda::{Cuda, Matrix};
 
@@ -14,10 +14,10 @@ struct Widen {
     by_input: u32,
 }
 
-/// The matrices of a group of a layer's products, all in f16. They last until the next call.
-pub(super) fn launch(cuda: &Cuda, products: &[Product<'_>]) -> Result<Vec<Matrix>> {
+/// The matrices of a group of a layer's matmuls, all in f16. They last until the next call.
+pub(super) fn launch(cuda: &Cuda, matmuls: &[Matmul<'_>]) -> Result<Vec<Matrix>> {
     let (mut widened, mut values) = (Vec::new(), cuda.multiplier.widened.address());
-    for &Product { matrix, .. } in products {
+    for &Matmul { matrix, .. } in matmuls {
         let Some(quant) = matrix.quant else {
             widened.push(matrix.plain_at(matrix.address()));
             continue;
@@ -36,7 +36,7 @@ pub(super) fn launch(cuda: &Cuda, products: &[Product<'_>]) -> Result<Vec<Matrix
         widened.push(matrix.plain_at(values));
         values += 2 * (lines * length) as u64;
     }
-    // A product loads weights before it awaits its inputs, so it must not overlap these launches.
+    // A matmul loads weights before it awaits its inputs, so it must not overlap these launches.
     cuda.stream.fenced();
     Ok(widened)
 }

@@ -6,7 +6,7 @@
 //   A[t] = -κ[t] e^(G[t-1] - m)       R[t] = r[t] e^(G[t] - m)
 //   B[t] = removal[t] e^(m - G[t])    K[t] = key[t] e^(m - G[t])
 //
-// With S' = S e^m, and products of tokens kept only where the left one is later (or, for R, no earlier):
+// With S' = S e^m, and matmuls of tokens kept only where the left one is later (or, for R, no earlier):
 //
 //   Uᵀ = (S' Aᵀ + Vᵀ (A Kᵀ)ᵀ) (I - A Bᵀ)⁻ᵀ      Yᵀ = S' Rᵀ + Uᵀ (R Bᵀ)ᵀ + Vᵀ (R Kᵀ)ᵀ      S = (S' + Uᵀ B + Vᵀ K) e^m
 //

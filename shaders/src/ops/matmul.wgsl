@@ -6,7 +6,7 @@
 // Some rows of a matrix, and the groups along y that multiply them. `output` has those rows' columns alone.
 struct Part { input: Rows, output: Rows, start: u32, stride: u32, activation: u32, first_group: u32 }
 
-struct Parameters { parts: array<Part, MAX_PARTS>, nf4_levels: array<f32, 16>, is_per_pick: u32 }
+struct Parameters { parts: array<Part, MAX_PARTS>, nf4_levels: array<f32, 16>, is_per_logit_row: u32 }
 
 fn part_of(group: u32) -> Part {
     var index = 0u;
@@ -16,7 +16,7 @@ fn part_of(group: u32) -> Part {
     return p.parts[index];
 }
 
-fn token_count() -> u32 { return tables[0][p.is_per_pick]; }
+fn token_count() -> u32 { return tables[0][p.is_per_logit_row]; }
 
 // `fetch` loads eight weights of a row as they lie in memory. Only `decode` waits for them, and it makes zeros of
 // zeros. A quantised row is its codes, and then an f16 scale for each eight octets.
