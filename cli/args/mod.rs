@@ -158,7 +158,8 @@ impl PipelineArgs {
                 .state_dtype
                 .map(|dtype| if let StateDtype::F16 = dtype { DType::F16 } else { DType::F32 }),
             quant: self.quant.map(|format| if let QuantFormat::Int8 = format { Quant::Int8 } else { Quant::Nf4 }),
-            fixed_pool: (stages <= Some(workers) && workers > 0).then_some(workers),
+            fixed_pool: (workers > 0 && stages.is_none_or(|stages| stages <= workers)).then_some(workers),
+            fingerprint: None,
             limits: self.limits.limits(),
             link: Link::default(),
             api_keys: Vec::new(),

@@ -39,7 +39,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "SIZE", default_value = "64GiB", value_parser = size)]
     weight_cache_bytes: usize,
 
-    /// Exit if the device takes this long for a step, unless ten times the expected time is longer
+    /// Exit if the device takes this long for a step, unless ten times the measured time of such a step is longer
     #[arg(long, value_name = "SECONDS", default_value = DEFAULT_HANG_SECONDS.to_string(), value_parser = seconds)]
     hang_timeout: Duration,
 

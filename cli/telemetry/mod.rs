@@ -6,7 +6,7 @@ use std::io::{self, IsTerminal};
 
 use anyhow::Result;
 use clap::{Args, ValueEnum};
-use skein_monitor::{Monitor, journal};
+use skein_monitor::Monitor;
 use tracing::Level;
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
@@ -48,7 +48,7 @@ impl LogArgs {
         let wanted = Targets::new()
             .with_target("skein", self.log.unwrap_or(if is_server { Level::INFO } else { Level::WARN }))
             .with_target("prompts", if self.log_prompts { LevelFilter::INFO } else { LevelFilter::OFF });
-        tracing_subscriber::registry().with(lines.with_filter(wanted)).with(journal::layer()).init();
+        tracing_subscriber::registry().with(lines.with_filter(wanted)).init();
         if self.log_format == Format::Json {
             output::send_notes_to_log();
         }

@@ -11,6 +11,8 @@ use crate::control::Settings;
 
 pub struct Config {
     pub model: Checkpoint,
+    /// What workers know the model's weights by. Without it, that is their hash, which takes reading them all.
+    pub fingerprint: Option<[u8; 32]>,
     /// Without one, only token ids are served.
     pub tokenizer: Option<Tokenizer>,
     /// How many workers share the model. Without it, the fewest that can hold it do.
@@ -44,13 +46,15 @@ pub struct Config {
 impl Config {
     pub fn validate(&self) -> Result<(), Error> {
         let layers = self.model.shape().layers;
-        self.stages
-            .filter(|&stages| stages > layers)
-            .map_or(Ok(()), |stages| Err(Error::TooManyStages { stages, layers }))
+        match self.stages {
+            Some(stages) if stages > layers => Err(Error::TooManyStages { stages, layers }),
+            _ => Ok(()),
+        }
     }
 
     pub(crate) fn settings(&self) -> Settings {
-        let (shape, limits) = (self.model.shape(), &self.limits);
+        let shape = self.model.shape();
+        let limits = &self.limits;
         let cache_slots = self.cache_slots.min(usize::from(u16::MAX).saturating_sub(self.slots));
         Settings {
             layers: shape.layers,
@@ -61,11 +65,17 @@ impl Config {
             cache_slots,
             fixed_pool: self.fixed_pool,
             prefill_chunk: self.prefill_chunk,
+            owners: self.api_keys.len().max(1),
+            max_queued_requests: limits.max_queued_requests,
+            max_queued_tokens: limits.max_queued_tokens,
+            reader_buffer_bytes: limits.reader_buffer_bytes,
             snapshot_interval: limits.snapshot_interval,
             max_snapshots: limits.snapshot_bytes / shape.state_bytes(),
             settle_time: limits.settle_time,
             step_timeout: limits.step_timeout,
             pipeline_timeout: limits.pipeline_timeout,
+            queue_timeout: limits.queue_timeout,
+            reader_timeout: limits.reader_timeout,
             drain_timeout: limits.drain_timeout,
         }
     }
@@ -108,6 +118,7 @@ pub struct Limits {
     pub eviction_timeout: Duration,
     pub step_timeout: Duration,
     pub pipeline_timeout: Duration,
+    pub queue_timeout: Duration,
     pub drain_timeout: Duration,
     pub settle_time: Duration,
     pub snapshot_interval: usize,

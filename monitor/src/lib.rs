@@ -2,7 +2,6 @@
 //!
 //! This crate is internal to Skein: its items change with the `skein` binary. Programs use `skein-sdk`.
 
-pub mod journal;
 pub mod trace;
 
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};

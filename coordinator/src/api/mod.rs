@@ -21,8 +21,9 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tonic::Status;
 
 use crate::Config;
+use crate::blocking::off_thread;
 use crate::control::{Job, Logprobs, Update};
-use crate::driver::{Handle, off_thread};
+use crate::driver::Handle;
 use crate::states::{Loaded, States};
 use crate::text::{Compiler, Guide};
 pub(crate) use caller::Caller;

@@ -11,8 +11,8 @@ use super::chat::Chat;
 use super::prompt::Prompt;
 use super::{Api, Caller, unexpected};
 use crate::Config;
+use crate::blocking::off_thread;
 use crate::control::{Task, Update};
-use crate::driver::off_thread;
 use crate::states::{Label, Record, UNNAMED, check_name, expiry};
 
 /// A state leaves its last tokens unread: one gives the logits that a reply begins with, and two show whether its text

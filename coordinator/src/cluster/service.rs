@@ -21,9 +21,11 @@ use tonic::{Code, Request, Response, Status};
 
 use super::Contact;
 use crate::Config;
+use crate::blocking::off_thread;
 use crate::control::Member;
 use crate::control::planner::Offer;
-use crate::driver::{Handle, stopping};
+use crate::driver::Handle;
+use crate::errors::stopping;
 
 /// A worker times a layer before it answers.
 const DESCRIBE_TIMEOUT: Duration = Duration::from_secs(60);
@@ -31,30 +33,23 @@ const DESCRIBE_TIMEOUT: Duration = Duration::from_secs(60);
 pub(crate) struct Service {
     config: Arc<Config>,
     driver: Handle,
-    fingerprint: OnceCell<Vec<u8>>,
+    fingerprint: OnceCell<[u8; 32]>,
     weight_bytes: Counter,
 }
 
 impl Service {
     pub(crate) fn new(config: Arc<Config>, driver: Handle, weight_bytes: Counter) -> Self {
-        Self { config, driver, fingerprint: OnceCell::new(), weight_bytes }
+        Self { fingerprint: OnceCell::new_with(config.fingerprint), config, driver, weight_bytes }
     }
 
-    /// The workers of a fixed pool end with this process, so any random value tells its model from all others.
-    async fn fingerprint(&self) -> Result<Vec<u8>, Status> {
-        let compute = async || {
-            let model = self.config.model.clone();
-            if self.config.fixed_pool.is_some() {
-                return Ok(fastrand::u128(..).to_le_bytes().into());
-            }
-            let hashed = tokio::task::spawn_blocking(move || model.fingerprint()).await;
-            hashed.map_err(|_| stopping())?.map(Vec::from).map_err(status_of)
-        };
-        self.fingerprint.get_or_try_init(compute).await.cloned()
+    async fn fingerprint(&self) -> Result<[u8; 32], Status> {
+        let model = self.config.model.clone();
+        let hash = || off_thread(move || model.fingerprint().map_err(status_of));
+        self.fingerprint.get_or_try_init(hash).await.copied()
     }
 
     /// Proves that the worker can be reached, and learns what it offers.
-    async fn dial_back(&self, address: &str, fingerprint: Vec<u8>) -> Result<(Connection, DescribeResponse), Status> {
+    async fn dial_back(&self, address: &str, fingerprint: [u8; 32]) -> Result<(Connection, DescribeResponse), Status> {
         let Config { model, limits, state_dtype, link, .. } = &*self.config;
         let connection =
             link.connect_lazy(address, Keepalive { interval: limits.heartbeat, timeout: limits.eviction_timeout })?;
@@ -63,7 +58,7 @@ impl Service {
             matrix_dtype: DType::from(Some(model.matrix_dtype())).into(),
             state_dtype: DType::from(*state_dtype).into(),
             quant: Quant::from(self.config.quant).into(),
-            fingerprint: fingerprint.into(),
+            fingerprint: fingerprint.to_vec().into(),
             measure: self.config.fixed_pool != Some(1),
         };
         let unreachable = |cause: String| {
@@ -83,14 +78,19 @@ impl Service {
 
     /// Reads a piece on a thread that may block, and does `work` on it there.
     async fn read<T: Send + 'static>(&self, request: FetchWeightsRequest, work: fn(Tensor) -> T) -> Result<T, Status> {
-        let FetchWeightsRequest { name, first_row, end_row } = request;
-        let (model, rows) = (self.config.model.clone(), first_row as usize..end_row as usize);
+        let FetchWeightsRequest { name, first_row, end_row, fingerprint } = request;
+        if fingerprint[..] != self.fingerprint().await? {
+            return Err(Status::failed_precondition(
+                "the coordinator serves other weights than those that were asked for",
+            ));
+        }
+        let model = self.config.model.clone();
+        let rows = first_row as usize..end_row as usize;
         let columns = model.shape().tensor(&name).map_err(status_of)?.get(1).copied().unwrap_or(1);
         if 4 * rows.len() * columns > MatrixSource::PIECE_BYTES {
             return Err(Status::invalid_argument(format!("rows {rows:?} of {name:?} are too many for one call")));
         }
-        let read = tokio::task::spawn_blocking(move || model.read(&name, rows).map(work));
-        read.await.map_err(|_| stopping())?.map_err(status_of)
+        off_thread(move || model.read(&name, rows).map(work).map_err(status_of)).await
     }
 }
 
@@ -112,7 +112,7 @@ impl CoordinatorService for Service {
             _ => address,
         };
         let fingerprint = self.fingerprint().await?;
-        let (connection, description) = self.dial_back(&address, fingerprint.clone()).await?;
+        let (connection, description) = self.dial_back(&address, fingerprint).await?;
         if description.worker_id != worker_id {
             return Err(Status::failed_precondition(format!("another worker answers at {address}; check --advertise")));
         }
@@ -125,7 +125,8 @@ impl CoordinatorService for Service {
     }
 
     async fn leave(&self, request: Request<LeaveRequest>) -> Result<Response<LeaveResponse>, Status> {
-        self.driver.drain(request.into_inner().worker_id).await.map(|()| Response::new(LeaveResponse {}))
+        self.driver.drain(request.into_inner().worker_id).await?;
+        Ok(Response::new(LeaveResponse {}))
     }
 
     async fn hash_weights(

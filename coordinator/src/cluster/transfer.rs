@@ -1,6 +1,5 @@
 //! One move of a slot's state, on all stages of its pipeline at once.
 
-use std::error::Error;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,6 +14,7 @@ use skein_proto::transport::{Connection, cause};
 use tokio::task::JoinSet;
 use tonic::Status;
 
+use super::wire::is_from_the_connection;
 use crate::control::{Outcome, PipelineId, Transfer};
 
 /// Enough for the largest state over a link of 10 Mbit/s.
@@ -26,7 +26,7 @@ pub(super) struct Peer {
     pub(super) layers: Range<usize>,
 }
 
-pub(super) struct Job {
+pub(super) struct Move {
     pub(super) pipeline: PipelineId,
     pub(super) id: u64,
     pub(super) slot: u32,
@@ -36,21 +36,22 @@ pub(super) struct Job {
     pub(super) shape: Shape,
 }
 
-impl Job {
+impl Move {
     /// Waits for every stage, even after one has refused: until then the slot may still be written.
     pub(super) async fn run(self, stages: Vec<Peer>) -> Outcome {
-        let (job, mut tasks) = (Arc::new(self), JoinSet::new());
+        let this = Arc::new(self);
+        let mut tasks = JoinSet::new();
         for stage in stages {
-            let job = job.clone();
-            tasks.spawn(async move { (stage.layers.start, job.on_stage(stage).await) });
+            let this = this.clone();
+            tasks.spawn(async move { (stage.layers.start, this.on_stage(stage).await) });
         }
         let Ok(mut answers) = tokio::time::timeout(TIMEOUT, tasks.join_all()).await else { return Outcome::Unknown };
-        if answers.iter().any(|(_, answer)| answer.as_ref().is_err_and(|status| status.source().is_some())) {
+        if answers.iter().any(|(_, answer)| answer.as_ref().is_err_and(is_from_the_connection)) {
             return Outcome::Unknown;
         }
         answers.sort_by_key(|(first_layer, _)| *first_layer);
         match answers.into_iter().map(|(_, answer)| answer).collect::<Result<Vec<_>, _>>() {
-            Ok(parts) => Outcome::Done(matches!(job.kind, Transfer::Snapshot).then(|| parts.concat().into())),
+            Ok(parts) => Outcome::Done(matches!(this.kind, Transfer::Snapshot).then(|| parts.concat().into())),
             Err(status) => {
                 tracing::info!("a state could not be moved: {:?}", cause(&status));
                 Outcome::Refused

@@ -5,23 +5,24 @@ use std::error::Error;
 use std::sync::Arc;
 
 use skein_model::Weights;
+use skein_model::engine::{Capacity, StepTime};
 use skein_proto::cluster::assign_response::Event as Answer;
 use skein_proto::cluster::run_steps_request::Part;
 use skein_proto::cluster::worker_service_client::WorkerServiceClient;
 use skein_proto::cluster::{
-    AssignRequest, DType, DiscardParkedRequest, Progress, Quant, RegisterResponse, RunStepsRequest, Step,
+    self, AssignRequest, DType, DiscardParkedRequest, Quant, RegisterResponse, RunStepsRequest, Step,
 };
 use skein_proto::transport::{Connection, cause};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
-use tokio_stream::wrappers::ReceiverStream;
+use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Code, Status};
 use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_client::HealthClient;
 
-use super::transfer::{self, Peer};
+use super::transfer::{Move, Peer};
 use crate::Config;
-use crate::control::{Action, Event, Fault, PipelineId, Report, Stages, WorkerId};
+use crate::control::{Event, Fault, Parked, PipelineId, Progress, Report, Stages, Transfer, WorkerId};
 
 type Membership = mpsc::Sender<Result<RegisterResponse, Status>>;
 
@@ -30,22 +31,41 @@ pub(crate) struct Contact {
     pub(super) address: String,
     pub(super) connection: Connection,
     pub(super) membership: Membership,
-    pub(super) fingerprint: Vec<u8>,
+    /// What the worker was told to know the weights by.
+    pub(super) fingerprint: [u8; 32],
+}
+
+/// The moment at which a worker stops being a member.
+pub(crate) struct Departure(Option<watch::Receiver<()>>);
+
+impl Departure {
+    pub(crate) async fn wait(self) {
+        if let Some(mut presence) = self.0 {
+            // Nothing is ever sent, so this returns when the sender is dropped.
+            let _ = presence.changed().await;
+        }
+    }
 }
 
 pub(crate) struct Wire {
     config: Arc<Config>,
     events: mpsc::Sender<Event>,
-    /// Each with the task that watches it.
-    workers: HashMap<WorkerId, (Contact, JoinSet<()>)>,
+    workers: HashMap<WorkerId, Worker>,
     pipelines: HashMap<PipelineId, Streams>,
+}
+
+struct Worker {
+    contact: Contact,
+    presence: watch::Sender<()>,
+    _heartbeat: JoinSet<()>,
 }
 
 /// Dropping this ends the pipeline's assignment on every stage.
 #[derive(Default)]
 struct Streams {
     tasks: JoinSet<()>,
-    steps: Option<mpsc::Sender<RunStepsRequest>>,
+    /// The scheduler bounds the steps in flight, and so this channel.
+    steps: Option<mpsc::UnboundedSender<RunStepsRequest>>,
 }
 
 impl Wire {
@@ -53,111 +73,113 @@ impl Wire {
         Self { config, events, workers: HashMap::new(), pipelines: HashMap::new() }
     }
 
-    pub(crate) fn members(&self) -> usize {
-        self.workers.len()
-    }
-
     pub(crate) fn add(&mut self, id: WorkerId, contact: Contact) {
-        let mut task = JoinSet::new();
-        task.spawn(watch(id, contact.connection.clone(), contact.membership.clone(), self.events.clone()));
-        self.workers.insert(id, (contact, task));
+        let mut heartbeat = JoinSet::new();
+        heartbeat.spawn(watch_worker(id, contact.connection.clone(), contact.membership.clone(), self.events.clone()));
+        self.workers.insert(id, Worker { contact, presence: watch::Sender::new(()), _heartbeat: heartbeat });
     }
 
-    pub(crate) fn perform(&mut self, action: Action) {
-        let events = self.events.clone();
-        match action {
-            Action::Assign { pipeline, stages, stage, capacity } => {
-                let contact = |stage: usize| Some(&self.workers.get(&stages.get(stage)?.0)?.0);
-                let (Some(worker), layers) = (contact(stage), &stages[stage].1) else { return };
-                let request = AssignRequest {
-                    assignment: pipeline,
-                    shape: Some((*self.config.model.shape()).into()),
-                    first_layer: layers.start as u32,
-                    end_layer: layers.end as u32,
-                    slots: capacity.slots as u32,
-                    step_tokens: capacity.tokens as u32,
-                    step_logit_rows: capacity.logit_rows as u32,
-                    state_dtype: DType::from(self.config.state_dtype).into(),
-                    quant: Quant::from(self.config.quant).into(),
-                    next: contact(stage + 1).map(|next| next.address.clone()).unwrap_or_default(),
-                    fingerprint: worker.fingerprint.clone().into(),
-                };
-                let task = attend(worker.connection.clone(), request, stage, events);
-                self.pipelines.entry(pipeline).or_default().tasks.spawn(task);
-            }
-            Action::Open { pipeline, stages } => {
-                let Some(mut first) = self.peers(&stages).into_iter().next() else { return };
-                // There is room for all that the scheduler keeps in flight.
-                let (steps, stream) = mpsc::channel(stages.len() + 1);
-                let streams = self.pipelines.entry(pipeline).or_default();
-                streams.steps = Some(steps);
-                streams.tasks.spawn(async move {
-                    // Any other end of this stream is reported by the stage, with its cause.
-                    if let Err(status) = first.client.run_steps(ReceiverStream::new(stream)).await
-                        && status.source().is_some()
-                    {
-                        let _ = events.send(Event::Report { pipeline, stage: 0, report: failure(&status) }).await;
-                    }
-                });
-            }
-            Action::Close(pipeline) => drop(self.pipelines.remove(&pipeline)),
-            Action::Transfer { pipeline, stages, id, slot, kind } => {
-                let sources = if let crate::control::Transfer::Pull(parked) = &kind {
-                    self.peers(&parked.stages)
-                } else {
-                    Vec::new()
-                };
-                let job = transfer::Job { pipeline, id, slot, kind, sources, shape: *self.config.model.shape() };
-                let (peers, tasks) = (self.peers(&stages), &mut self.pipelines.entry(pipeline).or_default().tasks);
-                while tasks.try_join_next().is_some() {}
-                tasks.spawn(async move {
-                    let _ =
-                        events.send(Event::Transferred { pipeline, transfer: id, outcome: job.run(peers).await }).await;
-                });
-            }
-            Action::Discard(parked) => {
-                for mut holder in self.peers(&parked.stages) {
-                    tokio::spawn(async move {
-                        holder.client.discard_parked(DiscardParkedRequest { key: parked.key }).await
-                    });
-                }
-            }
-            Action::Dismiss { worker, released } => {
-                if let Some((contact, _)) = self.workers.remove(&worker).filter(|_| released) {
-                    let _ = contact.membership.try_send(Ok(RegisterResponse { released }));
-                }
-            }
-            // The driver adds to these, and sends them itself.
-            Action::Step { .. } | Action::Deliver(..) => {}
+    pub(crate) fn departure(&self, id: WorkerId) -> Departure {
+        Departure(self.workers.get(&id).map(|worker| worker.presence.subscribe()))
+    }
+
+    pub(crate) fn dismiss(&mut self, id: WorkerId, released: bool) {
+        let Some(worker) = self.workers.remove(&id) else { return };
+        if released {
+            let _ = worker.contact.membership.try_send(Ok(RegisterResponse { released }));
         }
     }
 
+    pub(crate) fn assign(&mut self, pipeline: PipelineId, stages: &Stages, stage: usize, capacity: Capacity) {
+        let contact = |stage: usize| Some(&self.workers.get(&stages.get(stage)?.0)?.contact);
+        let Some(worker) = contact(stage) else { return };
+        let layers = &stages[stage].1;
+        let request = AssignRequest {
+            assignment: pipeline,
+            shape: Some((*self.config.model.shape()).into()),
+            first_layer: layers.start as u32,
+            end_layer: layers.end as u32,
+            slots: capacity.slots as u32,
+            step_tokens: capacity.tokens as u32,
+            step_logit_rows: capacity.logit_rows as u32,
+            state_dtype: DType::from(self.config.state_dtype).into(),
+            quant: Quant::from(self.config.quant).into(),
+            next: contact(stage + 1).map(|next| next.address.clone()).unwrap_or_default(),
+            fingerprint: worker.fingerprint.to_vec().into(),
+        };
+        let task = attend(worker.connection.clone(), request, stage, self.events.clone());
+        self.pipelines.entry(pipeline).or_default().tasks.spawn(task);
+    }
+
+    pub(crate) fn open(&mut self, pipeline: PipelineId, stages: &Stages) {
+        let Some(mut first) = self.peers(stages).into_iter().next() else { return };
+        let (steps, stream) = mpsc::unbounded_channel();
+        let events = self.events.clone();
+        let streams = self.pipelines.entry(pipeline).or_default();
+        streams.steps = Some(steps);
+        streams.tasks.spawn(async move {
+            // Any other end of this stream is reported by the stage, with its cause.
+            if let Err(status) = first.client.run_steps(UnboundedReceiverStream::new(stream)).await
+                && is_from_the_connection(&status)
+            {
+                let _ = events.send(Event::Report { pipeline, stage: 0, report: failure(&status) }).await;
+            }
+        });
+    }
+
+    /// A stream that has ended takes no step, and its end is reported by itself.
     pub(crate) fn send_step(&self, step: Step) {
         if let Some(steps) = self.pipelines.get(&step.assignment).and_then(|streams| streams.steps.as_ref()) {
-            let _ = steps.try_send(RunStepsRequest { part: Some(Part::Step(step)) });
+            let _ = steps.send(RunStepsRequest { part: Some(Part::Step(step)) });
+        }
+    }
+
+    pub(crate) fn close(&mut self, pipeline: PipelineId) {
+        self.pipelines.remove(&pipeline);
+    }
+
+    pub(crate) fn transfer(&mut self, pipeline: PipelineId, stages: &Stages, id: u64, slot: u32, kind: Transfer) {
+        let sources = match &kind {
+            Transfer::Pull(parked) => self.peers(&parked.stages),
+            _ => Vec::new(),
+        };
+        let moving =
+            Move { pipeline, id, slot, kind, sources, shape: *self.config.model.shape() }.run(self.peers(stages));
+        let events = self.events.clone();
+        let tasks = &mut self.pipelines.entry(pipeline).or_default().tasks;
+        // The set would otherwise keep every transfer that has ended.
+        while tasks.try_join_next().is_some() {}
+        tasks.spawn(async move {
+            let _ = events.send(Event::Transferred { pipeline, transfer: id, outcome: moving.await }).await;
+        });
+    }
+
+    pub(crate) fn discard(&self, parked: &Parked) {
+        let request = DiscardParkedRequest { key: parked.key };
+        for mut holder in self.peers(&parked.stages) {
+            tokio::spawn(async move { holder.client.discard_parked(request).await });
         }
     }
 
     /// The stages whose workers are still members.
     fn peers(&self, stages: &Stages) -> Vec<Peer> {
-        let peer = |(id, layers): &(WorkerId, std::ops::Range<usize>)| {
-            let (Contact { address, connection, .. }, _) = self.workers.get(id)?;
-            Some(Peer {
-                address: address.clone(),
-                client: WorkerServiceClient::new(connection.clone()),
-                layers: layers.clone(),
-            })
-        };
-        stages.iter().filter_map(peer).collect()
+        let mut peers = Vec::new();
+        for (id, layers) in stages.iter() {
+            if let Some(Worker { contact, .. }) = self.workers.get(id) {
+                let client = WorkerServiceClient::new(contact.connection.clone());
+                peers.push(Peer { address: contact.address.clone(), client, layers: layers.clone() });
+            }
+        }
+        peers
     }
 }
 
 /// Reports when a worker leaves or stops answering. The open stream is what keeps the heartbeat's pings going.
-async fn watch(id: WorkerId, connection: Connection, membership: Membership, events: mpsc::Sender<Event>) {
+async fn watch_worker(id: WorkerId, connection: Connection, membership: Membership, events: mpsc::Sender<Event>) {
     let answering = async {
-        let mut changes = HealthClient::new(connection).watch(HealthCheckRequest::default()).await.ok()?.into_inner();
-        while changes.message().await.ok()?.is_some() {}
-        Some(())
+        let mut changes = HealthClient::new(connection).watch(HealthCheckRequest::default()).await?.into_inner();
+        while changes.message().await?.is_some() {}
+        Ok::<_, Status>(())
     };
     tokio::select! {
         _ = answering => {}
@@ -173,32 +195,42 @@ async fn attend(connection: Connection, request: AssignRequest, stage: usize, ev
     let relay = async {
         let mut answers = WorkerServiceClient::new(connection).assign(request).await?.into_inner();
         while let Some(answer) = answers.message().await? {
-            send(match answer.event {
-                Some(Answer::Loaded(share)) => Report::Loaded(share),
-                Some(Answer::Ready(ready)) => Report::Ready { token_seconds: ready.token_seconds },
-                Some(Answer::Progress(Progress { received, finished, busy })) => {
-                    Report::Progress { received, finished, busy }
-                }
-                Some(Answer::Result(result)) => {
-                    Report::Result { number: result.number, rows: result.rows.into_iter().map(Into::into).collect() }
-                }
-                Some(Answer::Logits(_)) | None => continue,
-            })
-            .await;
+            if let Some(report) = answer.event.and_then(report_of) {
+                send(report).await;
+            }
         }
-        Ok(())
+        Ok(Status::internal("it closed its stream"))
     };
-    let ended: Result<(), Status> = relay.await;
-    send(failure(&ended.err().unwrap_or_else(|| Status::internal("it closed its stream")))).await;
+    let (Ok(status) | Err(status)) = relay.await;
+    send(failure(&status)).await;
 }
 
+fn report_of(answer: Answer) -> Option<Report> {
+    match answer {
+        Answer::Loaded(share) => Some(Report::Loaded(share)),
+        Answer::Ready(ready) => Some(Report::Ready(StepTime::new(ready.token_seconds, ready.seconds_per_token))),
+        Answer::Progress(cluster::Progress { received, finished, chunks, busy }) => {
+            Some(Report::Progress(Progress { received, finished, chunks, busy }))
+        }
+        Answer::Result(result) => {
+            Some(Report::Result { number: result.number, rows: result.rows.into_iter().map(Into::into).collect() })
+        }
+        Answer::Logits(_) => None,
+    }
+}
+
+/// The codes are those that `Assign` promises in cluster.proto.
 fn failure(status: &Status) -> Report {
     let fault = match status.code() {
-        // A status has a source only if the connection made it, and not the worker.
-        _ if status.source().is_some() => Fault::Gone,
+        _ if is_from_the_connection(status) => Fault::Gone,
         Code::Unavailable => Fault::LinkAfter,
         Code::DataLoss => Fault::LinkBefore,
         _ => Fault::Own,
     };
     Report::Failed(fault, cause(status).replace(char::is_control, " "))
+}
+
+/// A status has a source only if the connection made it, and not the worker.
+pub(super) fn is_from_the_connection(status: &Status) -> bool {
+    status.source().is_some()
 }

@@ -13,8 +13,9 @@ use skein_model::{Context, StateFile};
 use skein_proto::security::{Owner, Secret};
 use tonic::Status;
 
+use crate::blocking::off_thread;
 use crate::control::InitialState;
-use crate::driver::{off_thread, stopping};
+use crate::errors::task_failed;
 use crate::{Config, Error};
 pub(crate) use memory::Share;
 use memory::{Budget, Resident};
@@ -114,7 +115,7 @@ impl States {
             drop(share);
             saved
         });
-        save.await.map_err(|_| stopping())?
+        save.await.map_err(task_failed)?
     }
 
     /// Runs for ever. The first round also shows in the log whether the store works.

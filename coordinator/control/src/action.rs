@@ -1,0 +1,111 @@
+//! What the control plane has decided, for its driver to carry out.
+
+use std::collections::VecDeque;
+
+use skein_model::engine::{Capacity, Step};
+
+use crate::status::Totals;
+use crate::{PipelineId, SequenceId, Stages, State, Update, WorkerId};
+
+#[derive(Debug)]
+pub enum Action {
+    /// Makes a worker that stage of the pipeline.
+    Assign {
+        pipeline: PipelineId,
+        stages: Stages,
+        stage: usize,
+        capacity: Capacity,
+    },
+    /// All stages are ready: open the stream of steps.
+    Open {
+        pipeline: PipelineId,
+        stages: Stages,
+    },
+    /// `sequences` says whose each row is.
+    Step {
+        pipeline: PipelineId,
+        number: u64,
+        step: Step,
+        sequences: Vec<SequenceId>,
+    },
+    /// Ends the pipeline's streams and transfers.
+    Close(PipelineId),
+    Transfer {
+        pipeline: PipelineId,
+        stages: Stages,
+        id: u64,
+        slot: u32,
+        kind: Transfer,
+    },
+    Discard(Parked),
+    /// Ends a membership. A worker that is released exits, and any other joins again if it can.
+    Dismiss {
+        worker: WorkerId,
+        released: bool,
+    },
+    Deliver(SequenceId, Update),
+    /// Tells the operator of a change in the pool. No client's text gets into these.
+    Log {
+        text: String,
+        is_warning: bool,
+    },
+}
+
+/// A move of one slot's state, on all stages of its pipeline.
+#[derive(Debug, Clone)]
+pub enum Transfer {
+    /// To the workers' own host memory, under the transfer's id.
+    Park,
+    /// From other workers' host memory.
+    Pull(Parked),
+    /// To the coordinator.
+    Snapshot,
+    /// From the coordinator.
+    Restore(State),
+}
+
+/// A state that waits in the host memory of those stages' workers.
+#[derive(Debug, Clone)]
+pub struct Parked {
+    pub key: u64,
+    pub stages: Stages,
+}
+
+/// Where the parts of the state machine put what they decide, and count it.
+pub(crate) struct Outbox {
+    actions: VecDeque<Action>,
+    next_id: u64,
+    pub(crate) totals: Totals,
+}
+
+impl Outbox {
+    pub(crate) fn new(first_id: u64) -> Self {
+        Self { actions: VecDeque::new(), next_id: first_id, totals: Totals::default() }
+    }
+
+    pub(crate) fn push(&mut self, action: Action) {
+        self.actions.push_back(action);
+    }
+
+    pub(crate) fn info(&mut self, text: String) {
+        self.push(Action::Log { text, is_warning: false });
+    }
+
+    pub(crate) fn warn(&mut self, text: String) {
+        self.push(Action::Log { text, is_warning: true });
+    }
+
+    pub(crate) fn pop(&mut self) -> Option<Action> {
+        self.actions.pop_front()
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.actions.is_empty()
+    }
+
+    /// An id for a pipeline or a transfer.
+    pub(crate) fn new_id(&mut self) -> u64 {
+        self.next_id = self.next_id.wrapping_add(1);
+        self.next_id
+    }
+}

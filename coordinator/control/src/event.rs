@@ -1,0 +1,82 @@
+//! What the control plane is told.
+
+use skein_model::engine::{RowOutput, StepTime};
+
+use crate::{CallId, Member, Permit, PipelineId, SequenceId, State, WorkerId};
+
+#[derive(Debug)]
+pub enum Event {
+    Joined(WorkerId, Member),
+    /// Its connection closed, or it stopped answering.
+    Left(WorkerId),
+    Drain(WorkerId),
+    Report {
+        pipeline: PipelineId,
+        stage: usize,
+        report: Report,
+    },
+    Transferred {
+        pipeline: PipelineId,
+        transfer: u64,
+        outcome: Outcome,
+    },
+    /// Nobody reads the sequence's updates any more.
+    Cancel(SequenceId),
+    /// How many of its updates the sequence's reader has not taken yet.
+    Backlog(SequenceId, usize),
+    Permit(SequenceId, Permit),
+    /// The last byte of the call's response is out, or its client has left.
+    CallEnded(CallId),
+    /// The coordinator is to finish the calls that it has, and take no more.
+    Stop,
+    /// Deadlines are checked at each of these.
+    Tick,
+}
+
+/// What a stage says.
+#[derive(Debug)]
+pub enum Report {
+    /// The share of its weights that it has loaded.
+    Loaded(f32),
+    Ready(StepTime),
+    Progress(Progress),
+    /// The outputs of a step, which come from the last stage.
+    Result {
+        number: u64,
+        rows: Vec<RowOutput>,
+    },
+    Failed(Fault, String),
+}
+
+/// Where a stage is in its stream of steps. From this the watchdog tells a stuck stage from a dark link.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct Progress {
+    /// Steps that have arrived whole, and steps that the device has finished.
+    pub received: u64,
+    pub finished: u64,
+    /// The chunks of activations that have arrived. On a slow link, these show that a large step is on its way.
+    pub chunks: u64,
+    /// The share of the last second or so in which the device had work.
+    pub busy: f32,
+}
+
+/// Where a stage's failure lies.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Fault {
+    Own,
+    LinkBefore,
+    LinkAfter,
+    /// The worker no longer answers.
+    Gone,
+}
+
+/// How a [`crate::Transfer`] ended.
+#[derive(Debug)]
+pub enum Outcome {
+    /// With the state, if it was a snapshot.
+    Done(Option<State>),
+    /// Every stage answered, and at least one said no.
+    Refused,
+    /// A stage did not answer, so it may still act later.
+    Unknown,
+}

@@ -1,0 +1,156 @@
+//! Chooses the rows of a pipeline's next step. Decode rows go first, so that a long prompt never stalls a stream.
+
+use std::collections::BTreeMap;
+
+use skein_model::engine::{Capacity, Step};
+
+use super::prefix_cache::PrefixCache;
+use super::running::{Room, Running};
+use super::steps::StepsInFlight;
+use crate::SequenceId;
+
+/// How many of the oldest prompts compete for one step.
+const PROMPT_WINDOW: usize = 512;
+/// A few masks take far longer than the rest, so a step may leave with one permit missing for this many that have come.
+const ROWS_PER_STRAGGLER: usize = 16;
+
+pub(super) struct Batcher {
+    stages: usize,
+    capacity: Capacity,
+    prefill_chunk: usize,
+    /// When not all streams fit a step, they take turns in the order of their ids, and go on from this one.
+    next_turn: SequenceId,
+}
+
+/// A step that is being filled.
+pub(super) struct Draft {
+    number: u64,
+    pub(super) step: Step,
+    /// Whose each row is.
+    pub(super) sequences: Vec<SequenceId>,
+    logit_rows: usize,
+}
+
+/// What the running sequences could do now. Each list has the oldest first.
+#[derive(Default)]
+struct Survey {
+    decodes: Vec<SequenceId>,
+    /// Each with the tokens that it can send in one row.
+    prompts: Vec<(SequenceId, usize)>,
+    /// Streams whose token came with the last result, and whose permit for the next is on its way.
+    permits_due: usize,
+    suspect: Option<SequenceId>,
+}
+
+type Sequences = BTreeMap<SequenceId, Running>;
+
+impl Batcher {
+    pub(super) fn new(stages: usize, capacity: Capacity, prefill_chunk: usize) -> Self {
+        Self { stages, capacity, prefill_chunk, next_turn: 0 }
+    }
+
+    /// The next step's rows, which may be none. Gives `None` if no step at all should be sent now.
+    pub(super) fn next(
+        &mut self,
+        running: &mut Sequences,
+        steps: &StepsInFlight,
+        cache: &PrefixCache,
+    ) -> Option<Draft> {
+        // One more step is in flight than there are stages, so that each stage has its next at hand.
+        if steps.len() > self.stages {
+            return None;
+        }
+        let survey = self.survey(running, steps, cache);
+        // That extra step can wait for most of the permits that are due. Otherwise it would leave with only the first.
+        if steps.len() == self.stages && survey.permits_due * ROWS_PER_STRAGGLER > survey.decodes.len() {
+            return None;
+        }
+        let mut draft =
+            Draft { number: steps.next_number(), step: Step::default(), sequences: Vec::new(), logit_rows: 0 };
+        match survey.suspect {
+            Some(_) if steps.len() > 0 => return None,
+            Some(id) => {
+                let tokens =
+                    self.capacity.tokens.min(self.prefill_chunk).min(next_stretch(id, &running[&id], cache).max(1));
+                draft.add_row(running, id, tokens, self.capacity.logit_rows);
+            }
+            None => {
+                self.add_decodes(&mut draft, running, &survey);
+                self.add_prefills(&mut draft, running, survey.prompts);
+            }
+        }
+        Some(draft)
+    }
+
+    fn survey(&self, running: &Sequences, steps: &StepsInFlight, cache: &PrefixCache) -> Survey {
+        // On one stage, the device has the token that it sampled, and need not wait for it to come round by the network.
+        let runs_ahead = self.stages == 1;
+        let mut survey = Survey::default();
+        for (&id, sequence) in running {
+            let has_work = sequence.can_prefill() || sequence.can_decode();
+            if sequence.sequence.is_suspect() && (has_work || sequence.has_rows_in_flight()) {
+                survey.suspect.get_or_insert(id);
+            } else if sequence.can_prefill() {
+                survey.prompts.push((id, next_stretch(id, sequence, cache)));
+            } else if sequence.can_decode() && (sequence.knows_its_input() || runs_ahead) {
+                survey.decodes.push(id);
+            } else if sequence.awaits_permit() && sequence.last_step() == steps.last_finished() {
+                survey.permits_due += 1;
+            }
+        }
+        survey
+    }
+
+    fn add_decodes(&mut self, draft: &mut Draft, running: &mut Sequences, survey: &Survey) {
+        // While prompts wait, an eighth of the step is kept for them.
+        let for_decodes = |all: usize| if survey.prompts.is_empty() { all } else { (all - all.div_ceil(8)).max(1) };
+        // Each stage works on a different share of the streams.
+        let share = (running.len() - survey.prompts.len()).div_ceil(self.stages);
+        let rows = share.min(for_decodes(self.capacity.tokens));
+        let logit_rows = for_decodes(self.capacity.logit_rows);
+
+        let (served, waiting) = survey.decodes.split_at(survey.decodes.partition_point(|&id| id < self.next_turn));
+        for &id in waiting.iter().chain(served).take(rows) {
+            if draft.add_row(running, id, 1, logit_rows) == 0 {
+                self.next_turn = id;
+                return;
+            }
+            self.next_turn = id + 1;
+        }
+    }
+
+    /// The oldest prompt is sure of half the budget, and the rest goes to the shortest. So a short request passes a
+    /// long prompt, and a flood of short ones does not starve it.
+    fn add_prefills(&self, draft: &mut Draft, running: &mut Sequences, mut prompts: Vec<(SequenceId, usize)>) {
+        let room = self.capacity.tokens - draft.step.tokens.len();
+        let nobody_waits = self.stages == 1 && prompts.len() == running.len();
+        let mut budget = if nobody_waits { room } else { room.min(self.prefill_chunk) };
+
+        prompts.truncate(PROMPT_WINDOW);
+        let Some((&mut (oldest, oldest_tokens), others)) = prompts.split_first_mut() else { return };
+        others.sort_unstable_by_key(|&(id, tokens)| (tokens, id));
+        let reserved = oldest_tokens.min(budget.div_ceil(2));
+        for &(id, tokens) in others.iter() {
+            // One logit row is left for the oldest too.
+            budget -= draft.add_row(running, id, tokens.min(budget - reserved), self.capacity.logit_rows - 1);
+        }
+        draft.add_row(running, oldest, oldest_tokens.min(budget), self.capacity.logit_rows);
+    }
+}
+
+/// The tokens that a sequence can send in one row. A row ends at a cache checkpoint, since the state is copied there.
+fn next_stretch(id: SequenceId, sequence: &Running, cache: &PrefixCache) -> usize {
+    cache.next_checkpoint(id).map_or(sequence.unsent(), |position| position - sequence.sent())
+}
+
+impl Draft {
+    /// Adds a row of up to `tokens`, within `logit_rows` for the whole step. Gives the tokens that it took.
+    fn add_row(&mut self, running: &mut Sequences, id: SequenceId, tokens: usize, logit_rows: usize) -> usize {
+        let room = Room { tokens, logit_rows: logit_rows.saturating_sub(self.logit_rows) };
+        let Some(sequence) = running.get_mut(&id) else { return 0 };
+        let Some(row) = sequence.add_row(&mut self.step, self.number, room) else { return 0 };
+        self.sequences.push(id);
+        self.logit_rows += row.logit_rows() as usize;
+        row.len as usize
+    }
+}

@@ -1,0 +1,202 @@
+//! What a step holds. The simulation checks that every job gets the right tokens.
+
+use std::collections::VecDeque;
+
+use skein_model::engine::Step;
+
+use super::*;
+use crate::Action;
+use crate::simulation::{generate, plain, settings};
+
+const CAPACITY: Capacity = Capacity { slots: 64, tokens: 256, logit_rows: 64 };
+
+/// One pipeline, whose every sample is 7. Sequences count from 1.
+struct Rig {
+    scheduler: Scheduler,
+    out: Outbox,
+    in_flight: VecDeque<(u64, Step)>,
+    updates: BTreeMap<SequenceId, Vec<Update>>,
+}
+
+impl Rig {
+    fn new(stages: usize, settings: Settings) -> Self {
+        let capacity = Capacity { slots: settings.slots, ..CAPACITY };
+        let mut scheduler = Scheduler::new(settings, Instant::now());
+        scheduler.add_replica(0, vec![(0, 0..1); stages].into(), capacity, StepTime::new(0., 0.), Instant::now());
+        Self { scheduler, out: Outbox::new(0), in_flight: VecDeque::new(), updates: BTreeMap::new() }
+    }
+
+    fn submit(&mut self, owner: usize, job: Job) -> SequenceId {
+        self.scheduler.submit(Owner(owner), job, Instant::now(), &mut self.out)
+    }
+
+    fn stream(&mut self, prompt_len: usize, max_tokens: usize) -> SequenceId {
+        self.submit(0, plain(vec![1; prompt_len], generate(max_tokens, None)))
+    }
+
+    fn collect(&mut self) {
+        self.scheduler.schedule(Instant::now(), &mut self.out);
+        while let Some(action) = self.out.pop() {
+            match action {
+                Action::Step { number, step, .. } => self.in_flight.push_back((number, step)),
+                Action::Deliver(id, update) => self.updates.entry(id).or_default().push(update),
+                other => panic!("{other:?}"),
+            }
+        }
+    }
+
+    fn answer(&mut self, number: u64, outputs: Vec<RowOutput>) -> Result<(), Mismatch> {
+        self.scheduler.handle_result(0, number, outputs, Instant::now(), &mut self.out)
+    }
+
+    /// Finishes the oldest step, and gives it.
+    fn tick(&mut self) -> Option<Step> {
+        self.collect();
+        let (number, step) = self.in_flight.pop_front()?;
+        let outputs = step
+            .rows
+            .iter()
+            .map(|row| if row.output.samples() { RowOutput::Sampled(7, None) } else { RowOutput::Nothing });
+        self.answer(number, outputs.collect()).unwrap();
+        self.collect();
+        Some(step)
+    }
+
+    fn rows_in_flight(&self) -> Vec<usize> {
+        self.in_flight.iter().map(|(_, step)| step.rows.len()).collect()
+    }
+
+    fn is_done(&self, id: SequenceId) -> bool {
+        matches!(self.updates.get(&id).and_then(|updates| updates.last()), Some(Update::Finished(_)))
+    }
+}
+
+fn roomy(prefill_chunk: usize) -> Settings {
+    Settings { slots: 64, prefill_chunk, ..settings() }
+}
+
+#[test]
+fn prompts_that_wait_together_prefill_what_they_share_once() {
+    let mut rig = Rig::new(1, Settings { cache_slots: 8, ..roomy(256) });
+    for own in 2..10 {
+        let job = plain([vec![1; 1000], vec![own; 10]].concat(), generate(1, None));
+        rig.submit(0, Job { checkpoint: Some(1009), ..job });
+    }
+    assert_eq!(std::iter::from_fn(|| rig.tick()).map(|step| step.tokens.len()).sum::<usize>(), 1000 + 8 * 10);
+    assert!((1..=8).all(|id| rig.is_done(id)) && rig.updates[&8][0] == Update::Cached(1000));
+}
+
+#[test]
+fn a_job_goes_to_the_replica_that_has_its_prefix_and_a_bad_one_leaves_none() {
+    let mut rig = Rig::new(1, Settings { cache_slots: 8, ..roomy(256) });
+    let job = Job { checkpoint: Some(999), ..plain(vec![1; 1000], generate(500, None)) };
+    rig.submit(0, job.clone());
+    (0..9).for_each(|_| drop(rig.tick()));
+    rig.scheduler.add_replica(1, vec![(1, 0..1)].into(), CAPACITY, StepTime::new(0., 0.), Instant::now());
+    let second = rig.submit(0, job.clone());
+    assert_eq!(rig.scheduler.replicas[&0].len(), 2);
+
+    rig.answer(9, vec![RowOutput::NotFinite]).unwrap();
+    rig.scheduler.replicas.remove(&1);
+    let third = rig.submit(0, job);
+    rig.collect();
+    assert_eq!((&rig.updates[&second][..], rig.updates.get(&third)), (&[Update::Cached(999)][..], None));
+}
+
+#[test]
+fn a_short_job_passes_a_long_prompt_while_a_stream_keeps_its_pace() {
+    let mut rig = Rig::new(1, roomy(32));
+    let [stream, long, short] = [(1, 1000), (32_000, 1), (10, 5)].map(|(prompt, reply)| rig.stream(prompt, reply));
+    rig.tick();
+    (0..7).for_each(|_| assert!(rig.tick().unwrap().tokens.len() <= 32 + 2));
+    assert!(rig.is_done(short) && !rig.is_done(long));
+    assert_eq!(rig.updates[&stream].len(), 8);
+}
+
+#[test]
+fn short_prompts_do_not_starve_a_long_one() {
+    let mut rig = Rig::new(2, roomy(32));
+    let long = rig.stream(160, 1);
+    (0..200).for_each(|_| _ = rig.stream(8, 1));
+    (0..10).for_each(|_| drop(rig.tick()));
+    assert!(rig.is_done(long));
+}
+
+#[test]
+fn every_stage_has_a_share_of_the_streams() {
+    let mut rig = Rig::new(3, roomy(256));
+    (0..12).for_each(|_| _ = rig.stream(1, 100));
+    rig.tick();
+    assert_eq!(rig.rows_in_flight(), [4, 4, 4]);
+}
+
+#[test]
+fn streams_that_do_not_fit_one_step_take_turns() {
+    let mut rig = Rig::new(1, Settings { slots: 96, ..roomy(256) });
+    (0..96).for_each(|_| _ = rig.stream(1, 100));
+    (0..30).for_each(|_| drop(rig.tick()));
+    let counts: Vec<_> = rig.updates.values().map(Vec::len).collect();
+    assert!(counts.len() == 96 && counts.iter().all(|count| (19..=21).contains(count)), "{counts:?}");
+}
+
+#[test]
+fn one_stage_runs_ahead_but_not_past_the_budget() {
+    let mut rig = Rig::new(1, roomy(256));
+    rig.stream(2, 3);
+    let steps: Vec<_> = std::iter::from_fn(|| rig.tick()).map(|step| step.tokens).collect();
+    assert_eq!(steps, [vec![1, 1], vec![Step::LAST_SAMPLED], vec![Step::LAST_SAMPLED]]);
+}
+
+#[test]
+fn steered_streams_share_a_step_and_a_late_permit_holds_up_only_one() {
+    let mut rig = Rig::new(1, roomy(256));
+    let permit = |rig: &mut Rig, id, until| {
+        rig.scheduler.handle_permit(id, Permit { until, mask: None });
+        rig.collect();
+        rig.rows_in_flight()
+    };
+    for _ in 0..4 {
+        let id = rig.stream(2, 9);
+        rig.scheduler.handle_permit(id, Permit { until: 1, mask: None });
+    }
+    rig.tick();
+    assert_eq!([1, 2, 3].map(|id| permit(&mut rig, id, 2)), [[1]; 3]);
+    assert_eq!(permit(&mut rig, 4, 2), [1, 3]);
+
+    rig.tick();
+    rig.tick();
+    assert_eq!(permit(&mut rig, 1, 9), [1]);
+    rig.tick();
+    assert_eq!(rig.in_flight.len(), 2);
+}
+
+#[test]
+fn a_key_with_few_jobs_does_not_wait_behind_a_key_with_many() {
+    let mut rig = Rig::new(1, Settings { slots: 4, ..roomy(256) });
+    (0..100).for_each(|_| _ = rig.stream(1, 3));
+    let others = [(); 2].map(|()| rig.submit(1, plain(vec![1], generate(3, None))));
+    (0..8).for_each(|_| drop(rig.tick()));
+    assert!(others.iter().all(|&id| rig.is_done(id)) && !rig.is_done(13));
+}
+
+#[test]
+fn a_bad_row_fails_alone() {
+    let mut rig = Rig::new(1, roomy(256));
+    (0..2).for_each(|_| _ = rig.stream(1, 9));
+    rig.collect();
+    rig.answer(0, vec![RowOutput::NotFinite, RowOutput::Sampled(5, None)]).unwrap();
+    rig.collect();
+    assert_eq!(rig.updates, [(1, vec![Update::Token(5, None)]), (2, vec![Update::Failed(Failure::NotFinite)])].into());
+}
+
+#[test]
+fn a_result_that_does_not_fit_its_step_is_refused() {
+    let mut rig = Rig::new(1, roomy(256));
+    rig.stream(1, 9);
+    rig.collect();
+    let token = |id| vec![RowOutput::Sampled(id, None)];
+    for (number, outputs) in [(1, token(5)), (0, token(100)), (0, vec![]), (0, vec![RowOutput::Nothing])] {
+        assert!(rig.answer(number, outputs).is_err());
+    }
+    rig.answer(0, token(5)).unwrap();
+}

@@ -1,0 +1,53 @@
+//! What the control plane is told when it starts.
+
+use std::time::Duration;
+
+use skein_model::engine::Logprobs;
+
+use crate::{SamplingParams, Task, Update};
+
+/// A field with no comment is the command-line setting of the same name, where it is documented.
+#[derive(Debug, Clone)]
+pub struct Settings {
+    /// The model's dimensions.
+    pub layers: usize,
+    pub width: usize,
+    pub vocab: usize,
+    pub stages: Option<usize>,
+    /// The slots that a pipeline should have, with those of the prefix cache.
+    pub slots: usize,
+    pub cache_slots: usize,
+    /// How many workers there will ever be, if that is known.
+    pub fixed_pool: Option<usize>,
+    pub prefill_chunk: usize,
+    /// How many owners share the queue.
+    pub owners: usize,
+    pub max_queued_requests: usize,
+    pub max_queued_tokens: usize,
+    pub reader_buffer_bytes: usize,
+    pub snapshot_interval: usize,
+    /// How many snapshots the coordinator has memory for.
+    pub max_snapshots: usize,
+    pub settle_time: Duration,
+    pub step_timeout: Duration,
+    pub pipeline_timeout: Duration,
+    pub queue_timeout: Duration,
+    pub reader_timeout: Duration,
+    pub drain_timeout: Duration,
+}
+
+impl Settings {
+    /// How many updates a reader may leave unread before its sequence is paused.
+    pub fn reader_window(&self, task: &Task) -> usize {
+        let mut bytes = size_of::<Update>();
+        if let Task::Generate(SamplingParams { top_logprobs: Some(top), .. }) = task {
+            bytes += size_of::<Logprobs>() + top * size_of::<(u32, f32)>();
+        }
+        (self.reader_buffer_bytes / bytes).max(2)
+    }
+
+    /// How many sequences run at once in that many slots. If memory is short, the cache gives up its share.
+    pub(crate) fn running(&self, slots: usize) -> usize {
+        slots - slots * self.cache_slots / self.slots
+    }
+}

@@ -1,0 +1,203 @@
+//! Runs the real state machine against simulated workers and clients on a virtual clock, through seeded schedules of
+//! faults.
+//!
+//! A stage's "state" is a hash of the tokens that it has taken in. So a token that is lost, repeated, or sent to the
+//! wrong slot changes all that follows, and so does a state that was moved too early or too late. Whatever goes wrong
+//! must have a cause in the schedule: each refusal, each failed request and each failed pipeline is held against what
+//! the world really did.
+
+mod clients;
+mod scripts;
+mod solo;
+mod workers;
+mod world;
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use fastrand::Rng;
+use skein_model::sampling::Sampling;
+
+use crate::{Health, InitialState, Job, Owner, Permit, SamplingParams, Settings, Task};
+use solo::state_of;
+use workers::{LinkFault, POISON};
+use world::World;
+
+/// Mistakes that can be planted, to show that the checks notice them.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Bug {
+    // These two are in the scheduler itself.
+    MovesOvertakeSteps,
+    SnapshotsAreOffByOne,
+    // These are in the workers.
+    SkipsResets,
+    SkipsCopies,
+    RestoresAStaleState,
+    KeepsParkedStates,
+}
+
+thread_local! {
+    static PLANTED: Cell<Option<Bug>> = const { Cell::new(None) };
+}
+
+pub(crate) fn is_planted(bug: Bug) -> bool {
+    PLANTED.get() == Some(bug)
+}
+
+pub(crate) fn settings() -> Settings {
+    Settings {
+        layers: 6,
+        width: 1,
+        vocab: 100,
+        stages: None,
+        slots: 8,
+        cache_slots: 0,
+        fixed_pool: None,
+        prefill_chunk: 16,
+        owners: 2,
+        max_queued_requests: 1000,
+        max_queued_tokens: 100_000,
+        reader_buffer_bytes: 400,
+        snapshot_interval: 20,
+        max_snapshots: 4,
+        settle_time: Duration::from_secs(3),
+        step_timeout: Duration::from_secs(2),
+        pipeline_timeout: Duration::from_secs(20),
+        queue_timeout: Duration::from_secs(7),
+        reader_timeout: Duration::from_secs(8),
+        drain_timeout: Duration::from_secs(10),
+    }
+}
+
+pub(crate) fn plain(prompt: Vec<u32>, task: Task) -> Job {
+    Job { call: 0, initial_state: None, prompt, checkpoint: None, task }
+}
+
+pub(crate) fn generate(max_tokens: usize, end_of_text: Option<u32>) -> Task {
+    Task::Generate(SamplingParams {
+        sampling: Sampling::GREEDY,
+        biases: Default::default(),
+        max_tokens,
+        end_of_text,
+        top_logprobs: None,
+        permit: Permit::FREE,
+    })
+}
+
+/// Prompts often begin alike, and often follow one of two states.
+fn random_job(rng: &mut Rng) -> Job {
+    let mut prompt = vec![rng.u32(..2); [0, 35, 70][rng.usize(..3)]];
+    prompt.extend((0..rng.usize(2..40) >> rng.u8(..4)).map(|_| rng.u32(0..40)));
+    prompt.extend([1, 2]);
+    let mut task = match rng.u8(..9) {
+        0 => Task::Score { from: rng.usize(1..prompt.len()), top_logprobs: rng.bool().then_some(1) },
+        1 => Task::Embed { layer: rng.u32(..2) },
+        2 => Task::Save,
+        _ => generate(rng.usize(1..150), rng.bool().then_some(0)),
+    };
+    if let Task::Generate(params) = &mut task {
+        params.top_logprobs = (rng.u8(..4) == 0).then_some(1);
+        params.permit = if rng.u8(..4) == 0 { solo::permit(0) } else { Permit::FREE };
+    }
+    let id = rng.u32(..5);
+    let initial_state = (id < 2).then(|| InitialState { id: id.into(), tensors: state_of(id + 5) });
+    let checkpoint = rng.bool().then(|| rng.usize(..=prompt.len()));
+    Job { call: 0, initial_state, prompt, checkpoint, task }
+}
+
+fn random_settings(rng: &mut Rng) -> Settings {
+    let cache_slots = rng.usize(..4);
+    Settings {
+        stages: [None, Some(1), Some(2), Some(3)][rng.usize(..4)],
+        slots: rng.usize(1..8) + cache_slots,
+        cache_slots,
+        prefill_chunk: rng.usize(4..40),
+        max_queued_requests: [8, 1000][rng.usize(..2)],
+        max_queued_tokens: [600, 100_000][rng.usize(..2)],
+        ..settings()
+    }
+}
+
+/// Runs one schedule. It panics unless every call ends once and rightly, and nothing is left behind.
+fn run_schedule(seed: u64) -> World {
+    let mut rng = Rng::with_seed(seed);
+    let mut world = World::new(random_settings(&mut rng), seed);
+    world.workers.has_bad_loads = true;
+    for _ in 0..rng.usize(1..6) {
+        world.join(rng.u64(300..900), 0.001);
+    }
+    for _ in 0..rng.usize(20..120) {
+        let worker = rng.choice(world.workers.living());
+        let request = rng.usize(..=world.clients.requests.len());
+        let owner = Owner(rng.usize(..3) / 2);
+        match (rng.u8(..36), worker) {
+            (0..=3, _) => _ = world.join(rng.u64(300..900), 0.001 * f64::from(rng.u8(1..6))),
+            (4..=5, Some(worker)) => world.crash(worker),
+            (6, Some(worker)) => world.freeze(worker),
+            (7..=9, Some(worker)) => world.drain(worker),
+            (10..=11, Some(worker)) => world.break_link(worker, LinkFault::ALL[rng.usize(..LinkFault::ALL.len())]),
+            (12..=13, _) => world.cancel(request),
+            (14..=15, _) => world.stall_reader(request, Duration::from_secs(rng.u64(..14))),
+            (16, _) if rng.u8(..4) == 0 => world.call(owner, vec![plain(vec![1, POISON, 2], generate(5, None))]),
+            (17..=20, _) => world.call(owner, (0..3).map(|_| random_job(&mut rng)).collect()),
+            _ => world.call(owner, vec![random_job(&mut rng)]),
+        }
+        world.run_for(Duration::from_millis(rng.u64(..600) >> rng.u8(..5)));
+    }
+
+    let is_stopped = rng.u8(..4) == 0;
+    if is_stopped {
+        world.stop();
+        world.call(Owner(0), vec![random_job(&mut rng)]);
+    }
+    world.workers.has_bad_loads = false;
+    world.workers.mend_links(&mut world.agenda);
+    for _ in 0..90 {
+        if world.workers.living().len() < 4 {
+            world.join(900, 0.001);
+        }
+        world.run_for(Duration::from_secs(2));
+    }
+    world.check_the_end();
+    assert_eq!(world.control.health(world.agenda.now), if is_stopped { Health::Stopped } else { Health::Serving });
+    world
+}
+
+/// `SKEIN_TEST_SCHEDULES=10000` runs the full number.
+#[test]
+fn every_call_ends_once_and_rightly_under_any_schedule() {
+    let schedules = std::env::var("SKEIN_TEST_SCHEDULES").map_or(300, |count| count.parse().unwrap());
+    let mut seen = BTreeMap::<&str, u64>::new();
+    for seed in 0..schedules {
+        let world = std::panic::catch_unwind(|| run_schedule(seed)).unwrap_or_else(|_| panic!("seed {seed} failed"));
+        let totals = world.control.status().totals;
+        let counts =
+            [("failover", totals.failovers), ("move", totals.moved_states), ("restore", totals.restored_snapshots)];
+        for (what, count) in counts.into_iter().chain(world.clients.seen).chain(world.workers.seen) {
+            *seen.entry(what).or_default() += count;
+        }
+    }
+    println!("{seen:?}");
+    let common = ["failover", "move", "restore", "cache hit", "pause", "queue full"];
+    let rare =
+        ["crashed", "no pipeline", "no slot", "slow reader", "stopping", "slow load", "stalled load", "located stall"];
+    for (kinds, least) in [(&common[..], schedules / 2), (&rare[..], schedules / 100)] {
+        for kind in kinds {
+            assert!(seen.get(kind).is_some_and(|&count| count >= least), "the schedules hardly reach {kind:?}");
+        }
+    }
+}
+
+#[test]
+fn the_simulation_catches_planted_bugs() {
+    use Bug::*;
+    for bug in
+        [MovesOvertakeSteps, SnapshotsAreOffByOne, SkipsResets, SkipsCopies, RestoresAStaleState, KeepsParkedStates]
+    {
+        PLANTED.set(Some(bug));
+        let is_caught = (0..100).any(|seed| std::panic::catch_unwind(|| run_schedule(seed)).is_err());
+        PLANTED.set(None);
+        assert!(is_caught, "{bug:?} went unnoticed");
+    }
+}

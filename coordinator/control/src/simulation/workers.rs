@@ -1,0 +1,406 @@
+//! The simulated workers and their links. Steps take their time, and transfers overtake them.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+use skein_model::engine::{Capacity, Command, Footprint, OutputKind, RowOutput, Step, StepTime};
+
+use super::solo::{advance, logprobs, sample, state_of, value_of};
+use super::world::{Agenda, Happening};
+use super::{Bug, is_planted};
+use crate::planner::Offer;
+use crate::{
+    Action, Event, Fault, Member, Outcome, Parked, PipelineId, Progress, Report, SequenceId, Settings, Stages,
+    Transfer, WorkerId,
+};
+
+/// A token that crashes the first worker that it reaches.
+pub(super) const POISON: u32 = 99;
+
+/// What can go wrong where a stage gets its steps.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum LinkFault {
+    SenderNotices,
+    ReceiverNotices,
+    /// Steps vanish on the link, and nobody reports it.
+    Dark,
+    /// Steps arrive, but the device never finishes one. The worker still answers.
+    HungDevice,
+}
+
+impl LinkFault {
+    pub(super) const ALL: [Self; 4] = [Self::SenderNotices, Self::ReceiverNotices, Self::Dark, Self::HungDevice];
+}
+
+pub(super) struct Workers {
+    settings: Settings,
+    workers: Vec<Worker>,
+    pipelines: BTreeMap<PipelineId, Pipeline>,
+    /// The pipeline that was closed last, which a warning may then be about.
+    closed: Option<Pipeline>,
+    records: BTreeMap<SequenceId, Record>,
+    /// Whether some loads take longer than `pipeline_timeout`, and some never end.
+    pub(super) has_bad_loads: bool,
+    /// How many stages were assigned layers that their worker did not hold.
+    pub(super) loads: usize,
+    pub(super) refusals: u64,
+    /// When a pipeline was last open with no worker that drains.
+    pub(super) last_usable: Instant,
+    pub(super) seen: BTreeMap<&'static str, u64>,
+}
+
+/// What the workers have seen of one sequence.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Record {
+    pub(super) rows: usize,
+    /// The pipelines that ended with a row of it in flight, and whether the last had no other's.
+    pub(super) crashes: usize,
+    pub(super) crashed_alone: bool,
+}
+
+#[derive(Default)]
+struct Worker {
+    is_down: bool,
+    draining_since: Option<Instant>,
+    assignment: Option<(PipelineId, Range<usize>)>,
+    slots: BTreeMap<u32, Slot>,
+    parked: BTreeMap<u64, u32>,
+}
+
+#[derive(Clone, Copy)]
+struct Slot {
+    state: u32,
+    samples: usize,
+    last: u32,
+}
+
+/// A slot that was never written.
+const UNKNOWN: Slot = Slot { state: 77, samples: 77, last: 77 };
+
+struct Pipeline {
+    stages: Stages,
+    capacity: Capacity,
+    is_open: bool,
+    has_stalled_load: bool,
+    /// The stage that gets no steps through, and why.
+    fault: Option<(usize, LinkFault)>,
+    in_flight: VecDeque<Vec<SequenceId>>,
+    finished: u64,
+    /// When its last step will have finished.
+    busy_until: Instant,
+}
+
+impl Workers {
+    pub(super) fn new(settings: Settings, now: Instant) -> Self {
+        Self {
+            settings,
+            workers: Vec::new(),
+            pipelines: BTreeMap::new(),
+            closed: None,
+            records: BTreeMap::new(),
+            has_bad_loads: false,
+            loads: 0,
+            refusals: 0,
+            last_usable: now,
+            seen: BTreeMap::new(),
+        }
+    }
+
+    /// The model takes 600 bytes, and a slot 6.
+    pub(super) fn add(&mut self, memory: u64, layer_seconds: f64, rng: &mut Rng) -> (WorkerId, Member) {
+        let worker = self.workers.len() as u64;
+        self.workers.push(Worker::default());
+        let footprint = Footprint { embedding: 0, layer: 100, head: 0, layer_state: 1, sampler: 0, scratch: 0 };
+        let offer =
+            Offer { worker, device: worker.to_string(), memory, footprint, layer_seconds, held: None, blame: 0 };
+        let step = Capacity { slots: 1, tokens: rng.usize(8..32), logit_rows: rng.usize(3..8) };
+        (worker, Member { name: worker.to_string(), address: String::new(), backend: String::new(), offer, step })
+    }
+
+    pub(super) fn living(&self) -> Vec<WorkerId> {
+        (0..self.workers.len() as u64).filter(|&id| !self.workers[id as usize].is_down).collect()
+    }
+
+    pub(super) fn take_down(&mut self, worker: WorkerId) {
+        self.workers[worker as usize].is_down = true;
+    }
+
+    pub(super) fn note_drain(&mut self, worker: WorkerId, now: Instant) {
+        self.workers[worker as usize].draining_since.get_or_insert(now);
+    }
+
+    pub(super) fn break_link(&mut self, worker: WorkerId, fault: LinkFault, agenda: &mut Agenda) {
+        for (&id, pipeline) in
+            self.pipelines.iter_mut().filter(|(_, pipeline)| pipeline.is_open && pipeline.fault.is_none())
+        {
+            let Some(stage) = pipeline.stages.iter().position(|(member, _)| *member == worker) else { continue };
+            pipeline.fault = Some((stage, fault));
+            match fault {
+                LinkFault::SenderNotices if stage > 0 => agenda.soon(failed(id, stage - 1, Fault::LinkAfter)),
+                LinkFault::SenderNotices | LinkFault::ReceiverNotices => {
+                    agenda.soon(failed(id, stage, Fault::LinkBefore))
+                }
+                LinkFault::Dark | LinkFault::HungDevice => {}
+            }
+        }
+    }
+
+    /// A fault under an idle pipeline would never show. This has those stages report it.
+    pub(super) fn mend_links(&self, agenda: &mut Agenda) {
+        for (&id, pipeline) in self.pipelines.iter().filter(|(_, pipeline)| pipeline.in_flight.is_empty()) {
+            if let Some((stage, _)) = pipeline.fault {
+                agenda.soon(failed(id, stage, Fault::Own));
+            }
+        }
+    }
+
+    pub(super) fn record_of(&self, id: SequenceId) -> Record {
+        self.records.get(&id).copied().unwrap_or_default()
+    }
+
+    pub(super) fn has_parked_states(&self) -> bool {
+        self.workers.iter().any(|worker| !worker.is_down && !worker.parked.is_empty())
+    }
+
+    /// The stages of a stuck pipeline report how far they have got.
+    pub(super) fn handle_tick(&mut self, agenda: &mut Agenda) {
+        for (&id, pipeline) in self.pipelines.iter().filter(|(_, pipeline)| pipeline.is_open) {
+            if self.workers_of(pipeline).all(|worker| worker.draining_since.is_none()) {
+                self.last_usable = agenda.now;
+            }
+            let Some((stuck, fault)) = pipeline.fault else { continue };
+            let sent = pipeline.finished + pipeline.in_flight.len() as u64;
+            for stage in 0..pipeline.stages.len() {
+                let finished = if stage < stuck { sent } else { pipeline.finished };
+                let received = if stage == stuck && fault == LinkFault::HungDevice { sent } else { finished };
+                let report = Report::Progress(Progress { received, finished, ..Progress::default() });
+                agenda.soon(Happening::Event(Event::Report { pipeline: id, stage, report }));
+            }
+        }
+    }
+
+    pub(super) fn perform(&mut self, action: Action, agenda: &mut Agenda) {
+        match action {
+            Action::Assign { pipeline, stages, stage, capacity } => {
+                self.assign(pipeline, stages, stage, capacity, agenda)
+            }
+            Action::Open { pipeline, .. } => self.pipelines.get_mut(&pipeline).unwrap().is_open = true,
+            Action::Step { pipeline: id, number, step, sequences } => {
+                let pipeline = self.pipelines.get_mut(&id).unwrap();
+                step.validate(&pipeline.capacity, 100, pipeline.stages.len() == 1).unwrap();
+                for sequence in &sequences {
+                    self.records.entry(*sequence).or_default().rows += 1;
+                }
+                pipeline.in_flight.push_back(sequences);
+                assert!(pipeline.in_flight.len() <= pipeline.stages.len() + 1, "too many steps are in flight");
+                pipeline.busy_until =
+                    agenda.now.max(pipeline.busy_until) + Duration::from_millis(agenda.rng.u64(1..30));
+                agenda.after(pipeline.busy_until - agenda.now, Happening::Step(id, number, step));
+            }
+            Action::Close(id) => {
+                self.closed = self.pipelines.remove(&id);
+                let in_flight = self.closed.iter().flat_map(|pipeline| pipeline.in_flight.iter().flatten());
+                let in_flight: BTreeSet<_> = in_flight.collect();
+                for sequence in &in_flight {
+                    let record = self.records.entry(**sequence).or_default();
+                    record.crashes += 1;
+                    record.crashed_alone = in_flight.len() == 1;
+                }
+            }
+            Action::Transfer { pipeline, id, slot, kind, .. } => {
+                agenda.soon(Happening::Transfer { pipeline, id, slot, kind })
+            }
+            Action::Discard(_) if is_planted(Bug::KeepsParkedStates) => {}
+            Action::Discard(Parked { key, stages }) => {
+                for (id, _) in stages.iter() {
+                    self.workers[*id as usize].parked.remove(&key);
+                }
+            }
+            Action::Dismiss { worker, .. } => self.take_down(worker),
+            Action::Log { text, is_warning: true } => self.check_failure(&text, agenda.now),
+            Action::Log { .. } | Action::Deliver(..) => {}
+        }
+    }
+
+    /// A pipeline may fail only for a fault that it really had, and the watchdog must name the right worker.
+    fn check_failure(&mut self, warning: &str, now: Instant) {
+        // One that no worker has heard of yet can only have lost a member.
+        let Some(pipeline) = self.closed.take() else { return assert!(!warning.contains("timeout"), "{warning}") };
+        let is_lost = self.workers_of(&pipeline).any(|worker| {
+            worker.is_down || worker.draining_since.is_some_and(|since| now - since > self.settings.drain_timeout)
+        });
+        assert!(is_lost || pipeline.has_stalled_load || pipeline.fault.is_some(), "nothing was wrong, but {warning}");
+        if let Some((stage, _)) = pipeline.fault
+            && !is_lost
+            && warning.contains("--step-timeout")
+        {
+            assert!(warning.contains(&format!("worker {} (", pipeline.stages[stage].0)), "{warning}");
+            self.note("located stall");
+        }
+    }
+
+    fn assign(&mut self, id: PipelineId, stages: Stages, stage: usize, capacity: Capacity, agenda: &mut Agenda) {
+        let (worker, layers) = stages[stage].clone();
+        let worker = &mut self.workers[worker as usize];
+        let before = worker.assignment.replace((id, layers.clone()));
+        assert!(before.as_ref().is_none_or(|(old, _)| !self.pipelines.contains_key(old)), "a worker was in use");
+        worker.slots.clear();
+        let is_down = worker.is_down;
+        let must_load = before.is_none_or(|(_, held)| held != layers);
+        self.loads += usize::from(must_load);
+
+        let pipeline = self.pipelines.entry(id).or_insert(Pipeline {
+            stages,
+            capacity,
+            is_open: false,
+            has_stalled_load: false,
+            fault: None,
+            in_flight: VecDeque::new(),
+            finished: 0,
+            busy_until: agenda.now,
+        });
+        let report = |report| Happening::Event(Event::Report { pipeline: id, stage, report });
+        let ready = report(Report::Ready(StepTime::new(0.001, 0.000_1)));
+        match agenda.rng.u8(..40) {
+            _ if is_down => {}
+            0 if must_load && self.has_bad_loads => {
+                pipeline.has_stalled_load = true;
+                self.note("stalled load");
+            }
+            1 if must_load && self.has_bad_loads => {
+                let time = self.settings.pipeline_timeout * 3 / 2;
+                for tenth in 1..10 {
+                    agenda.after(time * tenth / 10, report(Report::Loaded(tenth as f32 / 10.)));
+                }
+                agenda.after(time, ready);
+                self.note("slow load");
+            }
+            _ => {
+                let time = Duration::from_millis(agenda.rng.u64(..if must_load { 500 } else { 10 }));
+                agenda.after(time, ready);
+            }
+        }
+    }
+
+    pub(super) fn run_step(&mut self, id: PipelineId, number: u64, step: &Step, agenda: &mut Agenda) -> Option<Event> {
+        let stages = self.working_stages(id)?;
+        let pipeline = self.pipelines.get_mut(&id).filter(|pipeline| pipeline.fault.is_none())?;
+        if step.tokens.contains(&POISON) {
+            self.take_down(stages[0] as u64);
+            agenda.soon(Happening::Event(Event::Left(stages[0] as u64)));
+            return None;
+        }
+        pipeline.in_flight.pop_front();
+        pipeline.finished += 1;
+        let mut outputs: Vec<_> = stages.iter().map(|&worker| self.workers[worker].compute(number, step)).collect();
+        outputs.dedup();
+        assert_eq!(outputs.len(), 1, "the stages disagree");
+        let report = Report::Result { number, rows: outputs.pop()? };
+        Some(Event::Report { pipeline: id, stage: stages.len() - 1, report })
+    }
+
+    pub(super) fn run_transfer(
+        &mut self,
+        pipeline: PipelineId,
+        transfer: u64,
+        slot: u32,
+        kind: Transfer,
+        rng: &mut Rng,
+    ) -> Event {
+        let Some(stages) = self.working_stages(pipeline) else {
+            return Event::Transferred { pipeline, transfer, outcome: Outcome::Unknown };
+        };
+        let current = self.workers[stages[0]].slots.get(&slot).unwrap_or(&UNKNOWN).state;
+        let incoming = match &kind {
+            Transfer::Park | Transfer::Snapshot => Some(current),
+            Transfer::Restore(_) if is_planted(Bug::RestoresAStaleState) => Some(current),
+            Transfer::Restore(state) => Some(value_of(state)),
+            Transfer::Pull(Parked { key, stages }) => {
+                let holders = stages.iter().map(|(id, _)| &self.workers[*id as usize]);
+                let parts = holders.map(|holder| holder.parked.get(key).copied().filter(|_| !holder.is_down));
+                parts.collect::<Option<Vec<_>>>().map(|parts| parts[0])
+            }
+        };
+        // A refusal may come after some of the stages have acted.
+        let is_refused = incoming.is_none() || rng.u8(..40) == 0;
+        for id in stages.into_iter().skip(usize::from(is_refused)) {
+            let worker = &mut self.workers[id];
+            let state = incoming.unwrap_or(5);
+            worker.slots.entry(slot).or_insert(UNKNOWN).state = state;
+            if matches!(kind, Transfer::Park) {
+                worker.parked.insert(transfer, state);
+            }
+        }
+        self.refusals += u64::from(is_refused);
+        let snapshot = matches!(kind, Transfer::Snapshot).then(|| state_of(current));
+        let outcome = if is_refused { Outcome::Refused } else { Outcome::Done(snapshot) };
+        Event::Transferred { pipeline, transfer, outcome }
+    }
+
+    /// The workers of a pipeline that has not been closed, if they are all up.
+    fn working_stages(&self, pipeline: PipelineId) -> Option<Vec<usize>> {
+        let stages = self.pipelines.get(&pipeline)?.stages.iter().map(|(id, _)| *id as usize);
+        stages.map(|id| (!self.workers[id].is_down).then_some(id)).collect()
+    }
+
+    fn workers_of(&self, pipeline: &Pipeline) -> impl Iterator<Item = &Worker> {
+        pipeline.stages.iter().map(|(id, _)| &self.workers[*id as usize])
+    }
+
+    fn note(&mut self, what: &'static str) {
+        *self.seen.entry(what).or_default() += 1;
+    }
+}
+
+fn failed(pipeline: PipelineId, stage: usize, fault: Fault) -> Happening {
+    Happening::Event(Event::Report { pipeline, stage, report: Report::Failed(fault, "its link broke".into()) })
+}
+
+impl Worker {
+    fn compute(&mut self, number: u64, step: &Step) -> Vec<RowOutput> {
+        for command in &step.commands {
+            match command {
+                Command::Reset { .. } if is_planted(Bug::SkipsResets) && number > 9 => {}
+                Command::Copy { .. } if is_planted(Bug::SkipsCopies) => {}
+                Command::Reset { slot } => self.slot(*slot).state = 0,
+                Command::Copy { slot, from } => self.slot(*slot).state = self.slot(*from).state,
+                Command::SetSampler { slot, history, .. } => self.slot(*slot).samples = history.len(),
+            }
+        }
+        let mut tokens = step.tokens.iter();
+        let mut targets = step.targets.iter();
+        let mut outputs = Vec::new();
+        for row in &step.rows {
+            let slot = self.slot(row.slot);
+            let top = row.output.top_logprobs();
+            let mut scores = Vec::new();
+            for &token in tokens.by_ref().take(row.len as usize) {
+                slot.state = advance(slot.state, if token == Step::LAST_SAMPLED { slot.last } else { token });
+                if row.output.scores() {
+                    scores.push(logprobs(slot.state, *targets.next().unwrap(), top));
+                }
+            }
+            if row.output.samples() {
+                let mask = step.masks.iter().find(|(masked, _)| *masked == row.slot).map(|(_, mask)| &**mask);
+                slot.last = sample(slot.state, slot.samples, mask);
+                slot.samples += 1;
+            }
+            outputs.push(match row.output {
+                OutputKind::Nothing | OutputKind::Logits => RowOutput::Nothing,
+                OutputKind::Sample => RowOutput::Sampled(slot.last, None),
+                OutputKind::SampleWithLogprobs { .. } => {
+                    RowOutput::Sampled(slot.last, Some(logprobs(slot.state, slot.last, top).into()))
+                }
+                OutputKind::Score { .. } => RowOutput::Scored(scores),
+                OutputKind::Hidden => RowOutput::Hidden(vec![(slot.state ^ step.hidden_layer) as f32]),
+            });
+        }
+        outputs
+    }
+
+    fn slot(&mut self, slot: u32) -> &mut Slot {
+        self.slots.entry(slot).or_insert(UNKNOWN)
+    }
+}

@@ -1,0 +1,91 @@
+//! The control plane's status as a message of `skein.v1`, with the newest lines that it has logged.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::time::{Instant, SystemTime};
+
+use skein_proto::v1::{GetStatusResponse, LayerRange, Pipeline, PoolEvent, Stage, Totals, Worker};
+
+use crate::control::status::{PipelineStatus, StageStatus, WorkerStatus};
+use crate::control::{Control, Health};
+use crate::errors::stopping;
+use crate::telemetry::Metrics;
+
+const MAX_EVENTS: usize = 100;
+const MAX_CHARACTERS: usize = 500;
+
+/// It keeps the pool's events whatever the level of the log.
+#[derive(Default)]
+pub(super) struct Journal(VecDeque<PoolEvent>);
+
+impl Journal {
+    pub(super) fn log(&mut self, text: &str, is_warning: bool) {
+        if is_warning {
+            tracing::warn!("{text}");
+        } else {
+            tracing::info!("{text}");
+        }
+        if self.0.len() == MAX_EVENTS {
+            self.0.pop_front();
+        }
+        let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        self.0.push_back(PoolEvent { time, text: text.chars().take(MAX_CHARACTERS).collect(), is_warning });
+    }
+}
+
+pub(super) fn message(control: &Control, journal: &Journal, metrics: &Metrics) -> GetStatusResponse {
+    let status = control.status();
+    let health = control.health(Instant::now());
+    GetStatusResponse {
+        ready: health == Health::Serving,
+        detail: match health {
+            Health::Serving => String::new(),
+            Health::Stopping | Health::Stopped => stopping().message().to_owned(),
+            Health::NoPipeline | Health::Hopeless => control.detail().to_owned(),
+        },
+        workers: status.workers.into_iter().map(worker_message).collect(),
+        slots: status.pipelines.iter().map(|pipeline| pipeline.slots as u32).sum(),
+        running: status.running as u32,
+        waiting: status.waiting as u32,
+        loaded: status.loaded,
+        pipelines: status.pipelines.into_iter().map(pipeline_message).collect(),
+        totals: Some(Totals {
+            plans: status.totals.plans,
+            failovers: status.totals.failovers,
+            moved_states: status.totals.moved_states,
+            restored_snapshots: status.totals.restored_snapshots,
+            replayed_tokens: status.totals.replayed_tokens,
+            generated_tokens: metrics.generated_tokens.get(),
+            weight_bytes: metrics.weight_bytes.get(),
+        }),
+        events: journal.0.iter().cloned().collect(),
+    }
+}
+
+pub(crate) fn pipeline_message(PipelineStatus { stages, slots, state, reason }: PipelineStatus) -> Pipeline {
+    let stage = |StageStatus { worker, layers, bytes, time_share, busy }| Stage {
+        worker_id: worker,
+        layers: Some(layer_range(layers)),
+        bytes,
+        time_share,
+        busy,
+    };
+    Pipeline { stages: stages.into_iter().map(stage).collect(), slots: slots as u32, state: state.into(), reason }
+}
+
+fn worker_message(WorkerStatus { member, layers, is_draining }: WorkerStatus) -> Worker {
+    Worker {
+        id: member.name,
+        address: member.address,
+        backend: member.backend,
+        device: member.offer.device,
+        memory_bytes: member.offer.memory,
+        layers: layers.map(layer_range),
+        draining: is_draining,
+        layer_seconds: member.offer.layer_seconds as f32,
+    }
+}
+
+fn layer_range(layers: Range<usize>) -> LayerRange {
+    LayerRange { first: layers.start as u32, end: layers.end as u32 }
+}
