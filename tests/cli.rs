@@ -78,14 +78,14 @@ fn a_flag_beats_a_variable_which_beats_the_file() {
 }
 
 #[test]
-fn g13_the_wrong_vocabulary_is_refused_at_load() {
+fn the_wrong_vocabulary_is_refused_at_load() {
     assert_mentions(run(&["serve", "--model", V7, "--tokenizer", "world"]).error(), &["65530", "259"]);
     assert_mentions(run(&["serve", "--model", "random:0.1b", "--tokenizer", "bytes"]).error(), &["256", "65536"]);
     assert_mentions(run(&["serve", "--model", V7, "--tokenizer", "bytes"]).error(), &["256", "259"]);
 }
 
 #[test]
-fn g16_a_pointer_and_a_cut_off_download_are_told_apart() {
+fn a_pointer_and_a_cut_off_download_are_told_apart() {
     let (pth, safetensors) = (std::fs::read(V7).unwrap(), std::fs::read("model/tiny/tiny.safetensors").unwrap());
     let cases: [(&[u8], &str); 8] = [
         (&[&safetensors[..], b"\n"].concat(), "after its last tensor"),

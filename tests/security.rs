@@ -20,7 +20,7 @@ async fn client(server: &Server, key: &str) -> Client {
 }
 
 #[tokio::test]
-async fn c12_each_key_opens_only_its_own_calls_and_health_needs_none() {
+async fn each_key_opens_only_its_own_calls_and_health_needs_none() {
     let keys = file_with("\u{feff}first-key\r\n\r\n#team\r\nsecond-key\r\n".as_bytes());
     let keys = format!("@{}", path(&keys));
     let server = Server::start(&[

@@ -112,7 +112,7 @@ async fn a_state_is_listed_only_while_it_has_its_file() {
 }
 
 #[tokio::test]
-async fn d12_200_restores_at_once_stay_within_the_budget() {
+async fn two_hundred_restores_at_once_stay_within_the_budget() {
     let folder = tempfile::tempdir().unwrap();
     let (_maker, maker) = serve(&["--workers", "1", "--state-store", text(folder.path())]).await;
     let states = join_all((0..200).map(async |number| create(&maker, "", &number.to_string()).await)).await;
@@ -139,7 +139,7 @@ async fn d12_200_restores_at_once_stay_within_the_budget() {
 }
 
 #[tokio::test]
-async fn d13_when_the_store_is_full_or_hangs_only_the_save_fails() {
+async fn when_the_store_is_full_or_hangs_only_the_save_fails() {
     // The limit on a file's size stands in for a full disk.
     let (folder, binary) = (tempfile::tempdir().unwrap(), skein(&[]).get_program().to_owned());
     let script = r#"trap '' XFSZ; ulimit -f 64; exec "$0" serve --workers 1 --backend cpu --state-store "$1""#;

@@ -84,7 +84,7 @@ def load(client, streams=2):
         assert min(counts) > 1
 
 
-def test_d14_the_defaults_serve_although_the_coordinator_is_unready_until_workers_join(release):
+def test_the_defaults_serve_although_the_coordinator_is_unready_until_workers_join(release):
     release.apply()
     client, (question, answer) = release.client(), counting(5)
     assert client.chat(question) == answer
@@ -93,7 +93,7 @@ def test_d14_the_defaults_serve_although_the_coordinator_is_unready_until_worker
     assert names == {pod.name for pod in release.node.running("worker")}
 
 
-def test_d15_d16_scaling_and_rolling_with_no_free_card_and_with_mutual_tls_lose_no_request(release):
+def test_scaling_and_rolling_with_no_free_card_and_with_mutual_tls_lose_no_request(release):
     release.apply(
         "tls.enabled=true,tls.mutual=true,coordinator.settings.stages=2,coordinator.settings.settle-time=1",
         r"pools.cpu.resources.limits.nvidia\.com/gpu=1",
@@ -119,7 +119,7 @@ def test_d15_d16_scaling_and_rolling_with_no_free_card_and_with_mutual_tls_lose_
     assert client.status()["totals"]["failovers"] == 0
 
 
-def test_d15_requests_wait_for_a_replacement_and_fail_clearly_if_it_is_late(release):
+def test_requests_wait_for_a_replacement_and_fail_clearly_if_it_is_late(release):
     release.apply("pools.cpu.replicas=1,pools.cpu.settings.simulate=layer=0,timeouts.pipelineSeconds=30")
     client, [coordinator] = release.client(), release.node.running("coordinator")
     answer = client.chat("Go on.", max_tokens=20)

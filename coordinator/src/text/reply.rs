@@ -127,25 +127,25 @@ mod tests {
     }
 
     #[test]
-    fn g1_the_reply_ends_before_the_users_turn() {
+    fn the_reply_ends_before_the_users_turn() {
         assert_eq!(answer(" Hello.\n\nUser: Hi"), ("Hello.".into(), true));
         assert_eq!(answer("你好。\n\nUser: 再见"), ("你好。".into(), true));
     }
 
     #[test]
-    fn g2_paragraphs_arrive_whole() {
+    fn paragraphs_arrive_whole() {
         let text = "The User asked.\n\nUser names are free.\n\nUse";
         assert_eq!(answer(text), (text.into(), false));
     }
 
     #[test]
-    fn g3_a_stop_over_three_tokens_never_shows() {
+    fn a_stop_over_three_tokens_never_shows() {
         let (pieces, stopped) = stream(Style::Plain, "END", [" EN", "d E", "N", "D!"].map(str::as_bytes));
         assert_eq!((texts(&pieces), stopped), (vec![" ", "ENd ", "", "", ""], true));
     }
 
     #[test]
-    fn g7_characters_are_never_split() {
+    fn characters_are_never_split() {
         let world = Tokenizer::open("world").unwrap();
         let tokens = [18815, 3266, 150, 19052, 18777, 18862].map(|id| world.piece(id));
         assert_eq!(texts(&stream(Style::Plain, "END", tokens).0), ["안", "", "녕", "하", "세", "요", ""]);

@@ -134,9 +134,13 @@ fn every_stage_has_a_share_of_the_streams() {
 fn streams_that_do_not_fit_one_step_take_turns() {
     let mut rig = Rig::new(1, Settings { slots: 96, ..roomy(256) });
     (0..96).for_each(|_| _ = rig.stream(1, 100));
-    (0..30).for_each(|_| drop(rig.tick()));
-    let counts: Vec<_> = rig.updates.values().map(Vec::len).collect();
-    assert!(counts.len() == 96 && counts.iter().all(|count| (19..=21).contains(count)), "{counts:?}");
+    let mut counts_after = |steps| {
+        (0..steps).for_each(|_| drop(rig.tick()));
+        rig.updates.values().map(Vec::len).collect::<Vec<_>>()
+    };
+    let before = counts_after(10);
+    let gained: Vec<_> = counts_after(30).iter().zip(before).map(|(after, before)| after - before).collect();
+    assert_eq!(gained, [20; 96]);
 }
 
 #[test]

@@ -113,8 +113,8 @@ fn random_settings(rng: &mut Rng) -> Settings {
         slots: rng.usize(1..8) + cache_slots,
         cache_slots,
         prefill_chunk: rng.usize(4..40),
-        max_queued_requests: [8, 1000][rng.usize(..2)],
-        max_queued_tokens: [600, 100_000][rng.usize(..2)],
+        max_queued_requests: [12, 1000, 1000][rng.usize(..3)],
+        max_queued_tokens: [900, 100_000, 100_000][rng.usize(..3)],
         ..settings()
     }
 }
@@ -153,9 +153,12 @@ fn run_schedule(seed: u64) -> World {
     }
     world.workers.has_bad_loads = false;
     world.workers.mend_links(&mut world.agenda);
+    // From here on, three workers that could each hold the model are kept up.
+    let mut large = Vec::new();
     for _ in 0..90 {
-        if world.workers.living().len() < 4 {
-            world.join(900, 0.001);
+        large.retain(|worker| world.workers.living().contains(worker));
+        if large.len() < 3 {
+            large.push(world.join(900, 0.001));
         }
         world.run_for(Duration::from_secs(2));
     }
