@@ -9,7 +9,7 @@ use skein_proto::cluster::run_steps_request::Part;
 use skein_proto::cluster::worker_service_client::WorkerServiceClient;
 use skein_proto::cluster::*;
 use skein_proto::transport::{Connection, Keepalive, Link};
-use skein_worker::{Config, Device, LocalWeights};
+use skein_worker::{Config, Device};
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
@@ -17,7 +17,6 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Status, Streaming};
 
 pub(crate) const ASSIGNMENT: u64 = 7;
-const FINGERPRINT: [u8; 32] = [7; 32];
 
 pub(crate) struct Pipeline {
     pub(crate) stages: Vec<Stage>,
@@ -53,7 +52,7 @@ impl Pipeline {
                 link: Link::default(),
                 cache: None,
                 hang_timeout: std::time::Duration::from_secs(600),
-                weights: Some(LocalWeights { fingerprint: FINGERPRINT, weights: Arc::new(model.clone()) }),
+                weights: Some(Arc::new(model.clone())),
             };
             tasks.spawn(async { skein_worker::run(config, listener, std::future::pending()).await.unwrap() });
 
@@ -65,7 +64,7 @@ impl Pipeline {
                 first_layer: layers[0] as u32,
                 end_layer: layers[1] as u32,
                 slots: 8,
-                fingerprint: FINGERPRINT.to_vec().into(),
+                fingerprint: Default::default(),
                 step_tokens: 128,
                 step_logit_rows: 128,
                 state_dtype: skein_proto::cluster::DType::from(state).into(),
