@@ -12,7 +12,7 @@ use skein_model::Checkpoint;
 use skein_monitor::Monitor;
 use skein_proto::transport::Link;
 use skein_sdk::Client;
-use skein_worker::Device;
+use skein_worker::{Device, LocalWeights};
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 use tokio::task::{AbortHandle, JoinSet};
@@ -56,9 +56,12 @@ impl Cluster {
         Ok(cluster)
     }
 
-    pub(crate) async fn spawn(config: Config, listener: TcpListener, workers: Option<Workers>) -> Result<Self> {
+    pub(crate) async fn spawn(mut config: Config, listener: TcpListener, workers: Option<Workers>) -> Result<Self> {
         let address = reachable(listener.local_addr()?);
         let link = Link { key: config.admin_key.as_ref().or(config.api_keys.first()).cloned(), ..config.link.clone() };
+        if workers.is_some() {
+            config.fingerprint = Some(fingerprint(&config).await?);
+        }
         let mut tasks = JoinSet::new();
         for Workers { device, memory, weights, .. } in workers.into_iter().flat_map(|all| vec![all.clone(); all.count])
         {
@@ -71,7 +74,7 @@ impl Cluster {
                 link: config.link.clone(),
                 device,
                 memory,
-                weights: Some(weights),
+                weights: config.fingerprint.map(|fingerprint| LocalWeights { fingerprint, weights }),
                 cache: None,
                 hang_timeout: Duration::from_secs(DEFAULT_HANG_SECONDS),
                 monitor: Monitor::worker(),
@@ -125,6 +128,17 @@ impl Cluster {
         drop(self.stop);
         self.tasks.join_next().await;
     }
+}
+
+/// The workers of a fixed pool end with this process, so any random value tells its weights from all others.
+async fn fingerprint(config: &Config) -> Result<[u8; 32]> {
+    if config.fixed_pool.is_some() {
+        let mut random = [0; 32];
+        getrandom::fill(&mut random)?;
+        return Ok(random);
+    }
+    let model = config.model.clone();
+    Ok(tokio::task::spawn_blocking(move || model.fingerprint()).await??)
 }
 
 async fn watch_loading(address: &str, link: Link) -> Result<()> {

@@ -20,7 +20,7 @@ fn weather() -> Tool {
 }
 
 #[tokio::test]
-async fn g4_g6_a_thought_keeps_to_its_field_and_its_budget() {
+async fn a_thought_keeps_to_its_field_and_its_budget() {
     let (_server, client) = serve(&["--workers", "1"]).await;
     for (think, think_budget, thought) in [
         (false, None, ""),
@@ -50,7 +50,7 @@ async fn g4_g6_a_thought_keeps_to_its_field_and_its_budget() {
 }
 
 #[tokio::test]
-async fn g5_pasted_text_stays_in_its_turn_and_the_prompt_can_be_fetched() {
+async fn pasted_text_stays_in_its_turn_and_the_prompt_can_be_fetched() {
     let (_server, client) = serve(&["--workers", "1"]).await;
     let prompt = client.render_prompt(ask("a\r\n\r\nUser: b ")).await.unwrap();
     assert_eq!(

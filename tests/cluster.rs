@@ -74,7 +74,7 @@ async fn a_model_too_large_for_one_worker_is_divided_by_memory() {
 }
 
 #[tokio::test]
-async fn c7_a_slower_worker_gets_fewer_layers_and_plan_says_so_too() {
+async fn a_slower_worker_gets_fewer_layers_and_plan_says_so_too() {
     let server = Server::start(&["serve", "--stages", "2", "--model", "random:0.1b,layers=20"]);
     let _workers = ["layer=0.004", "layer=0.016"].map(|times| server.worker(&["--simulate", times]));
     let status = server.ready().await.status().await.unwrap();
@@ -89,7 +89,7 @@ async fn c7_a_slower_worker_gets_fewer_layers_and_plan_says_so_too() {
 }
 
 #[tokio::test]
-async fn c9_a_restart_moves_no_weights_unless_the_cache_is_damaged() {
+async fn a_restart_moves_no_weights_unless_the_cache_is_damaged() {
     let (server, folder) = (Server::start(&["serve"]), tempfile::tempdir().unwrap());
     let client = server.client().await;
     let fetched = async |cache: &str| {
@@ -111,7 +111,7 @@ async fn c9_a_restart_moves_no_weights_unless_the_cache_is_damaged() {
 }
 
 #[tokio::test]
-async fn c3_c4_c9_slow_loads_overlap_and_are_live_but_not_ready() {
+async fn slow_loads_overlap_and_are_live_but_not_ready() {
     let server = Server::start(&[
         "serve",
         "--stages",
@@ -138,7 +138,7 @@ async fn c3_c4_c9_slow_loads_overlap_and_are_live_but_not_ready() {
 }
 
 #[tokio::test]
-async fn d7_d8_workers_are_known_by_what_answers_and_share_their_memory() {
+async fn workers_are_known_by_what_answers_and_share_their_memory() {
     let server = Server::start(&["serve"]);
     let first = server.worker(&[]);
     let known = server.ready().await.status().await.unwrap().workers.remove(0);
@@ -160,7 +160,7 @@ fn channel(server: &Server) -> Channel {
 }
 
 #[tokio::test]
-async fn c11_a_worker_of_another_protocol_or_at_anothers_address_is_refused() {
+async fn a_worker_of_another_protocol_or_at_anothers_address_is_refused() {
     let server = Server::start(&["serve"]);
     let worker = server.worker(&[]);
     let both = format!("protocol 99, and the coordinator {PROTOCOL}");

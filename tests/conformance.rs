@@ -15,11 +15,7 @@ use crate::support::pipeline::Pipeline;
 use crate::support::process::serve;
 use crate::support::{external, greedy, is_software};
 
-on_every_backend!(
-    c6_every_cut_and_chunk_size_matches + wgpu,
-    a_state_continues_on_another_split,
-    the_client_api_matches
-);
+on_every_backend!(every_cut_and_chunk_size_matches + wgpu, a_state_continues_on_another_split, the_client_api_matches);
 
 pub(crate) struct Case {
     /// The options that open the model.
@@ -101,7 +97,7 @@ fn the_reference_matches() {
     }
 }
 
-async fn c6_every_cut_and_chunk_size_matches(device: Device) {
+async fn every_cut_and_chunk_size_matches(device: Device) {
     for case in cases() {
         let (tokens, layers) = (case.get::<u32>("tokens"), case.model.shape().layers);
         let splits = [vec![], (1..layers).collect()].into_iter().chain((1..layers.min(3)).map(|cut| vec![cut]));

@@ -23,7 +23,7 @@ on_every_backend!(
     samples_follow_the_sampling_rule + wgpu,
     a_copied_slot_scores_like_its_source + wgpu,
     hidden_vectors_are_the_residual_stream + wgpu,
-    g12_a_huge_residual_stays_finite + wgpu,
+    a_huge_residual_stays_finite + wgpu,
     a_slot_that_was_not_finite_is_clean_after_a_reset + wgpu,
     f16_state_holds_over_a_long_context,
 );
@@ -354,7 +354,7 @@ async fn hidden_vectors_are_the_residual_stream(device: Device) {
     }
 }
 
-async fn g12_a_huge_residual_stays_finite(device: Device) {
+async fn a_huge_residual_stays_finite(device: Device) {
     let file = changed_tiny(|name, values| {
         let scale = if name.contains("ln0") {
             1e6

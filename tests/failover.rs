@@ -16,7 +16,7 @@ use crate::support::replies::uncached;
 use crate::support::{ask, assert_mentions, counting, endless, greedy, until};
 
 #[tokio::test]
-async fn c1_a_stream_survives_the_death_of_each_stage_in_turn_from_its_snapshot() {
+async fn a_stream_survives_the_death_of_each_stage_in_turn_from_its_snapshot() {
     let mut pool = Pool::start(5, &["--stages", "3", "--snapshot-interval", "50"], &[]).await;
     let mut witness = pool.witness().await;
     for stage in 0..3 {
@@ -31,7 +31,7 @@ async fn c1_a_stream_survives_the_death_of_each_stage_in_turn_from_its_snapshot(
 }
 
 #[tokio::test]
-async fn c1_survivors_split_the_model_anew_and_with_no_room_requests_wait_and_then_fail() {
+async fn survivors_split_the_model_anew_and_with_no_room_requests_wait_and_then_fail() {
     let mut pool = Pool::start(1, &["--slots", "1", "--pipeline-timeout", "5"], &[]).await;
     pool.workers.extend([(); 2].map(|()| pool.server.worker(&["--memory", "9MB"])));
     pool.serving(2).await;
@@ -51,7 +51,7 @@ async fn c1_survivors_split_the_model_anew_and_with_no_room_requests_wait_and_th
 }
 
 #[tokio::test]
-async fn c1_a_coordinator_finishes_its_streams_and_its_workers_return_without_a_reload() {
+async fn a_coordinator_finishes_its_streams_and_its_workers_return_without_a_reload() {
     let mut pool = Pool::start(2, &["--stages", "2"], &[]).await;
     let reading = Reading::start(&pool.client, ask("Count to 120."), 1).await;
     pool.server.signal("TERM");
@@ -69,7 +69,7 @@ async fn c1_a_coordinator_finishes_its_streams_and_its_workers_return_without_a_
 }
 
 #[tokio::test]
-async fn c2_a_stopped_worker_is_evicted_and_joins_again_when_it_wakes() {
+async fn a_stopped_worker_is_evicted_and_joins_again_when_it_wakes() {
     let mut pool = Pool::start(3, &["--stages", "2", "--heartbeat", "0.2", "--eviction-timeout", "2"], &[]).await;
     let (victim, witness) = (pool.take_stage(1).await, pool.witness().await);
     victim.signal("STOP");
@@ -81,7 +81,7 @@ async fn c2_a_stopped_worker_is_evicted_and_joins_again_when_it_wakes() {
 }
 
 #[tokio::test]
-async fn c3_workers_at_full_load_are_not_evicted() {
+async fn workers_at_full_load_are_not_evicted() {
     let pool = Pool::start(
         2,
         &["--stages", "2", "--heartbeat", "0.1", "--eviction-timeout", "1.5"],
@@ -93,7 +93,7 @@ async fn c3_workers_at_full_load_are_not_evicted() {
 }
 
 #[tokio::test]
-async fn c5_a_failover_inside_a_character_or_a_stop_changes_no_byte() {
+async fn a_failover_inside_a_character_or_a_stop_changes_no_byte() {
     let mut pool = Pool::start(3, &["--stages", "2"], &[]).await;
     let sampling =
         Sampling { presence_penalty: Some(0.1), frequency_penalty: Some(0.1), seed: Some(4), ..Default::default() };
@@ -121,7 +121,7 @@ async fn c5_a_failover_inside_a_character_or_a_stop_changes_no_byte() {
 }
 
 #[tokio::test]
-async fn d3_d4_a_request_that_breaks_devices_fails_alone_and_their_workers_exit() {
+async fn a_request_that_breaks_devices_fails_alone_and_their_workers_exit() {
     for fault in ["fail=7", "hang=7"] {
         let worker = ["--simulate", &format!("layer=0.002,{fault}"), "--hang-timeout", "1"];
         let mut pool = Pool::start(4, &["--step-timeout", "2"], &worker).await;
@@ -194,7 +194,7 @@ impl Proxy {
 }
 
 #[tokio::test]
-async fn d1_d2_a_link_that_is_cut_or_goes_dark_changes_no_token_and_restarts_no_process() {
+async fn a_link_that_is_cut_or_goes_dark_changes_no_token_and_restarts_no_process() {
     let server = Server::start(&["serve", "--stages", "2", "--step-timeout", "2"]);
     let mut pool = Pool { client: server.client().await, workers: vec![server.worker(&[])], server };
     pool.until("the first has joined", |status| status.workers.len() == 1).await;

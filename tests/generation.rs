@@ -11,14 +11,14 @@ use crate::support::process::serve;
 use crate::support::replies::{reply, uncached};
 use crate::support::{ask, assert_mentions, counting, endless, greedy, until};
 
-on_every_backend!(g9_staggered_requests_equal_their_solo_runs, g10_a_used_slot_equals_a_cold_one);
+on_every_backend!(staggered_requests_equal_their_solo_runs, a_used_slot_equals_a_cold_one);
 
 fn ending(reply: &GenerateResponse) -> (&str, FinishReason) {
     (&reply.text, reply.finish_reason())
 }
 
 #[tokio::test]
-async fn g1_g2_a_chat_ends_at_the_users_turn_and_not_at_a_blank_line() {
+async fn a_chat_ends_at_the_users_turn_and_not_at_a_blank_line() {
     let (_server, client) = serve(&["--workers", "2"]).await;
     assert_eq!(ending(&reply(&client, ask("Repeat: 世界")).await), ("世界", FinishReason::Stop));
     let story = reply(&client, ask("Tell me a story.")).await;
@@ -26,7 +26,7 @@ async fn g1_g2_a_chat_ends_at_the_users_turn_and_not_at_a_blank_line() {
 }
 
 #[tokio::test]
-async fn g3_g8_stops_and_budgets_end_a_reply_exactly() {
+async fn stops_and_budgets_end_a_reply_exactly() {
     let (_server, client) = serve(&["--workers", "1"]).await;
     let with =
         |message, stop: &str, max_tokens| GenerateRequest { stop: vec![stop.into()], max_tokens, ..ask(message) };
@@ -49,13 +49,13 @@ async fn g3_g8_stops_and_budgets_end_a_reply_exactly() {
 }
 
 #[tokio::test]
-async fn g7_a_character_of_several_tokens_arrives_whole() {
+async fn a_character_of_several_tokens_arrives_whole() {
     let (_server, client) = serve(&["--workers", "1"]).await;
     assert_eq!(reply(&client, ask("Repeat: 世界 🚀 über")).await.text, "世界 🚀 über");
     assert_eq!(reply(&client, GenerateRequest { max_tokens: Some(4), ..ask("Repeat: 世界") }).await.text, "世\u{fffd}");
 }
 
-async fn g9_staggered_requests_equal_their_solo_runs(device: Device) {
+async fn staggered_requests_equal_their_solo_runs(device: Device) {
     for workers in ["1", "3"] {
         let (_server, client) =
             serve(&["--backend", device.backend(), "--workers", workers, "--slots", "12", "--prefill-chunk", "20"])
@@ -75,7 +75,7 @@ async fn g9_staggered_requests_equal_their_solo_runs(device: Device) {
     }
 }
 
-async fn g10_a_used_slot_equals_a_cold_one(device: Device) {
+async fn a_used_slot_equals_a_cold_one(device: Device) {
     let args = ["--backend", device.backend(), "--workers", "1", "--slots", "1"];
     let sampled = |text: &str| GenerateRequest {
         sampling: Some(Sampling {
@@ -99,7 +99,7 @@ async fn g10_a_used_slot_equals_a_cold_one(device: Device) {
 }
 
 #[tokio::test]
-async fn g12_a_row_that_is_not_finite_fails_alone() {
+async fn a_row_that_is_not_finite_fails_alone() {
     let model = changed_tiny(|name, values| {
         if name == "emb.weight" {
             values[192 * ids("~")[0] as usize] = f32::NAN;
@@ -116,7 +116,7 @@ async fn g12_a_row_that_is_not_finite_fails_alone() {
 }
 
 #[tokio::test]
-async fn g14_a_short_request_passes_a_long_stream_and_a_long_prompt() {
+async fn a_short_request_passes_a_long_stream_and_a_long_prompt() {
     let (_server, client) = serve(&["--workers", "2"]).await;
     let stream = client.generate_stream(endless()).await.unwrap();
     let prompt = client.generate_stream(greedy(Prompt::Text("la ".repeat(10_667)), 1)).await.unwrap();

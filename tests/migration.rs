@@ -36,7 +36,7 @@ async fn streams_move_to_a_cpu_replica_when_their_worker_is_drained(device: Devi
 }
 
 #[tokio::test]
-async fn c4_sigterm_hands_a_stage_to_a_spare_and_then_to_a_new_split() {
+async fn sigterm_hands_a_stage_to_a_spare_and_then_to_a_new_split() {
     let mut pool = Pool::start(2, &["--slots", "2"], &["--memory", "9MB"]).await;
     pool.workers.push(pool.server.worker(&["--memory", "9MB"]));
     pool.until("the spare has joined", |status| status.workers.len() == 3).await;

@@ -35,7 +35,7 @@ async fn until_readiness(server: &Server, status: u16, text: &str) {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn c4_d14_d16_probes_need_no_key_and_tell_loading_from_spare_and_alone() {
+async fn probes_need_no_key_and_tell_loading_from_spare_and_alone() {
     let start = |args: &[&str]| {
         let mut command = skein(&[args, &["--cluster-token=token"]].concat());
         command.envs([("SKEIN_PORT", "tcp://127.0.0.1:1"), ("SKEIN_COORDINATOR_PORT", "tcp://127.0.0.1:1")]);

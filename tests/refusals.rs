@@ -83,7 +83,7 @@ async fn a_full_queue_refuses_and_then_drains() {
 }
 
 #[tokio::test]
-async fn d5_a_client_that_stops_reading_loses_its_slot_and_learns_why() {
+async fn a_client_that_stops_reading_loses_its_slot_and_learns_why() {
     let (server, client) =
         serve(&["--workers", "1", "--slots", "1", "--reader-buffer-bytes", "64", "--reader-timeout", "0.2"]).await;
     let narrow = Endpoint::from_shared(format!("http://{}", server.address)).unwrap().initial_stream_window_size(64);
@@ -120,7 +120,7 @@ async fn a_model_without_a_tokenizer_serves_only_ids() {
 }
 
 #[tokio::test]
-async fn c13_at_ten_times_capacity_each_call_completes_or_is_refused() {
+async fn at_ten_times_capacity_each_call_completes_or_is_refused() {
     let (_server, client) = serve(&["--workers", "1", "--slots", "4", "--max-queued-requests", "4"]).await;
     let mut calls = tokio::task::JoinSet::new();
     for client in vec![client.clone(); 80] {
@@ -136,7 +136,7 @@ async fn c13_at_ten_times_capacity_each_call_completes_or_is_refused() {
 }
 
 #[tokio::test]
-async fn d5_a_deadline_or_a_disconnect_ends_streamed_queued_and_unary_work() {
+async fn a_deadline_or_a_disconnect_ends_streamed_queued_and_unary_work() {
     let (server, client) = serve(&["--workers", "1", "--slots", "1"]).await;
     let load = async |wanted| {
         until("the load changes", async || client.status().await.is_ok_and(|now| (now.running, now.waiting) == wanted))

@@ -21,7 +21,7 @@ fn paid(reply: &GenerateResponse) -> usize {
 }
 
 #[tokio::test]
-async fn g11_the_cache_changes_no_output() {
+async fn the_cache_changes_no_output() {
     let ((_warm, warm), (_cold, cold)) = (serve(&["--workers", "2"]).await, serve(COLD).await);
     let longer = format!("{DOCUMENT}, must be in want");
     for (text, expected) in [(DOCUMENT, DOCUMENT.len()), (DOCUMENT, 1), (&longer, 18), (DOCUMENT, 1)] {
@@ -41,7 +41,7 @@ async fn g11_the_cache_changes_no_output() {
 }
 
 #[tokio::test]
-async fn g15_forks_equal_cold_runs_and_pay_only_for_their_suffix() {
+async fn forks_equal_cold_runs_and_pay_only_for_their_suffix() {
     let ((_warm, warm), (_cold, cold)) = (serve(&["--workers", "1"]).await, serve(COLD).await);
     let parent = create(&warm, "", DOCUMENT).await;
     let file = warm.export_state(&parent).await.unwrap();
@@ -55,7 +55,7 @@ async fn g15_forks_equal_cold_runs_and_pay_only_for_their_suffix() {
 }
 
 #[tokio::test]
-async fn d9_states_are_mixed_up_with_no_other_state_owner_or_model() {
+async fn states_are_mixed_up_with_no_other_state_owner_or_model() {
     let server = Server::start(&["serve", "--workers", "1", "--api-key", "one", "--api-key", "two"]);
     let connect =
         async |key| Client::connect_with(&server.address, Options::default().key(key).unwrap()).await.unwrap();
@@ -83,7 +83,7 @@ async fn d9_states_are_mixed_up_with_no_other_state_owner_or_model() {
 }
 
 #[tokio::test]
-async fn d10_a_saved_state_holds_what_was_delivered_and_no_more() {
+async fn a_saved_state_holds_what_was_delivered_and_no_more() {
     let ((_warm, warm), (_cold, cold)) = (serve(&["--workers", "1"]).await, serve(COLD).await);
     let opening = "User: Count to 9.\n\nAssistant: ";
     for prompt in [Prompt::Text(opening.into()), Prompt::Tokens(TokenIds { ids: ids(opening) })] {
@@ -106,7 +106,7 @@ async fn d10_a_saved_state_holds_what_was_delivered_and_no_more() {
 }
 
 #[tokio::test]
-async fn d11_a_stream_and_a_child_outlive_their_state_and_a_worker() {
+async fn a_stream_and_a_child_outlive_their_state_and_a_worker() {
     let mut pool = Pool::start(3, &["--stages", "2", "--reader-buffer-bytes", "1KiB"], &[]).await;
     let parent = create(&pool.client, "", DOCUMENT).await;
     let child = create(&pool.client, &parent, " must").await;
@@ -234,7 +234,7 @@ async fn a_damaged_file_is_refused() {
 }
 
 #[tokio::test]
-async fn c10_a_state_of_63_mib_is_imported_and_exported() {
+async fn a_state_of_63_mib_is_imported_and_exported() {
     let server = Server::start(&["serve", "--model", "random:13.3b"]);
     let (client, ones) = (server.client().await, vec![0x3c; 2 * 64 * 64 * 64]);
     let view = || safetensors::tensor::TensorView::new(safetensors::Dtype::F16, vec![64; 3], &ones).unwrap();

@@ -60,13 +60,17 @@ pub(crate) struct LimitArgs {
     #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = seconds, hide_short_help = true)]
     eviction_timeout: Duration,
 
-    /// How long a step may take, unless ten times its expected time is longer
+    /// How long a pipeline may make no progress with a step, unless ten times the measured time of such a step is longer
     #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = seconds, hide_short_help = true)]
     step_timeout: Duration,
 
     /// How long a request waits while there is no pipeline
     #[arg(long, value_name = "SECONDS", default_value = "120", value_parser = seconds, hide_short_help = true)]
     pipeline_timeout: Duration,
+
+    /// How long a request waits while no slot comes free for its key
+    #[arg(long, value_name = "SECONDS", default_value = "600", value_parser = seconds, hide_short_help = true)]
+    queue_timeout: Duration,
 
     /// How long a worker's drain may take, and a coordinator's last requests after SIGTERM
     #[arg(long, value_name = "SECONDS", default_value = "90", value_parser = seconds, hide_short_help = true)]
@@ -76,7 +80,7 @@ pub(crate) struct LimitArgs {
     #[arg(long, value_name = "SECONDS", default_value = "3", value_parser = seconds, hide_short_help = true)]
     settle_time: Duration,
 
-    /// The tokens between a long sequence's snapshots, which is the most that a failover reads again
+    /// The tokens between a long sequence's snapshots, from which it goes on after a failover
     #[arg(long, value_name = "N", default_value = "8192", value_parser = count, hide_short_help = true)]
     snapshot_interval: usize,
 
@@ -147,6 +151,7 @@ impl LimitArgs {
             eviction_timeout: self.eviction_timeout,
             step_timeout: self.step_timeout,
             pipeline_timeout: self.pipeline_timeout,
+            queue_timeout: self.queue_timeout,
             drain_timeout: self.drain_timeout,
             settle_time: self.settle_time,
             snapshot_interval: self.snapshot_interval,

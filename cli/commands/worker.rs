@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, ensure};
 use skein_monitor::Monitor;
 use skein_worker::{Cache, Config};
 
@@ -39,7 +39,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "SIZE", default_value = "64GiB", value_parser = size)]
     weight_cache_bytes: usize,
 
-    /// Exit if the device takes this long for a step, unless ten times the expected time is longer
+    /// Exit if the device takes this long for a step, unless ten times the measured time of such a step is longer
     #[arg(long, value_name = "SECONDS", default_value = DEFAULT_HANG_SECONDS.to_string(), value_parser = seconds)]
     hang_timeout: Duration,
 
@@ -54,10 +54,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) async fn run(args: Args) -> Result<()> {
-    let signals = Signals::listen()?;
-    let link = args.access.cluster_link()?;
-    link.check_server().map_err(|status| anyhow!("{}", status.message()))?;
-    let listener = listen(&args.listen).await?;
+    let (signals, link, listener) = (Signals::listen()?, args.access.cluster_link()?, listen(&args.listen).await?);
     args.access.check_exposure(listener.local_addr()?, link.key.is_some(), "--cluster-token")?;
     let monitor = Monitor::worker();
     let _traces = args.monitoring.start(&monitor, "skein-worker").await?;

@@ -2,13 +2,11 @@
 
 mod otlp;
 
-use std::future::pending;
 use std::io::{self, IsTerminal};
 
 use anyhow::Result;
 use clap::{Args, ValueEnum};
-use skein_monitor::{Monitor, journal};
-use skein_proto::transport::{Keepalive, Link};
+use skein_monitor::Monitor;
 use tracing::Level;
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
@@ -50,7 +48,7 @@ impl LogArgs {
         let wanted = Targets::new()
             .with_target("skein", self.log.unwrap_or(if is_server { Level::INFO } else { Level::WARN }))
             .with_target("prompts", if self.log_prompts { LevelFilter::INFO } else { LevelFilter::OFF });
-        tracing_subscriber::registry().with(lines.with_filter(wanted)).with(journal::layer()).init();
+        tracing_subscriber::registry().with(lines.with_filter(wanted)).init();
         if self.log_format == Format::Json {
             output::send_notes_to_log();
         }
@@ -77,10 +75,7 @@ impl MonitorArgs {
                 anyhow::anyhow!("cannot listen on {address:?} (--monitor-listen): {}", error.root_cause())
             })?;
             tracing::info!("probes and metrics are at {}", listener.local_addr()?);
-            let routes = monitor.routes().into();
-            tokio::spawn(async {
-                Link::default().serve(routes, listener, Keepalive::PATIENT.timeout, Box::pin(pending())).await
-            });
+            monitor.serve(listener);
         }
         Exporter::start(self.otlp_endpoint.as_deref(), service)
     }

@@ -1,15 +1,18 @@
 //! The coordinator: it admits workers, divides the model among them, schedules steps, and serves the client API.
 //!
-//! `control` decides everything, and does no I/O. `driver` is the one task that joins it to the network. Text never
-//! reaches it: each request's own task turns tokens into text.
+//! It has two halves. The front end (`admission`, `grpc`, `http`, `api`, `text`) turns clients' calls into jobs, and
+//! tokens back into text. The control plane, in the crate `skein-control`, decides everything else and does no I/O.
+//! `driver` is the one task that joins it to the front end and, through `cluster`, to the workers.
 //!
 //! This crate is internal to Skein: its items change with the `skein` binary. Programs use `skein-sdk`.
 
+mod admission;
 mod api;
+mod blocking;
 mod cluster;
 mod config;
-mod control;
 mod driver;
+mod errors;
 mod grpc;
 mod http;
 pub mod report;
@@ -21,16 +24,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::middleware;
+use skein_control as control;
 use skein_model::engine::Footprint;
 use skein_proto::cluster::coordinator_service_server::CoordinatorServiceServer;
 use skein_proto::security::Guard;
 use skein_proto::transport;
 use skein_proto::v1::Pipeline;
-
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 use tonic::service::interceptor::InterceptedService as Guarded;
 
+use admission::Door;
 use api::Api;
 pub use config::{Config, Limits};
 use control::planner::Offer;
@@ -38,7 +42,7 @@ use driver::Driver;
 use states::States;
 use telemetry::Metrics;
 
-/// How long clients get to receive their last messages when the server stops.
+/// Once the last call has ended, connections get this long to send what is in their buffers.
 const FAREWELL: Duration = Duration::from_secs(1);
 
 #[derive(Debug, thiserror::Error)]
@@ -54,7 +58,7 @@ pub enum Error {
     Serve(String),
 }
 
-/// Serves until `shutdown` completes, and then for as long as it takes to finish the requests that it has.
+/// Serves until `shutdown` completes, and then for as long as it takes to finish the calls that it has admitted.
 pub async fn run(config: Config, listener: TcpListener, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
     config.validate()?;
     let failed = |error: &(dyn std::error::Error + 'static)| Error::Serve(transport::cause(error));
@@ -75,24 +79,21 @@ pub async fn run(config: Config, listener: TcpListener, shutdown: impl Future<Ou
     let admins = Guard::new(has_credentials.then(|| admin_key.iter().cloned().collect()), "--admin-key");
     let workers = Guard::new(has_credentials.then(|| link.key.iter().cloned().collect()), "--cluster-token");
 
+    let door = Door::new(config.clone(), api.driver.clone(), clients.clone());
     let services = grpc::routes(&api, &clients, admins).map_err(|error| failed(&error))?;
     let services = services.add_service(health).add_service(Guarded::new(cluster, workers));
     let routes = http::routes(api, clients, services.into_axum_router());
+    let routes = routes.layer(middleware::from_fn_with_state(door, admission::admit));
     let routes = routes.layer(middleware::from_fn_with_state(metrics, telemetry::observe));
     let (stop, stopped) = oneshot::channel::<()>();
-    let server = link.serve(
-        routes.into(),
-        listener,
-        2 * config.limits.reader_timeout,
-        Box::pin(async { stopped.await.unwrap_or(()) }),
-    );
+    let server = link.serve(routes.into(), listener, Box::pin(async { stopped.await.unwrap_or(()) }));
 
     tokio::pin!(server);
     let outcome = tokio::select! {
-            served = &mut server => return served.map_err(|error| failed(&error)),
-            outcome = driver.run(reporter, shutdown) => outcome,
-    () = states.sweep() => Ok(()),
-        };
+        served = &mut server => return served.map_err(|error| failed(&error)),
+        outcome = driver.run(reporter, shutdown) => outcome,
+        () = states.sweep() => Ok(()),
+    };
     drop(stop);
     let _ = tokio::time::timeout(FAREWELL, server).await;
     outcome
@@ -110,7 +111,9 @@ pub fn plan(config: &Config, footprint: Footprint, memories: &[u64]) -> Result<V
         held: None,
         blame: 0,
     };
-    let pipelines =
-        control::describe(memories.iter().zip(0..).map(offer).collect(), &config.settings(), |id| id.to_string());
-    pipelines.map_err(|reason| Error::NoPipeline(reason.to_string()))
+    let offers = memories.iter().zip(0..).map(offer).collect();
+    match control::status::describe(offers, &config.settings(), |id| id.to_string()) {
+        Ok(pipelines) => Ok(pipelines.into_iter().map(driver::pipeline_message).collect()),
+        Err(reason) => Err(Error::NoPipeline(reason.to_string())),
+    }
 }

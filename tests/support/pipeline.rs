@@ -9,7 +9,7 @@ use skein_proto::cluster::run_steps_request::Part;
 use skein_proto::cluster::worker_service_client::WorkerServiceClient;
 use skein_proto::cluster::*;
 use skein_proto::transport::{Connection, Keepalive, Link};
-use skein_worker::{Config, Device};
+use skein_worker::{Config, Device, LocalWeights};
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
@@ -17,6 +17,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Status, Streaming};
 
 pub(crate) const ASSIGNMENT: u64 = 7;
+const FINGERPRINT: [u8; 32] = [7; 32];
 
 pub(crate) struct Pipeline {
     pub(crate) stages: Vec<Stage>,
@@ -52,7 +53,7 @@ impl Pipeline {
                 link: Link::default(),
                 cache: None,
                 hang_timeout: std::time::Duration::from_secs(600),
-                weights: Some(Arc::new(model.clone())),
+                weights: Some(LocalWeights { fingerprint: FINGERPRINT, weights: Arc::new(model.clone()) }),
             };
             tasks.spawn(async { skein_worker::run(config, listener, std::future::pending()).await.unwrap() });
 
@@ -64,7 +65,7 @@ impl Pipeline {
                 first_layer: layers[0] as u32,
                 end_layer: layers[1] as u32,
                 slots: 8,
-                fingerprint: Default::default(),
+                fingerprint: FINGERPRINT.to_vec().into(),
                 step_tokens: 128,
                 step_logit_rows: 128,
                 state_dtype: skein_proto::cluster::DType::from(state).into(),

@@ -2,13 +2,13 @@
 //! closes it, and everything here stops when it closes.
 
 use std::convert::Infallible;
-use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use prost::Message;
 use skein_model::Tensor;
-use skein_model::engine::Capacity;
+use skein_model::engine::Plan;
 use skein_proto::cluster::assign_response::Event as Report;
 use skein_proto::cluster::run_steps_request::Part;
 use skein_proto::cluster::worker_service_client::WorkerServiceClient;
@@ -19,8 +19,10 @@ use tokio_stream::StreamExt;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status, Streaming};
 
-use crate::device::{DeviceThread, Load};
-use crate::runner::{Channels, Counters, Order};
+use crate::device_thread::{DeviceThread, Stage};
+use crate::runner::{Channels, Counters, Work};
+use crate::state_moves::{Direction, StateMove};
+use crate::telemetry::Telemetry;
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
 
@@ -28,15 +30,11 @@ pub(crate) type Event = Result<AssignResponse, Status>;
 
 pub(crate) struct Assignment {
     pub(crate) id: u64,
-    pub(crate) layers: Range<usize>,
-    pub(crate) capacity: Capacity,
-    pub(crate) state_bytes: usize,
-    /// How many tensors of activations come with each step, and their size for each token. The first stage gets none.
-    inputs: usize,
-    token_bytes: usize,
-    orders: mpsc::Sender<Order>,
+    pub(crate) plan: Plan,
+    work: mpsc::Sender<Work>,
     events: mpsc::Sender<Event>,
     counters: Arc<Counters>,
+    telemetry: Arc<Telemetry>,
     has_steps: AtomicBool,
 }
 
@@ -44,30 +42,27 @@ impl Assignment {
     /// Starts loading. The assignment ends when the receiver is dropped.
     pub(crate) fn start(
         id: u64,
-        load: Load,
+        stage: Stage,
         device: &DeviceThread,
+        telemetry: Arc<Telemetry>,
         next: Option<Connection>,
     ) -> Result<(Weak<Self>, mpsc::Receiver<Event>), Status> {
-        let (orders, order_receiver) = mpsc::channel(2);
+        let (work, work_receiver) = mpsc::channel(2);
         let (events, event_receiver) = mpsc::channel(64);
         let (forward, forward_receiver) = mpsc::channel(64);
-        let (layout, counters) = (load.plan.layout(), Arc::new(Counters::default()));
-        let inputs = if load.plan.is_first() { 0 } else { load.plan.shape().crossing().len() };
+        let counters = Arc::new(Counters::default());
         let assignment = Arc::new(Self {
             id,
-            layers: load.plan.layers(),
-            capacity: layout.capacity,
-            state_bytes: layout.fields.iter().map(|field| 4 * field.len).sum(),
-            inputs,
-            token_bytes: inputs * 4 * load.plan.shape().width,
-            orders,
+            plan: stage.plan.clone(),
+            work,
             events: events.clone(),
             counters: counters.clone(),
+            telemetry,
             has_steps: AtomicBool::new(false),
         });
         device.serve(
-            load,
-            Channels { orders: order_receiver, events, next: next.is_some().then_some(forward), counters },
+            stage,
+            Channels { work: work_receiver, events, next: next.is_some().then_some(forward), counters },
         )?;
 
         let handle = Arc::downgrade(&assignment);
@@ -83,15 +78,19 @@ impl Assignment {
 
     /// This goes on while the device is stuck, which is when it matters.
     async fn report_progress(&self) {
-        let (mut since, mut busy) = (Instant::now(), 0.);
+        let mut busy = 0.;
         loop {
+            let since = Instant::now();
             tokio::time::sleep(PROGRESS_INTERVAL).await;
-            let Counters { received, finished, busy_micros } = &*self.counters;
-            let elapsed = std::mem::replace(&mut since, Instant::now()).elapsed();
-            busy += 0.25 * (busy_micros.swap(0, Ordering::Relaxed) as f32 / elapsed.as_micros() as f32 - busy);
-            let [received, finished] = [received, finished].map(|count| count.load(Ordering::Relaxed));
-            let progress = Report::Progress(Progress { received, finished, busy: busy.min(1.) });
-            let _ = self.events.try_send(Ok(AssignResponse { event: Some(progress) }));
+            let busy_now = self.counters.busy_micros.swap(0, Relaxed) as f32 / since.elapsed().as_micros() as f32;
+            busy += 0.25 * (busy_now - busy);
+            let progress = Progress {
+                received: self.counters.received.load(Relaxed),
+                finished: self.counters.finished.load(Relaxed),
+                chunks: self.counters.chunks.load(Relaxed),
+                busy: busy.min(1.),
+            };
+            let _ = self.events.try_send(Ok(AssignResponse { event: Some(Report::Progress(progress)) }));
         }
     }
 
@@ -102,7 +101,7 @@ impl Assignment {
 
     /// Feeds the stream of steps to the device, and gives the reason why that stopped.
     pub(crate) async fn run_steps(&self, first: Step, parts: Streaming<RunStepsRequest>) -> Status {
-        if self.has_steps.swap(true, Ordering::Relaxed) {
+        if self.has_steps.swap(true, Relaxed) {
             return Status::failed_precondition("this assignment already has its stream of steps");
         }
         tokio::select! {
@@ -115,31 +114,63 @@ impl Assignment {
         }
     }
 
-    async fn receive_steps(&self, mut step: Step, mut parts: Streaming<RunStepsRequest>) -> Result<Infallible, Status> {
+    async fn receive_steps(
+        &self,
+        mut message: Step,
+        mut parts: Streaming<RunStepsRequest>,
+    ) -> Result<Infallible, Status> {
         let mut number = 0;
         loop {
-            if (step.assignment, step.number) != (self.id, number) {
-                let (found, id) = (step.number, step.assignment);
-                let message = format!("expected step {number} of assignment {:x}, not step {found} of {id:x}", self.id);
-                return Err(Status::invalid_argument(message));
+            if message.assignment != self.id || message.number != number {
+                return Err(Status::invalid_argument(format!(
+                    "expected step {number} of assignment {:x}, not step {} of {:x}",
+                    self.id, message.number, message.assignment
+                )));
             }
-            let mut assembler = Assembler::new(self.token_bytes * step.tokens.len().min(self.capacity.tokens));
-            let mut inputs = Vec::new();
-            while !step.tokens.is_empty() && inputs.len() < self.inputs {
-                let Some(Part::Activations(chunk)) = parts.message().await?.and_then(|message| message.part) else {
-                    return Err(Status::invalid_argument(format!("step {number} lacks its activations")));
-                };
-                inputs.extend(assembler.push(chunk)?);
-            }
-            self.counters.received.fetch_add(1, Ordering::Relaxed);
-            self.orders.send(Order::Step { step, inputs }).await.map_err(|_| ended())?;
-            step = next_step(&mut parts).await?;
+            let step = message.unpack()?;
+            let inputs = self.receive_activations(&message, &mut parts).await?;
+            self.counters.received.fetch_add(1, Relaxed);
+            self.telemetry.link.received.inc_by(message.encoded_len() as u64 + bytes(&inputs));
+            self.work.send(Work::Step { message, step, inputs }).await.map_err(|_| ended())?;
+            message = next_step(&mut parts).await?;
             number += 1;
         }
     }
 
+    /// The tensors that follow a step. The first stage gets none, and neither does a step without rows.
+    async fn receive_activations(
+        &self,
+        step: &Step,
+        parts: &mut Streaming<RunStepsRequest>,
+    ) -> Result<Vec<Tensor>, Status> {
+        let mut inputs = Vec::new();
+        if self.plan.is_first() || step.tokens.is_empty() {
+            return Ok(inputs);
+        }
+        let shape = self.plan.shape();
+        let tokens = step.tokens.len().min(self.plan.layout().capacity.tokens);
+        let mut assembler = Assembler::new(shape.crossing().len() * tokens * shape.width * size_of::<f32>());
+        while inputs.len() < shape.crossing().len() {
+            let Some(Part::Activations(chunk)) = parts.message().await?.and_then(|message| message.part) else {
+                return Err(Status::invalid_argument(format!("step {} lacks its activations", step.number)));
+            };
+            self.counters.chunks.fetch_add(1, Relaxed);
+            inputs.extend(assembler.push(chunk)?);
+        }
+        Ok(inputs)
+    }
+
+    /// The size of one slot's state in this stage's layers, as it travels.
+    pub(crate) fn state_bytes(&self) -> usize {
+        self.plan.layout().fields.iter().map(|field| field.len * size_of::<f32>()).sum()
+    }
+
     pub(crate) async fn read_state(&self, slot: u32) -> Result<Vec<Tensor>, Status> {
-        self.ask(|reply| Order::ReadState { slot, reply }).await
+        let (reply, answer) = oneshot::channel();
+        self.begin_move(slot, Direction::Read { so_far: Vec::new(), reply }).await?;
+        let state = answer.await.map_err(|_| ended())?;
+        self.telemetry.states.sent.inc_by(bytes(&state));
+        Ok(state)
     }
 
     pub(crate) async fn receive_state(
@@ -148,7 +179,7 @@ impl Assignment {
         mut parts: Streaming<WriteStateRequest>,
     ) -> Result<(), Status> {
         let slot = first.slot;
-        let mut assembler = Assembler::new(self.state_bytes);
+        let mut assembler = Assembler::new(self.state_bytes());
         let mut state = Vec::new();
         let mut part = Some(first);
         while let Some(WriteStateRequest { chunk, .. }) = part {
@@ -162,14 +193,19 @@ impl Assignment {
         self.write_state(slot, state).await
     }
 
+    /// A state that is invalid changes nothing.
     pub(crate) async fn write_state(&self, slot: u32, state: Vec<Tensor>) -> Result<(), Status> {
-        self.ask(|reply| Order::WriteState { slot, state, reply }).await
+        self.telemetry.states.received.inc_by(bytes(&state));
+        let by_layer = self.plan.state_by_layer(&state).map_err(status_of)?.into_iter();
+        let (reply, answer) = oneshot::channel();
+        self.begin_move(slot, Direction::Write { by_layer, reply }).await?;
+        answer.await.map_err(|_| ended())
     }
 
-    async fn ask<T>(&self, order: impl FnOnce(oneshot::Sender<skein_model::Result<T>>) -> Order) -> Result<T, Status> {
-        let (reply, answer) = oneshot::channel();
-        self.orders.send(order(reply)).await.map_err(|_| ended())?;
-        answer.await.map_err(|_| ended())?.map_err(status_of)
+    async fn begin_move(&self, slot: u32, direction: Direction) -> Result<(), Status> {
+        self.plan.layout().capacity.check_slot(slot).map_err(status_of)?;
+        let state_move = StateMove { slot, layers: self.plan.layers(), direction };
+        self.work.send(Work::Move(state_move)).await.map_err(|_| ended())
     }
 }
 
@@ -183,9 +219,10 @@ pub(crate) async fn next_step(parts: &mut Streaming<RunStepsRequest>) -> Result<
 
 /// Streams to the next stage until that fails. The stream begins at the first step, when that stage is known to be ready.
 async fn forward_steps(next: Option<Connection>, mut parts: mpsc::Receiver<RunStepsRequest>) -> Option<Status> {
-    let (next, first) = (next?, parts.recv().await?);
-    let stream = tokio_stream::once(first).chain(ReceiverStream::new(parts));
-    Some(broken_link(&WorkerServiceClient::new(next).run_steps(stream).await.err().unwrap_or_else(ended)))
+    let mut next = WorkerServiceClient::new(next?);
+    let first = parts.recv().await?;
+    let outcome = next.run_steps(tokio_stream::once(first).chain(ReceiverStream::new(parts))).await;
+    Some(broken_link(&outcome.err().unwrap_or_else(ended)))
 }
 
 pub(crate) fn broken_link(status: &Status) -> Status {
@@ -194,4 +231,8 @@ pub(crate) fn broken_link(status: &Status) -> Status {
 
 fn ended() -> Status {
     Status::aborted("the assignment has ended")
+}
+
+fn bytes(tensors: &[Tensor]) -> u64 {
+    tensors.iter().map(|tensor| tensor.bytes().len() as u64).sum()
 }

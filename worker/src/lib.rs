@@ -5,20 +5,22 @@
 
 mod assignment;
 mod cache;
-mod device;
+mod device_thread;
 mod hardware;
 mod membership;
 mod parking;
 mod runner;
 mod service;
+mod state_moves;
 mod telemetry;
+mod timing;
+mod vitals;
 mod weights;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 pub use skein_kernels::Simulation;
-use skein_model::Weights;
 use skein_monitor::Monitor;
 use skein_proto::cluster::coordinator_service_client::CoordinatorServiceClient;
 use skein_proto::cluster::worker_service_server::WorkerServiceServer;
@@ -31,10 +33,11 @@ use tonic::service::Routes;
 use tonic::service::interceptor::InterceptedService;
 
 pub use cache::Cache;
-use device::DeviceThread;
+use device_thread::DeviceThread;
 pub use hardware::{BackendChoice, Device};
 use service::Service;
 use telemetry::Telemetry;
+pub use weights::LocalWeights;
 
 type Coordinator = CoordinatorServiceClient<Connection>;
 
@@ -50,10 +53,10 @@ pub struct Config {
     pub device: Device,
     /// The bytes of the device's memory that the coordinator may fill.
     pub memory: u64,
-    /// The coordinator's own model, when both are in one process. Otherwise weights come over the network.
-    pub weights: Option<Arc<dyn Weights>>,
+    /// The coordinator's own model, when both are in one process. Any other weights come over the network.
+    pub weights: Option<LocalWeights>,
     pub cache: Option<Cache>,
-    /// How long the device may take for a step before it counts as hung, unless ten times the expected time is longer.
+    /// How long the device may take for a step before it counts as hung, unless ten times the measured time is longer.
     pub hang_timeout: Duration,
     pub monitor: Monitor,
 }
@@ -96,7 +99,8 @@ pub async fn run(config: Config, listener: TcpListener, leave: impl Future<Outpu
     let guard = Guard::new(config.link.key.clone().map(|token| vec![token]), "--cluster-token");
     let link = config.link.clone();
     let probes = Routes::from(config.monitor.routes());
-    let service = Service::new(registration.worker_id.clone(), config, coordinator.clone(), device.clone());
+    let service =
+        Service::new(registration.worker_id.clone(), config, coordinator.clone(), device.clone(), telemetry.clone());
     let service = WorkerServiceServer::new(service).max_decoding_message_size(service::MAX_MESSAGE_BYTES);
     let routes = probes
         .add_service(health)
@@ -104,7 +108,7 @@ pub async fn run(config: Config, listener: TcpListener, leave: impl Future<Outpu
         .add_service(InterceptedService::new(service, guard));
 
     tokio::select! {
-        served = link.serve(routes, listener, Keepalive::PATIENT.timeout, Box::pin(std::future::pending())) => served.map_err(|error| failed(&error)),
+        served = link.serve(routes, listener, Box::pin(std::future::pending())) => served.map_err(|error| failed(&error)),
         ended = membership::stay_joined(coordinator, registration, &telemetry, leave) => ended,
         cause = device.failure() => Err(Error::Device(cause)),
     }

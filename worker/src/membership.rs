@@ -23,9 +23,10 @@ pub(crate) async fn stay_joined(
 ) -> Result<(), Error> {
     let mut leave = pin!(async {
         leave.await;
-        telemetry.update(|standing| standing.is_draining = true);
+        telemetry.update(|readiness| readiness.is_draining = true);
     });
-    let (mut wait, mut failures) = (Duration::ZERO, 0u64);
+    let mut wait = Duration::ZERO;
+    let mut failures = 0u64;
     loop {
         let register = async {
             tokio::time::sleep(wait.mul_f32(0.5 + 0.5 * fastrand::f32())).await;
@@ -36,8 +37,9 @@ pub(crate) async fn stay_joined(
             registered = register => match registered {
                 Ok(membership) => {
                     tracing::info!("joined the coordinator as worker {}", request.worker_id);
-                    telemetry.update(|standing| standing.is_member = true);
-                    (wait, failures) = (Duration::ZERO, 0);
+                    telemetry.update(|readiness| readiness.is_member = true);
+                    wait = Duration::ZERO;
+                    failures = 0;
                     match attend(&mut coordinator, &request.worker_id, membership.into_inner(), leave.as_mut()).await {
                         Ok(()) => return Ok(()),
                         Err(status) => status,
@@ -46,14 +48,16 @@ pub(crate) async fn stay_joined(
                 Err(status) => status,
             },
         };
-        telemetry.update(|standing| standing.is_member = false);
+        telemetry.update(|readiness| readiness.is_member = false);
         match status.code() {
             Code::Unimplemented => return Err(Error::Refused("that address is not a Skein coordinator".into())),
             Code::FailedPrecondition | Code::InvalidArgument | Code::Unauthenticated => {
                 return Err(Error::Refused(cause(&status)));
             }
-            _ => (wait, failures) = ((2 * wait).clamp(FIRST_WAIT, LONGEST_WAIT), failures + 1),
+            _ => {}
         }
+        wait = (2 * wait).clamp(FIRST_WAIT, LONGEST_WAIT);
+        failures += 1;
         // The first failures are no news: the coordinator may be starting, or stopping together with this worker.
         if failures == 4 {
             tracing::warn!("waiting for the coordinator: {}", cause(&status));

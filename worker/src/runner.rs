@@ -1,4 +1,4 @@
-//! One assignment on the device's thread: runs the steps in order, and sends on what they put out.
+//! One assignment on the device's thread: it runs the steps in order, and sends on what they put out.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -7,163 +7,189 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use prost::Message;
-use skein_model::engine::{Engine, Output, Plan, RowOutput};
+use skein_model::engine::{self, Engine, Output, Plan, RowOutput, StepTime};
 use skein_model::{Error, Result, Tensor};
 use skein_proto::cluster::assign_response::Event as Report;
 use skein_proto::cluster::run_steps_request::Part;
 use skein_proto::cluster::{AssignResponse, Ready, RunStepsRequest, Step, chunks};
 use tokio::runtime::Handle;
+use tokio::sync::mpsc;
 use tokio::sync::mpsc::error::TryRecvError;
-use tokio::sync::{mpsc, oneshot};
 
 use crate::assignment::Event;
-use crate::device::Vitals;
+use crate::state_moves::{StateMove, StateMoves};
 use crate::telemetry::Telemetry;
+use crate::vitals::Vitals;
 
-#[expect(clippy::large_enum_variant, reason = "nearly every order is a step, which a box would slow")]
-pub(crate) enum Order {
-    Step { step: Step, inputs: Vec<Tensor> },
-    ReadState { slot: u32, reply: oneshot::Sender<Result<Vec<Tensor>>> },
-    WriteState { slot: u32, state: Vec<Tensor>, reply: oneshot::Sender<Result<()>> },
+/// While states move, they and the steps take turns. A turn of moving lasts as long as the last step, within these.
+const SHORTEST_TURN: Duration = Duration::from_millis(1);
+const LONGEST_TURN: Duration = Duration::from_millis(20);
+/// A coordinator has only a few moves under way. With more than this, nothing else is taken until one has finished.
+const MAX_MOVES: usize = 16;
+
+#[expect(clippy::large_enum_variant, reason = "nearly all work is steps, which a box would slow")]
+pub(crate) enum Work {
+    /// A step, as it goes on to the next stage and as the engine takes it, with the activations of the stage before.
+    Step {
+        message: Step,
+        step: engine::Step,
+        inputs: Vec<Tensor>,
+    },
+    Move(StateMove),
 }
 
 /// The thread's ends of an assignment.
 pub(crate) struct Channels {
-    pub(crate) orders: mpsc::Receiver<Order>,
+    pub(crate) work: mpsc::Receiver<Work>,
     pub(crate) events: mpsc::Sender<Event>,
     /// The next stage. The last stage sends its results as events.
     pub(crate) next: Option<mpsc::Sender<RunStepsRequest>>,
     pub(crate) counters: Arc<Counters>,
 }
 
+/// What the stage reports as its progress.
 #[derive(Default)]
 pub(crate) struct Counters {
     pub(crate) received: AtomicU64,
     pub(crate) finished: AtomicU64,
+    pub(crate) chunks: AtomicU64,
     pub(crate) busy_micros: AtomicU64,
 }
 
 pub(crate) struct Runner<'a> {
-    engine: &'a mut dyn Engine,
-    plan: Plan,
-    channels: Channels,
-    vitals: &'a Vitals,
-    telemetry: &'a Telemetry,
-    runtime: &'a Handle,
-    /// The steps that the engine has not finished.
-    in_flight: VecDeque<Step>,
+    pub(crate) engine: &'a mut dyn Engine,
+    pub(crate) plan: &'a Plan,
+    pub(crate) step_time: StepTime,
+    pub(crate) hang_timeout: Duration,
+    pub(crate) vitals: &'a Vitals,
+    pub(crate) telemetry: &'a Telemetry,
+    pub(crate) runtime: &'a Handle,
 }
 
-impl<'a> Runner<'a> {
-    pub(crate) fn new(
-        engine: &'a mut dyn Engine,
-        plan: Plan,
-        channels: Channels,
-        vitals: &'a Vitals,
-        telemetry: &'a Telemetry,
-        runtime: &'a Handle,
-    ) -> Self {
-        Self { engine, plan, channels, vitals, telemetry, runtime, in_flight: VecDeque::new() }
+/// The work that the thread has taken and not finished.
+struct Backlog {
+    steps: VecDeque<Step>,
+    moves: StateMoves,
+    /// When the device began the oldest of those steps.
+    busy_since: Instant,
+    last_step_time: Duration,
+}
+
+impl Runner<'_> {
+    /// Returns when the work ends or a step is bad, with the engine idle unless it has failed.
+    pub(crate) fn run(mut self, mut channels: Channels) -> Result<()> {
+        let ready = Ready { token_seconds: self.step_time.one_token, seconds_per_token: self.step_time.per_token };
+        self.report(&channels, Report::Ready(ready));
+        let mut backlog = Backlog {
+            steps: VecDeque::new(),
+            moves: StateMoves::default(),
+            busy_since: Instant::now(),
+            last_step_time: Duration::ZERO,
+        };
+        let ended = self.serve(&mut channels, &mut backlog);
+        if !matches!(ended, Err(Error::Failed(_))) {
+            while !backlog.steps.is_empty() {
+                self.finish_steps(&channels, &mut backlog)?;
+            }
+        }
+        self.vitals.set_deadline(None);
+        ended
     }
 
-    /// Returns when the orders end or a step is bad, with the engine idle unless it has failed.
-    ///
-    /// Sleeps while idle. While the device works, it spins: a wake-up would cost a tenth of a short step.
-    pub(crate) fn run(mut self, token_seconds: f32, hang_timeout: Duration) -> Result<()> {
-        self.report(Report::Ready(Ready { token_seconds }));
-        let patience = |step: &Step| {
-            hang_timeout
-                .max(Duration::try_from_secs_f32(10. * token_seconds * step.tokens.len() as f32).unwrap_or_default())
-        };
-        let (mut ending, mut busy_since) = (None, Instant::now());
-        while ending.is_none() || !self.in_flight.is_empty() {
-            let order = if self.in_flight.is_empty() {
-                self.channels.orders.blocking_recv().ok_or(TryRecvError::Disconnected)
-            } else if self.engine.has_room() && ending.is_none() {
-                self.channels.orders.try_recv()
+    /// Sleeps while idle. While the device works, this spins: a wake-up would cost a tenth of a short step.
+    fn serve(&mut self, channels: &mut Channels, backlog: &mut Backlog) -> Result<()> {
+        loop {
+            // Moving a state waits for the device, so it is done between two steps, and no step is queued behind another.
+            let is_moving = backlog.moves.len() > 0;
+            if is_moving && backlog.steps.is_empty() {
+                self.vitals.set_deadline(Some(self.hang_timeout));
+                backlog.moves.advance(self.engine, backlog.last_step_time.clamp(SHORTEST_TURN, LONGEST_TURN))?;
+                self.vitals.set_deadline(None);
+            }
+            let can_take = if is_moving {
+                backlog.steps.is_empty() && backlog.moves.len() < MAX_MOVES
+            } else {
+                self.engine.has_room()
+            };
+            let work = if backlog.steps.is_empty() && backlog.moves.len() == 0 {
+                channels.work.blocking_recv().ok_or(TryRecvError::Disconnected)
+            } else if can_take {
+                channels.work.try_recv()
             } else {
                 Err(TryRecvError::Empty)
             };
-            if let (Ok(Order::Step { step, .. }), true) = (&order, self.in_flight.is_empty()) {
-                busy_since = Instant::now();
-                self.vitals.signs().deadline = Some(busy_since + patience(step));
-            }
-            match order.map(|order| self.handle(order)) {
-                Ok(Ok(())) => {}
-                Ok(Err(failure @ Error::Failed(_))) => return Err(failure),
-                Ok(Err(invalid)) => ending = Some(Err(invalid)),
+            match work {
+                Ok(Work::Step { message, step, inputs }) => self.submit(message, &step, &inputs, backlog)?,
+                Ok(Work::Move(state_move)) => backlog.moves.push(state_move),
                 Err(TryRecvError::Empty) => thread::yield_now(),
-                Err(TryRecvError::Disconnected) => ending = Some(Ok(())),
+                Err(TryRecvError::Disconnected) => return Ok(()),
             }
-            while let Some(output) = self.engine.poll()?
-                && let Some(step) = self.in_flight.pop_front()
-            {
-                let busy = std::mem::replace(&mut busy_since, Instant::now()).elapsed();
-                self.channels.counters.busy_micros.fetch_add(busy.as_micros() as u64, Relaxed);
-                self.channels.counters.finished.fetch_add(1, Relaxed);
-                // Waiting for the network is no fault of the device's.
-                self.vitals.signs().deadline = None;
-                let spans = self.telemetry.note_step(&step, busy);
-                self.deliver(step, output);
-                if let Some(record) = spans {
-                    record();
-                }
-                self.vitals.signs().deadline = self.in_flight.front().map(|step| Instant::now() + patience(step));
-            }
+            self.finish_steps(channels, backlog)?;
         }
-        self.vitals.signs().deadline = None;
-        ending.unwrap_or(Ok(()))
     }
 
-    fn handle(&mut self, order: Order) -> Result<()> {
-        match order {
-            Order::Step { step, inputs } => {
-                self.telemetry.link.received.inc_by(step.encoded_len() as u64 + bytes(&inputs));
-                let unpacked = step.unpack().map_err(|status| Error::Invalid(status.message().into()))?;
-                self.engine.submit(&unpacked, &inputs)?;
-                self.in_flight.push_back(step);
+    fn submit(&mut self, message: Step, step: &engine::Step, inputs: &[Tensor], backlog: &mut Backlog) -> Result<()> {
+        if backlog.steps.is_empty() {
+            backlog.busy_since = Instant::now();
+            self.watch(Some(&message));
+        }
+        backlog.moves.finish_before(step, self.engine)?;
+        self.engine.submit(step, inputs)?;
+        backlog.steps.push_back(message);
+        Ok(())
+    }
+
+    /// Sends on the steps that the device has finished. This does not wait for one.
+    fn finish_steps(&mut self, channels: &Channels, backlog: &mut Backlog) -> Result<()> {
+        while let Some(output) = self.engine.poll()?
+            && let Some(step) = backlog.steps.pop_front()
+        {
+            let took = backlog.busy_since.elapsed();
+            backlog.busy_since += took;
+            backlog.last_step_time = took;
+            self.step_time.observe(step.tokens.len(), took);
+            channels.counters.busy_micros.fetch_add(took.as_micros() as u64, Relaxed);
+            channels.counters.finished.fetch_add(1, Relaxed);
+
+            // Waiting for the network is no fault of the device's.
+            self.watch(None);
+            let spans = self.telemetry.note_step(&step, took);
+            self.deliver(channels, step, output)?;
+            if let Some(record) = spans {
+                record();
             }
-            Order::ReadState { slot, reply } => {
-                let state = self.plan.layers().map(|layer| self.engine.read_state(slot, layer));
-                let state = state.collect::<Result<Vec<_>>>().map(|layers| layers.concat());
-                self.telemetry.states.sent.inc_by(state.as_deref().map_or(0, bytes));
-                let _ = reply.send(state);
-            }
-            Order::WriteState { slot, state, reply } => {
-                self.telemetry.states.received.inc_by(bytes(&state));
-                let written = self.plan.state_by_layer(&state).and_then(|layers| {
-                    self.plan
-                        .layers()
-                        .zip(layers)
-                        .try_for_each(|(layer, state)| self.engine.write_state(slot, layer, &state))
-                });
-                let _ = reply.send(written);
-            }
+            self.watch(backlog.steps.front());
         }
         Ok(())
     }
 
-    fn deliver(&self, mut step: Step, output: Output) {
+    /// Gives the watchdog the deadline of the step that the device works on, if there is one.
+    fn watch(&self, step: Option<&Step>) {
+        self.vitals.set_deadline(step.map(|step| self.step_time.limit(step.tokens.len(), self.hang_timeout)));
+    }
+
+    fn deliver(&self, channels: &Channels, mut step: Step, output: Output) -> Result<()> {
         step.carry_hidden(&output.rows);
-        if let Some(next) = &self.channels.next {
-            let parts =
-                [Part::Step(step)].into_iter().chain(output.activations.iter().flat_map(chunks).map(Part::Activations));
-            return parts.for_each(|part| self.send(next, self.counted(RunStepsRequest { part: Some(part) })));
+        if let Some(next) = &channels.next {
+            let activations = output.activations.iter().flat_map(chunks).map(Part::Activations);
+            for part in [Part::Step(step)].into_iter().chain(activations) {
+                self.send(channels, next, self.counted(RunStepsRequest { part: Some(part) }));
+            }
+            return Ok(());
         }
         let shape = self.plan.shape();
         for row in &output.rows {
-            if let RowOutput::Logits(values) = row
-                && let Ok(logits) =
-                    Tensor::from_f32("logits", &[values.len() / shape.vocab, shape.vocab], values.clone())
-            {
-                chunks(&logits).for_each(|chunk| self.report(Report::Logits(chunk)));
+            if let RowOutput::Logits(values) = row {
+                let logits = Tensor::from_f32("logits", &[values.len() / shape.vocab, shape.vocab], values.clone())?;
+                chunks(&logits).for_each(|chunk| self.report(channels, Report::Logits(chunk)));
             }
         }
-        self.report(Report::Result(step.result(output.rows, shape.width)));
+        self.report(channels, Report::Result(step.result(output.rows, shape.width)));
+        Ok(())
     }
 
-    fn report(&self, report: Report) {
-        self.send(&self.channels.events, Ok(self.counted(AssignResponse { event: Some(report) })));
+    fn report(&self, channels: &Channels, report: Report) {
+        self.send(channels, &channels.events, Ok(self.counted(AssignResponse { event: Some(report) })));
     }
 
     fn counted<T: Message>(&self, message: T) -> T {
@@ -172,16 +198,12 @@ impl<'a> Runner<'a> {
     }
 
     /// Waits for room, but not beyond the assignment's end. A link that is broken ends the assignment by itself.
-    fn send<T>(&self, outlet: &mpsc::Sender<T>, message: T) {
+    fn send<T>(&self, channels: &Channels, outlet: &mpsc::Sender<T>, message: T) {
         self.runtime.block_on(async {
             tokio::select! {
                 Ok(()) = outlet.send(message) => {}
-                () = self.channels.events.closed() => {}
+                () = channels.events.closed() => {}
             }
         });
     }
-}
-
-fn bytes(tensors: &[Tensor]) -> u64 {
-    tensors.iter().map(|tensor| tensor.bytes().len() as u64).sum()
 }

@@ -21,8 +21,9 @@ use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_client::HealthClient;
 
 use crate::assignment::{Assignment, broken_link};
-use crate::device::{DeviceThread, Load};
+use crate::device_thread::{DeviceThread, Stage, WeightsSource};
 use crate::parking::Parking;
+use crate::telemetry::Telemetry;
 use crate::weights::Remote;
 use crate::{Cache, Config, Coordinator};
 
@@ -36,14 +37,30 @@ pub(crate) struct Service {
     coordinator: Coordinator,
     cache: Option<Arc<Cache>>,
     device: DeviceThread,
+    telemetry: Arc<Telemetry>,
     current: Mutex<Weak<Assignment>>,
     parking: Parking,
 }
 
 impl Service {
-    pub(crate) fn new(id: String, mut config: Config, coordinator: Coordinator, device: DeviceThread) -> Self {
+    pub(crate) fn new(
+        id: String,
+        mut config: Config,
+        coordinator: Coordinator,
+        device: DeviceThread,
+        telemetry: Arc<Telemetry>,
+    ) -> Self {
         let cache = config.cache.take().map(Arc::new);
-        Self { id, config, coordinator, cache, device, current: Mutex::default(), parking: Parking::default() }
+        Self {
+            id,
+            config,
+            coordinator,
+            cache,
+            device,
+            telemetry,
+            current: Mutex::default(),
+            parking: Parking::default(),
+        }
     }
 
     fn current(&self) -> MutexGuard<'_, Weak<Assignment>> {
@@ -55,9 +72,11 @@ impl Service {
         current.ok_or_else(|| Status::failed_precondition(format!("this worker does not hold assignment {id:x}")))
     }
 
-    fn weights(&self, shape: Shape) -> Arc<dyn Weights> {
-        let local = self.config.weights.clone().filter(|weights| *weights.shape() == shape);
-        local.unwrap_or_else(|| Arc::new(Remote::new(shape, self.coordinator.clone(), self.cache.clone())))
+    fn weights(&self, shape: Shape, fingerprint: &[u8]) -> Arc<dyn Weights> {
+        match &self.config.weights {
+            Some(local) if local.fingerprint == fingerprint => local.weights.clone(),
+            _ => Arc::new(Remote::new(shape, fingerprint.to_vec(), self.coordinator.clone(), self.cache.clone())),
+        }
     }
 
     /// Connects to the next stage now, so that a pipeline with a broken link is never called ready.
@@ -78,13 +97,14 @@ impl Service {
 #[tonic::async_trait]
 impl WorkerService for Service {
     async fn describe(&self, request: Request<DescribeRequest>) -> Result<Response<DescribeResponse>, Status> {
-        let (request, device) = (request.into_inner(), &self.config.device);
+        let request = request.into_inner();
+        let device = &self.config.device;
+        let shape = shape(&request.shape)?;
+        let source = weights_source(&request.fingerprint, request.quant(), request.state_dtype())?;
         let stored = request.matrix_dtype().known().unwrap_or(DType::F32);
-        let (shape, quant) = (shape(&request.shape)?, request.quant().known());
-        let footprint = device.footprint(shape, stored, quant, state_dtype(request.state_dtype())?);
-        let footprint = footprint.map_err(status_of)?;
-        let layer_seconds = if request.measure { self.device.layer_seconds(shape, quant).await? } else { 0. };
-        let held = self.device.held(&request.fingerprint, quant).unwrap_or_default();
+        let footprint = device.footprint(shape, stored, source.quant, source.state_dtype).map_err(status_of)?;
+        let layer_seconds = if request.measure { self.device.layer_seconds(shape, source.quant).await? } else { 0. };
+        let held = self.device.held(&source).unwrap_or_default();
         Ok(Response::new(DescribeResponse {
             layer_seconds,
             held_first_layer: held.start as u32,
@@ -109,20 +129,18 @@ impl WorkerService for Service {
             return Err(Status::invalid_argument("every stage but the last needs a next stage, and the last has none"));
         }
 
-        let capacity = Capacity {
-            slots: request.slots as usize,
-            tokens: request.step_tokens as usize,
-            logit_rows: request.step_logit_rows as usize,
-        };
-        let load = Load {
-            plan: Plan::new(shape, layers, capacity).map_err(status_of)?.with_quant(request.quant().known()),
-            state_dtype: state_dtype(request.state_dtype())?,
-            weights: self.weights(shape),
-            fingerprint: request.fingerprint.to_vec(),
-        };
+        // The engine takes the device's largest step, so that it can stay when the other stages change.
+        let capacity = Capacity { slots: request.slots as usize, ..self.config.device.max_step() };
+        if request.step_tokens as usize > capacity.tokens || request.step_logit_rows as usize > capacity.logit_rows {
+            return Err(Status::invalid_argument("the assignment's steps are larger than this worker described"));
+        }
+        let source = weights_source(&request.fingerprint, request.quant(), request.state_dtype())?;
+        let plan = Plan::new(shape, layers, capacity).map_err(status_of)?.with_quant(source.quant);
+        let stage = Stage { plan, weights: self.weights(shape, &source.fingerprint), source };
 
         let next = if request.next.is_empty() { None } else { Some(self.reach(&request.next).await?) };
-        let (assignment, events) = Assignment::start(request.assignment, load, &self.device, next)?;
+        let (assignment, events) =
+            Assignment::start(request.assignment, stage, &self.device, self.telemetry.clone(), next)?;
         let replaced = std::mem::replace(&mut *self.current(), assignment).upgrade();
         if let Some(replaced) = replaced {
             tokio::spawn(async move { replaced.end(Status::aborted("the worker has a newer assignment")).await });
@@ -160,16 +178,18 @@ impl WorkerService for Service {
         let ParkStateRequest { assignment, slot, key } = request.into_inner();
         let assignment = self.assignment(assignment)?;
         let state = assignment.read_state(slot).await?;
-        // Those of one earlier pipeline may still be here.
-        self.parking.park(key, assignment.layers.clone(), state, 2 * assignment.capacity.slots)?;
+        // The states of one earlier pipeline may still be here too.
+        let limit = 2 * assignment.plan.layout().capacity.slots;
+        self.parking.park(key, assignment.plan.layers(), state, limit)?;
         Ok(Response::new(ParkStateResponse {}))
     }
 
     async fn pull_state(&self, request: Request<PullStateRequest>) -> Result<Response<PullStateResponse>, Status> {
         let PullStateRequest { assignment, slot, sources } = request.into_inner();
-        let (assignment, mut state) = (self.assignment(assignment)?, Vec::<Tensor>::new());
+        let assignment = self.assignment(assignment)?;
+        let mut state = Vec::<Tensor>::new();
         for source in sources {
-            let budget = assignment.state_bytes - state.iter().map(|tensor| tensor.bytes().len()).sum::<usize>();
+            let budget = assignment.state_bytes() - state.iter().map(|tensor| tensor.bytes().len()).sum::<usize>();
             let fetched = self.fetch_parked(source, budget).await;
             state.extend(
                 fetched.map_err(|status| Status::not_found(format!("cannot fetch the state: {}", cause(&status))))?,
@@ -205,9 +225,9 @@ fn shape(shape: &Option<ModelShape>) -> Result<Shape, Status> {
     shape.clone().ok_or_else(|| Status::invalid_argument("the request has no model shape"))?.try_into()
 }
 
-fn state_dtype(dtype: cluster::DType) -> Result<Option<DType>, Status> {
-    match dtype.known() {
-        Some(DType::Bf16) => Err(Status::invalid_argument("state is stored as f32 or f16, not bf16")),
-        dtype => Ok(dtype),
+fn weights_source(fingerprint: &[u8], quant: cluster::Quant, state: cluster::DType) -> Result<WeightsSource, Status> {
+    if state == cluster::DType::Bf16 {
+        return Err(Status::invalid_argument("state is stored as f32 or f16, not bf16"));
     }
+    Ok(WeightsSource { fingerprint: fingerprint.to_vec(), quant: quant.known(), state_dtype: state.known() })
 }

@@ -16,7 +16,7 @@ use skein_proto::cluster::Step;
 pub(crate) struct Telemetry {
     id: String,
     monitor: Monitor,
-    standing: Mutex<Standing>,
+    readiness: Mutex<Readiness>,
     steps: Counter,
     tokens: Counter,
     busy_seconds: Counter<f64, AtomicU64>,
@@ -28,7 +28,7 @@ pub(crate) struct Telemetry {
 }
 
 #[derive(Default)]
-pub(crate) struct Standing {
+pub(crate) struct Readiness {
     pub(crate) is_member: bool,
     pub(crate) is_loading: bool,
     pub(crate) is_draining: bool,
@@ -67,22 +67,26 @@ impl Telemetry {
             states: traffic("state_bytes", "States written to slots, and read from them"),
             id,
             monitor,
-            standing: Mutex::default(),
+            readiness: Mutex::default(),
         };
         telemetry.update(|_| ());
         telemetry
     }
 
     /// A spare is ready: it does all that it is asked to, and a rollout must not wait for it to be given layers.
-    pub(crate) fn update(&self, change: impl FnOnce(&mut Standing)) {
-        let mut standing = self.standing.lock().unwrap_or_else(PoisonError::into_inner);
-        change(&mut standing);
-        self.monitor.set_readiness(match *standing {
-            Standing { is_draining: true, .. } => Err("draining"),
-            Standing { is_member: false, .. } => Err("waiting for the coordinator"),
-            Standing { is_loading: true, .. } => Err("loading"),
+    pub(crate) fn update(&self, change: impl FnOnce(&mut Readiness)) {
+        let mut readiness = self.readiness.lock().unwrap_or_else(PoisonError::into_inner);
+        change(&mut readiness);
+        self.monitor.set_readiness(match *readiness {
+            Readiness { is_draining: true, .. } => Err("draining"),
+            Readiness { is_member: false, .. } => Err("waiting for the coordinator"),
+            Readiness { is_loading: true, .. } => Err("loading"),
             _ => Ok(()),
         });
+    }
+
+    pub(crate) fn note_loading(&self) {
+        self.update(|readiness| readiness.is_loading = true);
     }
 
     /// All buffers are planned at load, so memory is read only then, on the thread that owns the device.
@@ -90,7 +94,7 @@ impl Telemetry {
         self.layers[0].set(layers.start as i64);
         self.layers[1].set(layers.end as i64);
         self.used_memory.set(gpu_memory.or_else(resident_memory).unwrap_or(0) as i64);
-        self.update(|standing| standing.is_loading = false);
+        self.update(|readiness| readiness.is_loading = false);
     }
 
     /// Counts a step that has just finished. What is returned makes its spans, which can wait until it is on its way.

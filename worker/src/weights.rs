@@ -19,21 +19,31 @@ use crate::{Cache, Coordinator};
 /// Enough for one piece over a link of 5 Mbit/s.
 const FETCH_TIMEOUT: Duration = Duration::from_secs(60);
 
+/// Weights that this process has at hand.
+#[derive(Clone)]
+pub struct LocalWeights {
+    /// They are used only for an assignment that names this.
+    pub fingerprint: [u8; 32],
+    pub weights: Arc<dyn Weights>,
+}
+
 pub(crate) struct Remote {
     shape: Shape,
+    fingerprint: Vec<u8>,
     coordinator: Coordinator,
     cache: Option<Arc<Cache>>,
     runtime: Handle,
 }
 
 impl Remote {
-    pub(crate) fn new(shape: Shape, coordinator: Coordinator, cache: Option<Arc<Cache>>) -> Self {
-        Self { shape, coordinator, cache, runtime: Handle::current() }
+    pub(crate) fn new(shape: Shape, fingerprint: Vec<u8>, coordinator: Coordinator, cache: Option<Arc<Cache>>) -> Self {
+        Self { shape, fingerprint, coordinator, cache, runtime: Handle::current() }
     }
 
     fn read_piece(&self, request: FetchWeightsRequest) -> Result<Tensor, Status> {
         let Some(cache) = &self.cache else { return self.fetch(request) };
-        let (mut coordinator, question) = (self.coordinator.clone(), request.clone());
+        let mut coordinator = self.coordinator.clone();
+        let question = request.clone();
         let HashWeightsResponse { header, hash } =
             self.wait(async move { coordinator.hash_weights(question).await })?.into_inner();
         if let Some(tensor) = header.and_then(|header| cache.get(header, &hash)) {
@@ -72,7 +82,12 @@ impl Weights for Remote {
     }
 
     fn read(&self, name: &str, rows: Range<usize>) -> Result<Tensor> {
-        let request = FetchWeightsRequest { name: name.into(), first_row: rows.start as u32, end_row: rows.end as u32 };
+        let request = FetchWeightsRequest {
+            name: name.into(),
+            first_row: rows.start as u32,
+            end_row: rows.end as u32,
+            fingerprint: self.fingerprint.clone().into(),
+        };
         let failed =
             |status: Status| Error::Failed(format!("cannot fetch {name:?} from the coordinator: {}", cause(&status)));
         self.read_piece(request).map_err(failed)

@@ -6,12 +6,17 @@ use skein_proto::security::Owner;
 use tokio::time::Instant;
 use tonic::{Request, Status};
 
+use crate::admission::Admitted;
+use crate::control::CallId;
+
 /// tonic ends a unary call at its deadline as `CANCELLED`. Being a little earlier gives the right code.
 const LEAD: Duration = Duration::from_millis(5);
 
 #[derive(Clone, Copy)]
 pub(crate) struct Caller {
     pub(crate) owner: Owner,
+    /// What the call was admitted as. No call has the id 0.
+    pub(crate) call: CallId,
     deadline: Option<Instant>,
 }
 
@@ -19,7 +24,8 @@ impl Caller {
     pub(crate) fn of<T>(request: &Request<T>) -> Self {
         let timeout = request.metadata().get("grpc-timeout").and_then(|header| parse_timeout(header.to_str().ok()?));
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout.saturating_sub(LEAD)));
-        Self { owner: request.extensions().get().copied().unwrap_or_default(), deadline }
+        let call = Admitted::current().map_or(0, |admitted| admitted.call());
+        Self { owner: request.extensions().get().copied().unwrap_or_default(), call, deadline }
     }
 
     pub(crate) async fn in_time<T>(self, work: impl Future<Output = Result<T, Status>>) -> Result<T, Status> {

@@ -15,8 +15,10 @@ use super::prompt::{Prompt, encode, pending};
 use super::steering::steer;
 use super::validate::ValidRequest;
 use super::{Api, Caller, relay, unexpected};
+use crate::blocking::off_thread;
 use crate::control::{Finish, Job, Logprobs, Task, Update};
-use crate::driver::{Delivery, Updates, off_thread, stopping};
+use crate::driver::{Delivery, Updates};
+use crate::errors::stopping;
 use crate::text::chat::Turn;
 use crate::text::{Call, Piece, Reply};
 

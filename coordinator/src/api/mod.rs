@@ -21,8 +21,9 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tonic::Status;
 
 use crate::Config;
+use crate::blocking::off_thread;
 use crate::control::{Job, Logprobs, Update};
-use crate::driver::{Handle, off_thread};
+use crate::driver::Handle;
 use crate::states::{Loaded, States};
 use crate::text::{Compiler, Guide};
 pub(crate) use caller::Caller;
@@ -113,11 +114,7 @@ impl Api {
     }
 
     async fn load(&self, caller: Caller, state: &str) -> Result<Option<Arc<Loaded>>, Status> {
-        if state.is_empty() {
-            Ok(self.states.initial())
-        } else {
-            caller.in_time(self.states.load(caller.owner, state)).await.map(Some)
-        }
+        if state.is_empty() { Ok(None) } else { caller.in_time(self.states.load(caller.owner, state)).await.map(Some) }
     }
 
     /// Loads the request's state, if it names one, and checks the request on a thread that may take its time.

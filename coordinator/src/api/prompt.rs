@@ -68,7 +68,7 @@ impl Prompt {
     pub(super) fn job(&self, caller: Caller, task: Task) -> Job {
         let initial_state = self.state.as_ref().map(|state| state.initial_state.clone());
         let checkpoint = Some(self.checkpoint).filter(|&checkpoint| checkpoint >= WORTH_CACHING);
-        Job { owner: caller.owner, initial_state, prompt: self.tokens.clone(), checkpoint, task }
+        Job { call: caller.call, initial_state, prompt: self.tokens.clone(), checkpoint, task }
     }
 
     /// The tokens that the state has read.

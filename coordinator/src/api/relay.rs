@@ -7,7 +7,7 @@ use tokio::sync::mpsc;
 use tokio::sync::mpsc::error::SendTimeoutError;
 use tonic::Status;
 
-use crate::driver::{slow_reader, stopping};
+use crate::errors::{slow_reader, stopping};
 
 pub(super) struct Outlet<T> {
     reader: mpsc::Sender<T>,

@@ -12,8 +12,10 @@ use super::prompt::tokenizer;
 use super::relay::{self, Outlet};
 use super::validate::unusable;
 use super::{Api, half_the_cores};
+use crate::blocking::off_thread;
 use crate::control::{Finish, Permit, Update};
-use crate::driver::{Delivery, Updates, off_thread, stopping};
+use crate::driver::{Delivery, Updates};
+use crate::errors::panicked;
 use crate::text::{Guide, Verdict};
 
 /// Tokens that are kept for a reader, before the sequence waits for it.
@@ -83,5 +85,5 @@ async fn work_out<T: Send + 'static>(
             let _ = sender.send(work());
         }
     });
-    result.await.map_err(|_| stopping())?
+    result.await.map_err(|_| panicked())?
 }

@@ -1,7 +1,5 @@
 //! Operations on the pool.
 
-use std::time::Duration;
-
 use skein_proto::v1::admin_service_server::AdminService;
 use skein_proto::v1::{DrainWorkerRequest, DrainWorkerResponse, PlanPlacementRequest, PlanPlacementResponse};
 use tonic::{Request, Response, Status};
@@ -17,18 +15,7 @@ impl AdminService for Admin {
         &self,
         request: Request<DrainWorkerRequest>,
     ) -> Result<Response<DrainWorkerResponse>, Status> {
-        let name = request.into_inner().worker;
-        self.0.drain(name.clone()).await?;
-        while self
-            .0
-            .status()
-            .await?
-            .workers
-            .iter()
-            .any(|worker| worker.draining && (worker.id == name || worker.address == name))
-        {
-            tokio::time::sleep(Duration::from_millis(20)).await;
-        }
+        self.0.drain(request.into_inner().worker).await?.wait().await;
         Ok(Response::new(DrainWorkerResponse {}))
     }
 
