@@ -1,8 +1,11 @@
 //! Every layout, tokenizer and LoRA, as people download them.
 
 mod bad_files;
+mod changed_files;
 mod files;
+mod gguf;
 mod mutations;
+mod trainers;
 
 use std::fs;
 
@@ -49,7 +52,7 @@ fn cases() -> impl Iterator<Item = Case> {
         let (path, lora) = (fixture(model)?, lora.map(kept));
         let lora_flag = lora.as_ref().map(|lora| format!("--lora={lora}"));
         Some(Case {
-            flags: [format!("--model={path}")].into_iter().chain(lora_flag).collect(),
+            flags: [format!("--model={path}"), "--quant=none".into()].into_iter().chain(lora_flag).collect(),
             model: lora.map_or_else(|| Checkpoint::open(&path).unwrap(), |lora| merged(&path, &lora)),
             expected: fs::read(kept(&format!("{expected}.expected.safetensors"))).unwrap(),
         })

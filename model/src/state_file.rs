@@ -1,13 +1,14 @@
 //! A sequence's state as a file, which depends on neither split nor back end. `docs/api.md` describes the format.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 
 use bytes::Bytes;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 
+use crate::checkpoint::tuned_state;
 use crate::error::{ensure, invalid};
-use crate::{Checkpoint, DType, Result, Shape, Tensor, TensorDesc, Weights, read_tensors};
+use crate::{Checkpoint, DType, Result, Tensor, TensorDesc, Weights, read_tensors};
 
 const FORMAT: &str = "skein-state";
 const VERSION: &str = "1";
@@ -44,8 +45,7 @@ impl StateFile {
         if metadata(&bytes).get("format").is_some_and(|format| format == FORMAT) {
             return Self::parse(bytes);
         }
-        let is_pth = bytes.starts_with(b"PK");
-        let tuned = read_tensors(bytes).and_then(|stored| tuned(stored, is_pth, model.shape()));
+        let tuned = tuned_state::read(bytes, model.shape());
         let state = tuned.and_then(|tensors| Self::new(model, tensors, Context::default()));
         state.map_err(|cause| invalid!("the file is neither a saved state nor a tuned state of this model: {cause}"))
     }
@@ -123,27 +123,6 @@ impl StateFile {
     pub fn max_bytes(model: &Checkpoint) -> usize {
         model.shape().state_bytes() + 4096 * (model.shape().layers + 16)
     }
-}
-
-/// A tuned state has only `time_state` tensors: `[head, value, key]` in a `.pth`, and transposed in web-rwkv's `.st`.
-fn tuned(mut stored: BTreeMap<String, Tensor>, is_pth: bool, shape: &Shape) -> Result<Vec<Tensor>> {
-    let mut tensors = Vec::new();
-    for layer in 0..shape.layers {
-        for (name, axes) in shape.state_tensors(layer) {
-            let mut values = vec![0.; axes.iter().product()];
-            if let [_, size, _] = axes[..] {
-                let source = format!("blocks.{layer}.att.time_state");
-                let tensor = stored.remove(&source).ok_or_else(|| invalid!("it has no tensor {source:?}"))?;
-                tensor.expect_shape(&axes)?;
-                let given = tensor.to_f32();
-                let transposed = |at: usize| at - at % (size * size) + at % size * size + at / size % size;
-                values = (0..given.len()).map(|at| given[if is_pth { at } else { transposed(at) }]).collect();
-            }
-            tensors.push(Tensor::from_f32(name, &axes, values)?);
-        }
-    }
-    ensure!(shape.version != crate::Version::V4, "RWKV-4 has no tuned states");
-    stored.keys().next().map_or(Ok(tensors), |name| Err(invalid!("it has the unknown tensor {name:?}")))
 }
 
 fn metadata(bytes: &[u8]) -> HashMap<String, String> {

@@ -87,6 +87,12 @@ fn an_unknown_tensor_or_architecture_is_named() {
         (json!({ "model_type": "gpt2" }).to_string(), "architecture is \"gpt2\""),
         (json!({ "norm_eps": 1e-6 }).to_string(), "1e-6"),
         (json!({ "hidden_act": "gelu" }).to_string(), "gelu"),
+        (json!({ "group_norm_epsilon": 1e-5 }).to_string(), "group_norm_epsilon"),
+        (json!({ "head_size_divisor": 4 }).to_string(), "head_size_divisor"),
+        (json!({ "norm_first": false }).to_string(), "norm_first"),
+        (json!({ "embedding_layer_norm_fused": true }).to_string(), "embedding_layer_norm_fused"),
+        (json!({ "attn": { "layers": [1] } }).to_string(), "attn"),
+        (json!({ "quantization_config": { "bits": 4 } }).to_string(), "quantization_config"),
         ("{".into(), "config.json"),
     ];
     for (config, cause) in configs {
@@ -134,6 +140,10 @@ fn a_lora_that_does_not_fit_is_refused() {
     refused(&[&model, "--lora-alpha", "8"], &["without --lora"]);
     for (key, value) in [
         ("use_dora", json!(true)),
+        ("alpha_pattern", json!({ "key": 4 })),
+        ("lora_bias", json!(true)),
+        ("a_variant_of_next_year", json!(0.5)),
+        ("use_nora", json!(1)),
         ("peft_type", json!("IA3")),
         ("init_lora_weights", json!("pissa")),
         ("init_lora_weights", json!("lora_ga")),

@@ -62,7 +62,11 @@ impl Folder {
 
 pub(super) fn safetensors(tensors: &BTreeMap<String, Tensor>) -> Vec<u8> {
     let views = tensors.iter().map(|(name, tensor)| {
-        let dtype = if tensor.desc().dtype == DType::F32 { Dtype::F32 } else { Dtype::BF16 };
+        let dtype = match tensor.desc().dtype {
+            DType::F32 => Dtype::F32,
+            DType::F16 => Dtype::F16,
+            DType::Bf16 => Dtype::BF16,
+        };
         (name, TensorView::new(dtype, tensor.desc().shape.clone(), tensor.bytes()).unwrap())
     });
     safetensors::serialize(views, None).unwrap()
@@ -85,6 +89,10 @@ impl View {
 
 /// What `torch.save` makes of a state dict whose tensors share one bf16 storage on a GPU.
 pub(super) fn pth(views: &[View], storage: &[u8]) -> Vec<u8> {
+    archive(&pickled_dict(views, storage), storage)
+}
+
+pub(super) fn pickled_dict(views: &[View], storage: &[u8]) -> Vec<u8> {
     const EMPTY_DICT: &[u8] = b"ccollections\nOrderedDict\n)R";
     let number = |number: usize| [&b"\x8a\x08"[..], &number.to_le_bytes()].concat();
     let tuple = |items: &[Vec<u8>]| [b"(", &items.concat()[..], b"t"].concat();
@@ -99,7 +107,7 @@ pub(super) fn pth(views: &[View], storage: &[u8]) -> Vec<u8> {
         pickle.extend([&pickled(name)[..], b"ctorch._utils\n_rebuild_tensor_v2\n", &arguments, b"R"].concat());
     }
     pickle.extend([b"u}", &pickled("_metadata")[..], EMPTY_DICT, b"sb"].concat());
-    archive(&pickle, storage)
+    pickle
 }
 
 pub(super) fn pickled(text: &str) -> Vec<u8> {

@@ -7,7 +7,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use fastrand::Rng;
 use serde_json::json;
-use skein_model::{Checkpoint, Lora, Result, Tokenizer, Weights, read_tensors};
+use skein_model::{Checkpoint, Lora, Result, StateFile, Tokenizer, Weights, read_tensors};
 
 use super::V7;
 use super::files::{Folder, kept};
@@ -37,6 +37,24 @@ fn gguf() {
 }
 
 #[test]
+fn gguf_parts() {
+    for (part, header) in [(0, 8_000), (1, 2_000)] {
+        let folder = Folder::new();
+        let names = super::gguf::write_parts(&folder, 3);
+        mutate(&folder, &names[part], header, |folder| load(&Checkpoint::open(&folder.path(""))?));
+    }
+}
+
+#[test]
+fn tuned_states() {
+    let model = Checkpoint::open(&kept(V7)).unwrap();
+    for (name, header) in [("v7-state.pth", 600), ("v7-state.st", 300)] {
+        let import = |folder: &Folder| StateFile::import(fs::read(folder.path(name)).unwrap().into(), &model).map(drop);
+        mutate(&Folder::of(&format!("states/{name}")), name, header, import);
+    }
+}
+
+#[test]
 fn safetensors_folders() {
     let files = [
         ("formats/v4-hf", "model.safetensors", 13_000),
@@ -56,6 +74,7 @@ fn loras() {
         ("formats/v7-lora.pth", "v7-lora.pth", 8_000),
         ("formats/v7-lora-peft", "adapter_model.safetensors", 5_000),
         ("formats/v7-lora-peft", "adapter_config.json", 2_000),
+        ("formats/v7-nora", "adapter_model.safetensors", 1_500),
     ];
     for (fixture, name, header) in files {
         mutate(&Folder::of(fixture), name, header, |folder| {
@@ -79,7 +98,8 @@ fn tokenizers() {
         json!({ "added_tokens": [added], "pre_tokenizer": step, "decoder": step, "model": model }).to_string()
     };
     let world = "1 'a' 1\n2 \"b\" 1\n3 ' ' 1\n4 b'\\xe4\\n' 2\n500 '\\u4e16世' 6\n".into();
-    for text in [json("BPE", true), json("WordPiece", false), world] {
+    let ai00 = r#"{"1": "a", "2": "b", "3": " ", "4": [228, 10], "500": "世"}"#.into();
+    for text in [json("BPE", true), json("WordPiece", false), world, ai00] {
         let folder = Folder::new();
         let path = folder.write("tokenizer", &text);
         mutate(&folder, "tokenizer", text.len(), |_| Tokenizer::open(&path)?.encode(b"ab ab  ba").map(drop));

@@ -1,67 +1,63 @@
-//! Maps files into memory, and tells their format from their content, never from their name.
+//! Tells a file's format from its content, never from its name, and reads safetensors.
 
 use std::collections::BTreeMap;
-use std::fs::File;
 use std::path::Path;
 
-use anamnesis::ParseLimits;
 use bytes::Bytes;
+use safetensors::Dtype;
 use safetensors::tensor::Metadata;
-use safetensors::{Dtype, SafeTensorError, SafeTensors};
 
-use super::{Contents, gguf, pth};
+use super::{Contents, Lazy, Span, Stored, gguf, pth};
 use crate::error::{ensure, invalid};
 use crate::{DType, Error, Result, Tensor, TensorDesc};
 
 const MAX_TEXT_BYTES: usize = 64 << 20;
+/// This much of a file's start shows what it is.
+const SIGNATURE_BYTES: usize = 1024;
 
 pub(super) fn read(path: &Path) -> Result<Contents> {
-    let bytes = map(path)?;
-    if bytes.starts_with(b"GGUF") { gguf::parse(bytes) } else { parse(bytes, Some(path)).map(Contents::from) }
+    let file = Span::open(path)?;
+    if file.read_part(0..4)? == "GGUF" {
+        return gguf::read(path, &file);
+    }
+    parse(&file)
 }
 
 /// The tensors of a `.pth` or safetensors file that is held in memory, as they are stored.
 pub fn read_tensors(bytes: Bytes) -> Result<BTreeMap<String, Tensor>> {
-    parse(bytes, None)
+    let tensors = parse(&Span::Memory(bytes))?.tensors;
+    tensors.into_iter().map(|(name, tensor)| Ok((name, tensor.whole()?))).collect()
 }
 
 pub(crate) fn read_text(path: &Path) -> Result<String> {
-    let bytes = map(path)?;
+    let bytes = Span::open(path)?.read_part(0..MAX_TEXT_BYTES + 1)?;
     refuse_impostors(&bytes)?;
     ensure!(bytes.len() <= MAX_TEXT_BYTES, "the file is larger than {MAX_TEXT_BYTES} bytes");
     let text = str::from_utf8(&bytes).map_err(|_| invalid!("the file is not UTF-8 text"))?;
     Ok(text.trim_start_matches('\u{feff}').to_owned())
 }
 
-#[allow(unsafe_code)]
-fn map(path: &Path) -> Result<Bytes> {
-    let metadata = path.metadata().map_err(|error| invalid!("{error}"))?;
-    ensure!(metadata.is_file(), "it is not a plain file");
-    let file = File::open(path).map_err(|error| invalid!("{error}"))?;
-    // SAFETY: the map is only read. The manual tells users not to rewrite a model while it is served.
-    let map = unsafe { memmap2::Mmap::map(&file) }.map_err(|error| invalid!("{error}"))?;
-    Ok(Bytes::from_owner(map))
-}
-
-fn parse(bytes: Bytes, path: Option<&Path>) -> Result<BTreeMap<String, Tensor>> {
-    match bytes[..] {
-        [b'P', b'K', 3, 4, ..] => pth::parse(bytes, path),
-        [_, _, _, _, _, _, _, _, b'{', ..] => parse_safetensors(bytes),
-        [_, _, _, _, _, _, _, _, _, ..] => {
-            refuse_impostors(&bytes)?;
-            ensure!(
-                !bytes.starts_with(b"\x80\x02"),
-                "the file is a bare pickle; save it again with PyTorch 1.6 or later"
-            );
-            ensure!(
-                !bytes.starts_with(b"fmgg"),
-                "the file is in rwkv.cpp's format; use the .pth that it was made from"
-            );
-            let others = if path.is_some() { "safetensors, nor GGUF" } else { "safetensors" };
-            Err(invalid!("the file is neither a PyTorch zip archive (.pth), nor {others}"))
-        }
-        _ => refuse_impostors(&bytes).and(Err(cut_off(&bytes, None))),
+/// Reads the index of a `.pth` or safetensors file.
+pub(super) fn parse(file: &Span) -> Result<Contents> {
+    let start = file.read_part(0..SIGNATURE_BYTES)?;
+    if start.starts_with(b"PK\x03\x04") {
+        return Ok(Contents { is_pth: true, ..pth::parse(file)?.into() });
     }
+    if let Some((header_length, [b'{', ..])) = start.split_first_chunk() {
+        return Ok(parse_safetensors(file, u64::from_le_bytes(*header_length))?.into());
+    }
+
+    refuse_impostors(&start)?;
+    if start.len() <= 8 {
+        return Err(cut_off(file, None));
+    }
+    ensure!(!start.starts_with(b"\x80\x02"), "the file is a bare pickle; save it again with PyTorch 1.6 or later");
+    ensure!(!start.starts_with(b"fmgg"), "the file is in rwkv.cpp's format; use the .pth that it was made from");
+    let others = match file {
+        Span::File(..) => "safetensors, nor GGUF",
+        Span::Memory(_) => "safetensors",
+    };
+    Err(invalid!("the file is neither a PyTorch zip archive (.pth), nor {others}"))
 }
 
 /// What a download leaves when it goes wrong.
@@ -82,9 +78,9 @@ fn refuse_impostors(bytes: &[u8]) -> Result<()> {
 }
 
 /// `claim` is what shows that the file should be longer.
-pub(super) fn cut_off(bytes: &[u8], claim: Option<String>) -> Error {
+pub(super) fn cut_off(file: &Span, claim: Option<String>) -> Error {
     let claim = claim.map(|claim| format!(", or its header is wrong ({claim})")).unwrap_or_default();
-    invalid!("the file is cut off after {} bytes, like an unfinished download{claim}; download it again", bytes.len())
+    invalid!("the file is cut off after {} bytes, like an unfinished download{claim}; download it again", file.len())
 }
 
 pub(super) fn not_float(name: &str, dtype: impl std::fmt::Debug) -> Error {
@@ -92,45 +88,35 @@ pub(super) fn not_float(name: &str, dtype: impl std::fmt::Debug) -> Error {
 }
 
 /// Keeps a small file from claiming much memory, by its header or by views of one storage, which get copied.
-pub(super) fn limits(bytes: &[u8]) -> ParseLimits {
-    let budget = 2 * bytes.len() as u64 + (64 << 20);
-    ParseLimits::unbounded().with_max_single_alloc(budget).with_max_total_bytes(budget)
+pub(super) fn memory_budget(file: &Span) -> usize {
+    2 * file.len() + (64 << 20)
 }
 
-fn parse_safetensors(bytes: Bytes) -> Result<BTreeMap<String, Tensor>> {
-    // The library adds the sizes up without a check, and gives one error for a file that is too long or too short.
-    match claimed_length(&bytes) {
-        Some(claimed) if claimed > bytes.len() as u128 => {
-            return Err(cut_off(&bytes, Some(format!("it claims at least {claimed} bytes"))));
-        }
-        Some(claimed) if claimed < bytes.len() as u128 => {
-            return Err(invalid!("the file goes on after its last tensor; download it again"));
-        }
-        _ => {}
-    }
-    let damaged = |error: SafeTensorError| invalid!("the safetensors header is damaged: {:?}", error.to_string());
-    let mut tensors = BTreeMap::new();
-    for (name, view) in SafeTensors::deserialize(&bytes).map_err(damaged)?.iter() {
-        let dtype = match view.dtype() {
+/// The file has eight bytes that give the header's length, then the header in JSON, and then the values.
+fn parse_safetensors(file: &Span, header_length: u64) -> Result<Stored> {
+    let too_short = |claimed: u128| cut_off(file, Some(format!("it claims at least {claimed} bytes")));
+    let header = file.slice(8, header_length as usize).ok_or_else(|| too_short(8 + u128::from(header_length)))?;
+    ensure!(header.len() <= MAX_TEXT_BYTES, "the safetensors header is damaged: it has {} bytes", header.len());
+    let metadata: Metadata = serde_json::from_slice(&header.read()?)
+        .map_err(|error| invalid!("the safetensors header is damaged: {:?}", error.to_string()))?;
+
+    let data_start = 8 + header.len();
+    let claimed = data_start as u128 + metadata.data_len() as u128;
+    let data = file.slice(data_start, metadata.data_len()).ok_or_else(|| too_short(claimed))?;
+    ensure!(claimed == file.len() as u128, "the file goes on after its last tensor; download it again");
+
+    let mut tensors = Stored::new();
+    for (name, info) in metadata.tensors() {
+        let dtype = match info.dtype {
             Dtype::F32 => DType::F32,
             Dtype::F16 => DType::F16,
             Dtype::BF16 => DType::Bf16,
-            other => return Err(not_float(name, other)),
+            other => return Err(not_float(&name, other)),
         };
-        let desc = TensorDesc::new(name, dtype, view.shape());
-        tensors.insert(name.to_owned(), Tensor::new(desc, bytes.slice_ref(view.data()))?);
+        let (start, end) = info.data_offsets;
+        let values = data.slice(start, end.saturating_sub(start)).ok_or_else(|| too_short(claimed))?;
+        let tensor = Lazy::stored(TensorDesc::new(&name, dtype, &info.shape), values)?;
+        tensors.insert(name, tensor);
     }
     Ok(tensors)
-}
-
-/// The length of a safetensors file, as far as its header shows it.
-fn claimed_length(bytes: &[u8]) -> Option<u128> {
-    let (length, rest) = bytes.split_first_chunk()?;
-    let length = u64::from_le_bytes(*length);
-    let data = match usize::try_from(length).ok().and_then(|length| rest.get(..length)) {
-        Some(header) if header.len() <= MAX_TEXT_BYTES => serde_json::from_slice::<Metadata>(header).ok()?.data_len(),
-        Some(_) => return None,
-        None => 0,
-    };
-    Some(8 + u128::from(length) + data as u128)
 }

@@ -8,14 +8,19 @@ use crate::{DType, Result, Tensor, Weights};
 const RUN_VALUES: usize = 1 << 20;
 
 /// Hashes the version, the head size, and each canonical tensor's name, shape and values, in the order of the names.
-pub(super) fn of(weights: &dyn Weights) -> Result<[u8; 32]> {
+/// A tuned state that was merged into the model comes last.
+pub(super) fn of(weights: &dyn Weights, initial_state: &[Tensor]) -> Result<[u8; 32]> {
     let shape = weights.shape();
     let mut tensors = shape.tensors(0..shape.layers);
     tensors.sort();
     let hashes: Vec<_> = tensors.par_iter().map(|(name, shape)| tensor(weights, name, shape)).collect::<Result<_>>()?;
     let mut hasher = blake3::Hasher::new();
     hasher.update(format!("RWKV-{} {}\n", shape.version, shape.head_size).as_bytes());
-    Ok(hasher.update(hashes.as_flattened()).finalize().into())
+    hasher.update(hashes.as_flattened());
+    for tensor in initial_state {
+        hasher.update(&tensor.hash());
+    }
+    Ok(hasher.finalize().into())
 }
 
 fn tensor(weights: &dyn Weights, name: &str, shape: &[usize]) -> Result<[u8; 32]> {

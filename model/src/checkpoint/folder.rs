@@ -1,14 +1,13 @@
-//! Hugging Face folders: shards with their index, and the settings beside them.
+//! Hugging Face folders: shards with their index, and the files beside them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde_json::Value;
 
 use super::listing::{self, INDEX_SUFFIX};
-use super::{Stored, file};
+use super::{Contents, Stored, file};
 use crate::Result;
 use crate::error::{ensure, invalid};
 
@@ -26,41 +25,25 @@ pub(super) fn is_index(path: &Path) -> bool {
     file_name(path).ends_with(INDEX_SUFFIX)
 }
 
-pub(super) fn read_shards(index: &Path) -> Result<Stored> {
+pub(super) fn read_shards(index: &Path) -> Result<Contents> {
     #[derive(Deserialize)]
     struct Index {
         weight_map: BTreeMap<String, String>,
     }
     let shards: BTreeSet<_> = read_json::<Index>(index)?.weight_map.into_values().collect();
-    let mut tensors = Stored::new();
+    let mut whole = Contents::from(Stored::new());
     for shard in &shards {
         let path = index.with_file_name(shard);
         ensure!(file_name(&path) == *shard, "the index names the shard {shard:?}, which is outside its folder");
         ensure!(path.exists(), "the shard {shard:?} is missing; the model has {}", shards.len());
-        for (name, tensor) in file::read(&path).map_err(|cause| invalid!("shard {shard:?}: {cause}"))?.tensors {
-            ensure!(!tensors.contains_key(&name), "tensor {name:?} is in two shards");
-            tensors.insert(name, tensor);
+        let contents = file::read(&path).map_err(|cause| invalid!("shard {shard:?}: {cause}"))?;
+        whole.is_pth = contents.is_pth;
+        for (name, tensor) in contents.tensors {
+            ensure!(!whole.tensors.contains_key(&name), "tensor {name:?} is in two shards");
+            whole.tensors.insert(name, tensor);
         }
     }
-    Ok(tensors)
-}
-
-/// Dimensions are taken from the tensors, since converters leave stale ones here. This checks what no tensor shows.
-pub(super) fn check_config(path: &Path) -> Result<()> {
-    let config: Value = if path.exists() { read_json(path)? } else { Value::Null };
-    if let Some(kind) = config["model_type"].as_str() {
-        listing::check_architecture(kind)?;
-    }
-    if let Some(activation) = config["hidden_act"].as_str() {
-        ensure!(activation == "sqrelu", "its hidden_act is {activation:?}, and Skein runs only \"sqrelu\"");
-    }
-    let epsilon = config["norm_eps"].as_f64().or(config["layer_norm_epsilon"].as_f64());
-    epsilon.map_or(Ok(()), check_epsilon)
-}
-
-pub(super) fn check_epsilon(epsilon: f64) -> Result<()> {
-    ensure!((epsilon - 1e-5).abs() < 1e-9, "its norms have an epsilon of {epsilon:e}, and Skein runs only 1e-5");
-    Ok(())
+    Ok(whole)
 }
 
 pub(super) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {

@@ -1,16 +1,16 @@
 //! llama.cpp's files of RWKV-6 and 7, given the author's names and with what its converter folded in taken out again.
 
 use std::collections::HashMap;
-use std::io::Cursor;
+use std::path::Path;
 
-use anamnesis::{GgufMetadataValue as Value, GgufTensorInfo, GgufType};
-use bytes::Bytes;
+use anamnesis::{GgufFrontMatter, GgufMetadataValue as Value, GgufTensorInfo, GgufType, ParseLimits};
+use serde_json::json;
 
-use super::file::{cut_off, limits, not_float};
+use super::file::{cut_off, memory_budget, not_float};
 use super::layouts::{insert, split_stack};
-use super::{Contents, Lazy, Stored, folder};
+use super::{Contents, Lazy, Span, Stored, folder, listing, settings};
 use crate::error::{ensure, invalid};
-use crate::{DType, Result, Tensor, TensorDesc};
+use crate::{DType, Result, TensorDesc};
 
 const ENDS: [(&str, &str); 4] =
     [("token_embd", "emb"), ("token_embd_norm", "blocks.0.ln0"), ("output_norm", "ln_out"), ("output", "head")];
@@ -20,29 +20,83 @@ const WITHOUT_TEXT: [i32; 3] = [2, 3, 5];
 
 type Metadata = HashMap<String, Value>;
 
-pub(super) fn parse(bytes: Bytes) -> Result<Contents> {
-    let header = anamnesis::parse_gguf_front_matter_from_reader_with_limits(Cursor::new(&bytes), &limits(&bytes));
-    let header = header.map_err(|error| match format!("{:?}", error.to_string()) {
-        claim if claim.contains("exceeds file size") || claim.contains("EOF") => cut_off(&bytes, Some(claim)),
-        error => invalid!("the GGUF header is damaged: {error}"),
+/// One file. A model that `llama-gguf-split` has split has several, of which the first has the metadata.
+struct Part {
+    file: Span,
+    header: GgufFrontMatter,
+}
+
+/// Reads the model that this file is, or is a part of.
+pub(super) fn read(path: &Path, file: &Span) -> Result<Contents> {
+    let given = Part::parse(file.clone())?;
+    // Joining leaves a count of 0 behind.
+    let count = given.number("split.count");
+    if count <= 1 {
+        return assemble(&[given]);
+    }
+    let names = listing::gguf_parts(&folder::file_name(path)).filter(|names| names.len() == count);
+    let names = names.ok_or_else(|| {
+        invalid!("the file is one of {count} parts, whose names must end like -00001-of-{count:05}.gguf")
     })?;
-    let metadata = &header.metadata;
-    ensure!(!metadata.contains_key("split.no"), "the file is one part of a split; join them with llama-gguf-split");
+    let mut parts = Vec::new();
+    for (index, name) in names.iter().enumerate() {
+        let path = path.with_file_name(name);
+        ensure!(path.exists(), "the part {name:?} is missing; the model has {count}");
+        let part = Span::open(&path).and_then(Part::parse).map_err(|cause| invalid!("part {name:?}: {cause}"))?;
+        let is_in_place = part.number("split.no") == index && part.number("split.count") == count;
+        ensure!(is_in_place, "the file {name:?} is not the part that its name says");
+        parts.push(part);
+    }
+    assemble(&parts)
+}
+
+impl Part {
+    fn parse(file: Span) -> Result<Self> {
+        let budget = memory_budget(&file) as u64;
+        let limits = ParseLimits::unbounded().with_max_single_alloc(budget).with_max_total_bytes(budget);
+        match anamnesis::parse_gguf_front_matter_from_reader_with_limits(file.reader(), &limits) {
+            Ok(header) => Ok(Self { file, header }),
+            Err(error) => {
+                let cause = format!("{:?}", error.to_string());
+                if cause.contains("exceeds file size") || cause.contains("EOF") {
+                    return Err(cut_off(&file, Some(cause)));
+                }
+                Err(invalid!("the GGUF header is damaged: {cause}"))
+            }
+        }
+    }
+
+    /// A count that is absent is 0.
+    fn number(&self, key: &str) -> usize {
+        match self.header.metadata.get(key) {
+            Some(&Value::U16(number)) => number.into(),
+            Some(&Value::U32(number)) => number as usize,
+            _ => 0,
+        }
+    }
+}
+
+fn assemble(parts: &[Part]) -> Result<Contents> {
+    let metadata = &parts[0].header.metadata;
     let architecture = text(metadata, "general.architecture").unwrap_or_default();
     let is_v6 = architecture == "rwkv6";
     ensure!(is_v6 || architecture == "rwkv7", "its architecture is {architecture:?}, and Skein runs rwkv6 and rwkv7");
     let setting = |key| metadata.get(&format!("{architecture}.{key}"));
     if let Some(&Value::F32(epsilon)) = setting("attention.layer_norm_epsilon") {
-        folder::check_epsilon(epsilon.into())?;
+        settings::check("layer_norm_epsilon", &json!(epsilon), &json!(1e-5))?;
     }
+    let shifts = setting("token_shift_count").and_then(Value::as_u32);
+    settings::check("token_shift_count", &json!(shifts), &json!(2))?;
     let head_size = setting("wkv.head_size").and_then(Value::as_u32).filter(|&size| size > 0);
     let head_size = head_size.ok_or_else(|| invalid!("it has no {architecture}.wkv.head_size"))? as usize;
     let halved_every = setting("rescale_every_n_layers").and_then(Value::as_u32).filter(|_| is_v6).unwrap_or(0);
 
     let mut tensors = Stored::new();
-    for info in &header.tensor_infos {
+    let infos = parts.iter().flat_map(|part| part.header.tensor_infos.iter().map(|info| (&part.file, info)));
+    for (file, info) in infos {
         let unknown = || invalid!("RWKV has no tensor {:?}, so this is a variant that Skein cannot run", info.name);
-        let (name, mut tensor) = (authors_name(&info.name, is_v6).ok_or_else(unknown)?, tensor(&bytes, info)?);
+        let name = authors_name(&info.name, is_v6).ok_or_else(unknown)?;
+        let mut tensor = tensor(file, info)?;
         if let Some(prefix) = name.strip_suffix("fused") {
             split_stack(&mut tensors, prefix, if is_v6 { "wkvrg" } else { "rwkvag" }, &tensor)?;
             continue;
@@ -59,7 +113,7 @@ pub(super) fn parse(bytes: Bytes) -> Result<Contents> {
         }
         insert(&mut tensors, name, tensor)?;
     }
-    Ok(Contents { tensors, vocabulary: vocabulary(metadata) })
+    Ok(Contents { vocabulary: vocabulary(metadata), ..tensors.into() })
 }
 
 fn authors_name(name: &str, is_v6: bool) -> Option<String> {
@@ -90,10 +144,10 @@ fn authors_name(name: &str, is_v6: bool) -> Option<String> {
     Some(format!("blocks.{layer}.{block}.{part}"))
 }
 
-fn tensor(file: &Bytes, info: &GgufTensorInfo) -> Result<Lazy> {
-    let (start, shape) = (info.data_offset as usize, info.shape.iter().rev().copied().collect::<Vec<_>>());
-    let data = info.byte_len.and_then(|length| file.get(start..)?.get(..length as usize));
-    let data = file.slice_ref(data.ok_or_else(|| invalid!("tensor {:?} has no whole blocks", info.name))?);
+fn tensor(file: &Span, info: &GgufTensorInfo) -> Result<Lazy> {
+    let shape: Vec<_> = info.shape.iter().rev().copied().collect();
+    let data = info.byte_len.and_then(|length| file.slice(info.data_offset as usize, length as usize));
+    let data = data.ok_or_else(|| invalid!("tensor {:?} has no whole blocks", info.name))?;
     let dtype = match info.dtype {
         GgufType::F32 => DType::F32,
         GgufType::F16 => DType::F16,
@@ -101,7 +155,7 @@ fn tensor(file: &Bytes, info: &GgufTensorInfo) -> Result<Lazy> {
         kind if kind.is_quantized() => return Ok(Lazy::blocks(&info.name, &shape, kind, data)),
         other => return Err(not_float(&info.name, other)),
     };
-    Ok(Tensor::new(TensorDesc::new(&info.name, dtype, &shape), data)?.into())
+    Lazy::stored(TensorDesc::new(&info.name, dtype, &shape), data)
 }
 
 fn vocabulary(metadata: &Metadata) -> Option<Result<Vec<String>>> {
@@ -131,7 +185,7 @@ mod tests {
     /// Each layer's key is random blocks of one type, and its value is what llama.cpp's `gguf` package makes of them.
     #[test]
     fn every_common_type_gives_the_reference_values() {
-        let tensors = parse(std::fs::read("../tests/fixtures/formats/blocks.gguf").unwrap().into()).unwrap().tensors;
+        let tensors = Contents::read(Path::new("../tests/fixtures/formats/blocks.gguf")).unwrap().tensors;
         assert_eq!(tensors.len(), 2 * 13);
         for (layer, rows) in (0..13).flat_map(|layer| [(layer, 0..2), (layer, 1..2)]) {
             let read =

@@ -1,16 +1,24 @@
 //! Gives the tensors of each layout the author's names. Values stay as they are, and low-rank matrices may still lie
 //! either way.
 
-use super::{Lazy, Stored};
+use super::{Lazy, Stored, tuned_state};
 use crate::Result;
 use crate::error::{ensure, invalid};
 
 /// What trainers and libraries put before a name.
-const WRAPPERS: [&str; 9] =
-    ["_forward_module", "_orig_mod", "module", "base_model", "model", "rwkv", "rwkv5", "rwkv6", "rwkv7"];
+const PREFIXES: [&str; 8] = ["_forward_module", "module", "base_model", "model", "rwkv", "rwkv5", "rwkv6", "rwkv7"];
 
-/// One part of a name, in `transformers` and `fla`, and then as the author has it.
-const PARTS: [(&str, &str); 20] = [
+/// What PyTorch puts into a name, at any depth, when it compiles, shards or checkpoints a module.
+const WRAPPERS: [&str; 3] = ["_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"];
+
+/// One part of a name, in `transformers`, `transformers-rwkv` and `fla`, and then as the author has it.
+const PARTS: [(&str, &str); 26] = [
+    ("embed_tokens", "emb"),
+    ("embedding_norm", "blocks.0.ln0"),
+    ("input_layernorm", "ln1"),
+    ("post_attention_layernorm", "ln2"),
+    ("linear_attn", "att"),
+    ("mlp", "ffn"),
     ("embeddings", "emb"),
     ("layers", "blocks"),
     ("norm", "ln_out"),
@@ -37,16 +45,19 @@ const PARTS: [(&str, &str); 20] = [
 const LOW_RANK: [(&str, &str); 3] =
     [("_lora.lora.0.weight", "1"), ("_lora.lora.2.weight", "2"), ("_lora.lora.2.bias", "0")];
 
+/// web-rwkv gives RWKV-6's mixes the names of RWKV-5's, and the bonus of both the name of its logarithm in 5.0.
+pub(super) const WEB_RWKV_NAMES: [(&str, &str); 2] = [(".time_mix_", ".time_maa_"), (".time_first", ".time_faaaa")];
+
 pub(super) fn to_authors(stored: Stored) -> Result<Stored> {
     refuse_other_kinds(&stored)?;
-    // web-rwkv gives RWKV-6's mixes the names of RWKV-5's, and the bonus of both the name of its logarithm in 5.0.
     let length = |part: &str| stored.get(&format!("blocks.0.att.{part}")).map(Lazy::values);
+    let [mixes, bonus] = WEB_RWKV_NAMES;
     let mut renamed = Vec::new();
     if length("time_mix_x").is_some() {
-        renamed.push((".time_mix_", ".time_maa_"));
+        renamed.push(mixes);
     }
-    if length("time_first").is_some_and(|bonus| Some(bonus) == length("ln_x.weight")) {
-        renamed.push((".time_first", ".time_faaaa"));
+    if length("time_first").is_some() && length("time_first") == length("ln_x.weight") {
+        renamed.push(bonus);
     }
 
     let mut tensors = Stored::new();
@@ -62,7 +73,8 @@ pub(super) fn to_authors(stored: Stored) -> Result<Stored> {
 
 pub(super) fn authors_name(name: &str) -> String {
     let translate = |part| PARTS.into_iter().find(|&(theirs, _)| theirs == part).map_or(part, |(_, ours)| ours);
-    let parts: Vec<_> = name.split('.').skip_while(|part| WRAPPERS.contains(part)).map(translate).collect();
+    let parts = name.split('.').filter(|part| !WRAPPERS.contains(part));
+    let parts: Vec<_> = parts.skip_while(|part| PREFIXES.contains(part)).map(translate).collect();
     LOW_RANK.iter().fold(parts.join("."), |name, (theirs, ours)| name.replace(theirs, ours))
 }
 
@@ -87,12 +99,9 @@ pub(super) fn insert(tensors: &mut Stored, name: String, tensor: Lazy) -> Result
 
 fn refuse_other_kinds(tensors: &Stored) -> Result<()> {
     let any = |part| tensors.keys().any(|name| name.contains(part));
-    ensure!(!any(".lora_A"), "it is a LoRA; pass it to --lora, with its base model as --model");
-    ensure!(!is_tuned_state(tensors), "it is a tuned state, not a model");
+    let is_lora = any(".lora_A") || tensors.keys().any(|name| name.ends_with(".lora.0"));
+    ensure!(!is_lora, "it is a LoRA; pass it to --lora, with its base model as --model");
+    ensure!(!tuned_state::is_alone(tensors), "it is a tuned state, not a model");
     ensure!(!any(".attn.x_proj."), "it is RWKV-6 as `fla` lays it out; use the author's .pth");
     Ok(())
-}
-
-pub(super) fn is_tuned_state(tensors: &Stored) -> bool {
-    !tensors.is_empty() && tensors.keys().all(|name| name.ends_with(".time_state"))
 }

@@ -7,6 +7,7 @@ use anamnesis::{F32Out, GgufType};
 use bytes::Bytes;
 use rayon::prelude::*;
 
+use super::Span;
 use crate::error::{ensure, invalid};
 use crate::{DType, Result, Tensor, TensorDesc};
 
@@ -19,14 +20,11 @@ pub(super) struct Lazy {
 }
 
 enum Source {
-    Plain(Bytes),
+    Plain(Span),
     /// GGUF's quantised blocks. Only f32 holds their values exactly.
-    Blocks(GgufType, Bytes),
-    /// A stack of matrices, each to be transposed. `columns` is their width before that.
-    Transposed {
-        bytes: Bytes,
-        columns: usize,
-    },
+    Blocks(GgufType, Span),
+    /// A stack of matrices, each to be transposed.
+    Transposed(Lazy),
     Scaled(Lazy, f32),
     /// `base + scale · up · down`
     Merged {
@@ -49,18 +47,13 @@ impl Lazy {
     /// A range of the first axis.
     pub(super) fn rows(&self, rows: Range<usize>) -> Result<Tensor> {
         let desc = self.desc.rows(rows.clone())?;
-        let (length, size) = (self.values() / self.desc.shape[0], desc.dtype.size());
+        let length = self.values() / self.desc.shape[0];
+        let size = desc.dtype.size();
         let values = rows.start * length..rows.end * length;
         let bytes = match &*self.source {
-            Source::Plain(bytes) => bytes.slice(values.start * size..values.end * size),
-            Source::Blocks(kind, bytes) => dequantise(*kind, bytes, values)?,
-            Source::Transposed { bytes, columns } => {
-                let first = |row: usize| row / columns * columns * length + row % columns;
-                let places = rows.flat_map(|row| (first(row)..).step_by(*columns).take(length));
-                let mut gathered = Vec::with_capacity(values.len() * size);
-                places.for_each(|place| gathered.extend_from_slice(&bytes[place * size..][..size]));
-                gathered.into()
-            }
+            Source::Plain(span) => span.read_part(values.start * size..values.end * size)?,
+            Source::Blocks(kind, span) => dequantise(*kind, span, values)?,
+            Source::Transposed(base) => columns_of(&base.whole()?, rows, length),
             Source::Scaled(base, factor) => {
                 let mut values = base.rows(rows)?.to_f32();
                 values.iter_mut().for_each(|value| *value *= factor);
@@ -76,11 +69,30 @@ impl Lazy {
     }
 
     pub(super) fn whole(&self) -> Result<Tensor> {
-        self.rows(0..self.desc.shape.first().copied().unwrap_or(0))
+        match &*self.source {
+            // This works for a tensor without rows too.
+            Source::Plain(span) => Tensor::new(self.desc.clone(), span.read()?),
+            _ => self.rows(0..self.desc.shape.first().copied().unwrap_or(0)),
+        }
     }
 
-    pub(super) fn blocks(name: &str, shape: &[usize], kind: GgufType, bytes: Bytes) -> Self {
-        Self::new(TensorDesc::new(name, DType::F32, shape), Source::Blocks(kind, bytes))
+    pub(super) fn is_quantised(&self) -> bool {
+        match &*self.source {
+            Source::Plain(_) => false,
+            Source::Blocks(..) => true,
+            Source::Transposed(base) | Source::Scaled(base, _) | Source::Merged { base, .. } => base.is_quantised(),
+        }
+    }
+
+    /// A tensor whose values lie in a span just as they are described.
+    pub(super) fn stored(desc: TensorDesc, span: Span) -> Result<Self> {
+        let expected = desc.byte_len()?;
+        ensure!(span.len() == expected, "tensor {desc} needs {expected} bytes but has {}", span.len());
+        Ok(Self::new(desc, Source::Plain(span)))
+    }
+
+    pub(super) fn blocks(name: &str, shape: &[usize], kind: GgufType, span: Span) -> Self {
+        Self::new(TensorDesc::new(name, DType::F32, shape), Source::Blocks(kind, span))
     }
 
     /// Free for a tensor that is still as its file has it.
@@ -106,9 +118,8 @@ impl Lazy {
             [count, rows, columns] => (count, rows, columns),
             _ => return Err(invalid!("tensor {} should have two axes", self.desc)),
         };
-        let bytes = self.whole()?.bytes().clone();
         let desc = TensorDesc { shape: vec![count.saturating_mul(columns), rows], ..self.desc.clone() };
-        Ok(Self::new(desc, Source::Transposed { bytes, columns }))
+        Ok(Self::new(desc, Source::Transposed(self.clone())))
     }
 
     /// The type stays, so the factor should be a power of two.
@@ -135,16 +146,31 @@ impl Lazy {
 
 impl From<Tensor> for Lazy {
     fn from(tensor: Tensor) -> Self {
-        Self::new(tensor.desc().clone(), Source::Plain(tensor.bytes().clone()))
+        Self::new(tensor.desc().clone(), Source::Plain(Span::Memory(tensor.bytes().clone())))
     }
 }
 
+/// Some columns of a stack of matrices with `height` rows each. They are counted through all of the matrices.
+fn columns_of(stack: &Tensor, columns: Range<usize>, height: usize) -> Bytes {
+    let size = stack.desc().dtype.size();
+    let width = stack.desc().shape.last().copied().unwrap_or(1);
+    let mut gathered = Vec::with_capacity(columns.len() * height * size);
+    for column in columns {
+        let top = column / width * width * height + column % width;
+        for place in (top..).step_by(width).take(height) {
+            gathered.extend_from_slice(&stack.bytes()[place * size..][..size]);
+        }
+    }
+    gathered.into()
+}
+
 /// Decodes the blocks that hold these values.
-fn dequantise(kind: GgufType, bytes: &[u8], values: Range<usize>) -> Result<Bytes> {
-    let (length, size) = (kind.block_size(), kind.type_size().unwrap_or(0));
+fn dequantise(kind: GgufType, span: &Span, values: Range<usize>) -> Result<Bytes> {
+    let length = kind.block_size();
+    let size = kind.type_size().unwrap_or(0);
     let blocks = values.start / length..values.end.div_ceil(length);
-    let encoded = bytes.get(blocks.start * size..blocks.end * size).unwrap_or_default();
-    let decoded = anamnesis::dequantize_gguf::<F32Out>(encoded, kind, blocks.len() * length);
+    let encoded = span.read_part(blocks.start * size..blocks.end * size)?;
+    let decoded = anamnesis::dequantize_gguf::<F32Out>(&encoded, kind, blocks.len() * length);
     let decoded = Bytes::from(decoded.map_err(|error| invalid!("cannot read blocks of {kind:?}: {error}"))?);
     Ok(decoded.slice(4 * (values.start % length)..).slice(..4 * values.len()))
 }
@@ -188,7 +214,8 @@ mod tests {
     fn reads_values_that_start_inside_a_block() {
         // Two blocks of Q8_0, with scales of 0.5 and 2.
         let block = |scale: [u8; 2]| scale.into_iter().chain(0..32);
-        let lazy = Lazy::blocks("t", &[64], GgufType::Q8_0, block([0, 0x38]).chain(block([0, 0x40])).collect());
+        let span = Span::Memory(block([0, 0x38]).chain(block([0, 0x40])).collect());
+        let lazy = Lazy::blocks("t", &[64], GgufType::Q8_0, span);
         assert_eq!(lazy.rows(30..35).unwrap().to_f32(), [15., 15.5, 0., 2., 4.]);
     }
 }

@@ -18,25 +18,42 @@ const STANDARD: [&str; 6] = [
     "adapter_model.bin",
 ];
 
-/// The file to open: the weights, or the index of their shards.
+/// The file to open: the weights, the index of their shards, or the first part of a GGUF.
 pub fn entry<'a>(names: &[&'a str]) -> Result<&'a str> {
-    let having = |test: fn(&str) -> bool| names.iter().copied().filter(|name| test(name)).collect::<Vec<_>>();
-    let standard = STANDARD.into_iter().find(|standard| names.contains(standard));
-    match (standard, &having(|name| name.ends_with(INDEX_SUFFIX))[..], &having(is_weights)[..]) {
-        (Some(name), ..) | (_, &[name], _) | (.., &[name]) => Ok(name),
-        (.., []) => Err(invalid!("it holds no .pth, .safetensors, .st, .gguf or .bin file")),
-        (.., weights) if weights.iter().all(|name| is_shard(name)) => {
+    if let Some(standard) = STANDARD.into_iter().find(|standard| names.contains(standard)) {
+        return Ok(standard);
+    }
+    let indexes: Vec<_> = names.iter().copied().filter(|name| name.ends_with(INDEX_SUFFIX)).collect();
+    if let [index] = indexes[..] {
+        return Ok(index);
+    }
+    let models = models(names);
+    match models[..] {
+        [model] => Ok(model),
+        [] => Err(invalid!("it holds no .pth, .safetensors, .st, .gguf or .bin file")),
+        _ if models.iter().all(|name| is_shard(name) && gguf_parts(name).is_none()) => {
             Err(invalid!("it holds shards, but their index, such as {}, is missing", STANDARD[1]))
         }
-        (.., weights) => Err(invalid!("it holds several models; add one to the name: {}", few(weights))),
+        _ => Err(invalid!("it holds several models; add one to the name: {}", few(&models))),
     }
+}
+
+/// One file to open for each model among these.
+pub fn models<'a>(names: &[&'a str]) -> Vec<&'a str> {
+    let weights = names.iter().copied().filter(|name| is_weights(name));
+    let mut models: Vec<_> = weights.map(|name| index_of(name, names).unwrap_or(name)).collect();
+    models.sort_unstable();
+    models.dedup_by_key(|name| gguf_parts(name).unwrap_or_else(|| vec![name.to_owned()]));
+    models
 }
 
 /// A file with all that is read when it is opened: shards, settings and tokenizers.
 pub fn needed_with<'a>(file: &'a str, names: &[&'a str]) -> Vec<&'a str> {
     let file = index_of(file, names).unwrap_or(file);
+    let parts = gguf_parts(file).unwrap_or_default();
     let is_needed = |&name: &&str| {
-        [file, MODEL_CONFIG, LORA_CONFIG].contains(&name) || is_tokenizer(name) || index_of(name, &[file]).is_some()
+        let is_piece = index_of(name, &[file]).is_some() || parts.iter().any(|part| part == name);
+        is_piece || [file, MODEL_CONFIG, LORA_CONFIG].contains(&name) || is_tokenizer(name)
     };
     names.iter().copied().filter(is_needed).collect()
 }
@@ -50,7 +67,7 @@ pub fn is_whole(needed: &[impl AsRef<str>]) -> bool {
 }
 
 /// Whether the settings beside a file of this name are its own.
-pub(super) fn is_standard(name: &str) -> bool {
+pub fn is_standard(name: &str) -> bool {
     STANDARD.contains(&name)
 }
 
@@ -62,20 +79,29 @@ pub(super) fn index_of<'a>(shard: &str, names: &[&'a str]) -> Option<&'a str> {
     })
 }
 
+/// The names of all parts, for a name like `model-00002-of-00003.gguf`.
+pub(super) fn gguf_parts(name: &str) -> Option<Vec<String>> {
+    let (numbered, count) = name.strip_suffix(".gguf")?.rsplit_once("-of-")?;
+    let (stem, number) = numbered.rsplit_once('-')?;
+    let count: u8 = count.parse().ok().filter(|_| number.len() == 5)?;
+    Some((1..=count).map(|number| format!("{stem}-{number:05}-of-{count:05}.gguf")).collect())
+}
+
 fn is_shard(name: &str) -> bool {
     name.contains("-of-0")
 }
 
 pub fn is_weights(name: &str) -> bool {
     let name = name.to_lowercase();
-    let extensions = [".pth", ".pt", ".safetensors", ".st", ".gguf", ".bin"];
+    let extensions = [".pth", ".pt", ".ckpt", ".safetensors", ".st", ".gguf", ".bin"];
     extensions.iter().any(|extension| name.ends_with(extension)) && name != "training_args.bin"
 }
 
 /// Whether a file is worth trying as a tokenizer.
 pub fn is_tokenizer(name: &str) -> bool {
     let name = name.to_lowercase();
-    name.ends_with("tokenizer.json") || (name.contains("vocab") && name.ends_with(".txt"))
+    let is_ai00s = name.starts_with("rwkv_vocab") && name.ends_with(".json");
+    is_ai00s || name.ends_with("tokenizer.json") || (name.contains("vocab") && name.ends_with(".txt"))
 }
 
 /// Checks the `model_type` of a `config.json`.

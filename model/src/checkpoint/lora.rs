@@ -1,4 +1,5 @@
-//! LoRAs, as RWKV-PEFT and `peft` save them: `W += alpha / rank · B · A`. Any other tensor replaces the model's own.
+//! LoRAs, as RWKV-PEFT, `peft` and web-rwkv save them: `W += alpha / rank · B · A`. Any other tensor replaces the
+//! model's own.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -7,34 +8,32 @@ use serde_json::Value;
 
 use super::layouts::{self, authors_name};
 use super::listing::LORA_CONFIG;
-use super::{Contents, Lazy, Stored, detect, folder};
-use crate::Result;
+use super::{Contents, Lazy, Stored, detect, folder, settings, tuned_state};
 use crate::error::{ensure, invalid};
+use crate::{Result, Tensor};
 
-/// Settings of `peft` that change the formula.
-const UNSUPPORTED: [&str; 9] = [
-    "use_dora",
-    "use_qalora",
-    "use_bdlora",
-    "fan_in_fan_out",
-    "alpha_pattern",
-    "layer_replication",
-    "alora_invocation_tokens",
-    "arrow_config",
-    "kasa_config",
-];
-/// The named ways to start that leave the base weights alone. Others, such as PiSSA, move a part of them into the LoRA.
-const PLAIN_STARTS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
 /// RWKV-PEFT saves a PiSSA under a LoRA's names. Only this file beside it tells the two apart.
 const PISSA_START: &str = "init_pissa.pth";
+/// NoRA adds this to each column's length, which may be zero.
+const NORA_EPSILON: f32 = 1e-6;
 
 pub struct Lora {
-    /// By the author's name for the matrix: A, then B.
-    pairs: BTreeMap<String, [Option<Lazy>; 2]>,
+    /// By the author's name for the matrix that they change.
+    factors: BTreeMap<String, Factors>,
     replacements: Stored,
     alpha: Option<f32>,
     /// rsLoRA divides by the rank's root.
-    is_stabilised: bool,
+    use_rslora: bool,
+    /// NoRA divides each column of A by its length.
+    use_nora: bool,
+}
+
+#[derive(Default)]
+struct Factors {
+    /// `[rank, inputs]`
+    a: Option<Lazy>,
+    /// `[outputs, rank]`
+    b: Option<Lazy>,
 }
 
 impl Lora {
@@ -51,32 +50,38 @@ impl Lora {
     fn read(path: &Path) -> Result<Self> {
         let entry = folder::entry(path)?;
         let tensors = Contents::read(&entry)?.tensors;
-        ensure!(!layouts::is_tuned_state(&tensors), "it is a tuned state, not a LoRA");
-        // Settings that merely lie beside a file of another layout are not its own.
-        let is_peft = folder::file_name(&entry).starts_with("adapter_model.")
-            || tensors.keys().any(|name| name.starts_with("base_model."));
-        ensure!(
-            is_peft || !entry.with_file_name(PISSA_START).exists(),
-            "{PISSA_START} lies beside it, so it is a PiSSA; merge it with RWKV-PEFT, or move it if it is a plain LoRA"
-        );
-        let config = Some(entry.with_file_name(LORA_CONFIG)).filter(|config| is_peft && config.exists());
-        let config = config.map_or(Ok(Value::Null), |config| folder::read_json(&config))?;
-        check_config(&config)?;
+        ensure!(!tuned_state::is_alone(&tensors), "it is a tuned state, not a LoRA");
+        let config = read_config(&entry, &tensors)?;
+        settings::check_adapter(&config)?;
 
-        let (mut pairs, mut replacements) = (BTreeMap::<_, [_; 2]>::new(), Stored::new());
+        let mut lora = Self {
+            factors: BTreeMap::new(),
+            replacements: Stored::new(),
+            alpha: config["lora_alpha"].as_f64().map(|alpha| alpha as f32),
+            use_rslora: config["use_rslora"] == true,
+            use_nora: config["use_nora"] == true,
+        };
         for (name, tensor) in tensors {
-            let name = name.replace(".default.", ".").replace(".base_layer.", ".");
-            match name.strip_suffix(".weight").unwrap_or(&name).rsplit_once(".lora_") {
-                Some((matrix, half @ ("A" | "B"))) => {
-                    let pair = pairs.entry(authors_name(&format!("{matrix}.weight"))).or_default();
-                    pair[usize::from(half == "B")] = Some(tensor);
-                }
-                _ => layouts::insert(&mut replacements, authors_name(&name), tensor)?,
-            }
+            lora.add(&name, tensor)?;
         }
-        ensure!(!pairs.is_empty(), "it has no lora_A and lora_B tensors, as a LoRA of peft or RWKV-PEFT has");
-        let alpha = config["lora_alpha"].as_f64().map(|alpha| alpha as f32);
-        Ok(Self { pairs, replacements, alpha, is_stabilised: config["use_rslora"] == true })
+        ensure!(!lora.factors.is_empty(), "it has no lora_A and lora_B tensors, as a LoRA of peft or RWKV-PEFT has");
+        Ok(lora)
+    }
+
+    fn add(&mut self, name: &str, tensor: Lazy) -> Result<()> {
+        let name = name.replace(".default.", ".").replace(".base_layer.", ".");
+        match name.strip_suffix(".weight").unwrap_or(&name).rsplit_once(".lora") {
+            Some((module, "_A")) => self.factors_of(module).a = Some(tensor),
+            // web-rwkv keeps A transposed.
+            Some((module, ".0")) => self.factors_of(module).a = Some(tensor.transposed()?),
+            Some((module, "_B" | ".1")) => self.factors_of(module).b = Some(tensor),
+            _ => layouts::insert(&mut self.replacements, authors_name(&name), tensor)?,
+        }
+        Ok(())
+    }
+
+    fn factors_of(&mut self, module: &str) -> &mut Factors {
+        self.factors.entry(authors_name(&format!("{module}.weight"))).or_default()
     }
 
     /// Changes a model's tensors, which are in the canonical layout.
@@ -84,44 +89,71 @@ impl Lora {
         ensure!(alpha.is_finite(), "its alpha is {alpha}");
         let unknown = |name: &str| invalid!("it changes tensor {name:?}, which the model does not have");
         for (name, new) in self.replacements.iter().filter(|(name, _)| !detect::is_unused(name)) {
-            let old = tensors.get_mut(name).ok_or_else(|| unknown(name))?;
-            *old = shaped_like(old, new)?.named(name);
+            let name = canonical_name(name, tensors);
+            let old = tensors.get_mut(&name).ok_or_else(|| unknown(&name))?;
+            *old = shaped_like(old, new)?.named(&name);
         }
-        for (name, pair) in &self.pairs {
-            let [Some(down), Some(up)] = pair else {
+        for (name, factors) in &self.factors {
+            let Factors { a: Some(a), b: Some(b) } = factors else {
                 return Err(invalid!("it has only one of lora_A and lora_B for {name:?}"));
             };
-            let rank = down.desc().shape.first().map_or(1., |&rank| rank as f32);
-            let scale = alpha / if self.is_stabilised { rank.sqrt() } else { rank };
+            let rank = a.desc().shape.first().map_or(1., |&rank| rank as f32);
+            let scale = if self.use_rslora { alpha / rank.sqrt() } else { alpha / rank };
+            let a = if self.use_nora { with_unit_columns(a.whole()?)? } else { a.whole()? };
             let matrix = tensors.get_mut(name).ok_or_else(|| unknown(name))?;
-            *matrix = matrix.clone().merged(up.whole()?, down.whole()?, scale)?;
+            *matrix = matrix.clone().merged(b.whole()?, a, scale)?;
         }
         Ok(())
     }
 }
 
-fn check_config(config: &Value) -> Result<()> {
-    let kind = config["peft_type"].as_str().unwrap_or("LORA");
-    ensure!(kind == "LORA", "it is an adapter of the kind {kind:?}, and Skein merges only LoRA");
-    for key in UNSUPPORTED {
-        let is_set =
-            config[key] == true || config[key].is_array() || config[key].as_object().is_some_and(|map| !map.is_empty());
-        ensure!(!is_set, "it was trained with {key}, which Skein cannot merge");
-    }
-    let start = config["init_lora_weights"].as_str().unwrap_or(PLAIN_STARTS[0]);
+/// The settings of `peft`, or null. Those that merely lie beside a file of another layout are not its own.
+fn read_config(entry: &Path, tensors: &Stored) -> Result<Value> {
+    let is_peft = folder::file_name(entry).starts_with("adapter_model.")
+        || tensors.keys().any(|name| name.starts_with("base_model."));
     ensure!(
-        PLAIN_STARTS.contains(&start.to_lowercase().as_str()),
-        "it was started with {start:?}, so it needs other base weights; let peft convert it to a plain LoRA"
+        is_peft || !entry.with_file_name(PISSA_START).exists(),
+        "{PISSA_START} lies beside it, so it is a PiSSA; merge it with RWKV-PEFT, or move it if it is a plain LoRA"
     );
-    Ok(())
+    let config = entry.with_file_name(LORA_CONFIG);
+    if is_peft && config.exists() { folder::read_json(&config) } else { Ok(Value::Null) }
+}
+
+fn with_unit_columns(a: Tensor) -> Result<Tensor> {
+    // Any other shape is refused when it is merged.
+    let [_, columns] = a.desc().shape[..] else { return Ok(a) };
+    let mut values = a.to_f32();
+    for column in 0..columns.min(values.len()) {
+        let length = values[column..].iter().step_by(columns).map(|value| value * value).sum::<f32>().sqrt();
+        for value in values[column..].iter_mut().step_by(columns) {
+            *value /= length + NORA_EPSILON;
+        }
+    }
+    Tensor::from_f32(&a.desc().name, &a.desc().shape, values)
+}
+
+/// web-rwkv has other names for some of RWKV-5's and RWKV-6's vectors.
+fn canonical_name(name: &str, model: &Stored) -> String {
+    let mut spellings = layouts::WEB_RWKV_NAMES.iter().map(|(theirs, ours)| name.replace(theirs, ours));
+    spellings.find(|spelling| model.contains_key(spelling)).unwrap_or(name.to_owned())
 }
 
 fn shaped_like(old: &Lazy, new: &Lazy) -> Result<Lazy> {
     let shape = &old.desc().shape;
-    let transposed = detect::is_low_rank(&old.desc().name).then(|| new.transposed().ok()).flatten();
-    match transposed.into_iter().chain([new.clone()]).find(|candidate| candidate.desc().shape == *shape) {
-        Some(matching) => Ok(matching),
-        None if shape.len() == 1 && new.values() == old.values() => new.clone().reshape(shape),
-        None => Err(invalid!("tensor {} does not fit the model's {}", new.desc(), old.desc())),
+    if detect::is_low_rank(&old.desc().name)
+        && let Ok(transposed) = new.transposed()
+        && transposed.desc().shape == *shape
+    {
+        return Ok(transposed);
     }
+    let fits = match (&shape[..], &new.desc().shape[..]) {
+        ([length], _) => new.values() == *length,
+        // RWKV-6's stack of five matrices lies as one.
+        ([rows, columns], [count, part_rows, part_columns]) => {
+            count.saturating_mul(*part_rows) == *rows && part_columns == columns
+        }
+        (old, new) => old == new,
+    };
+    ensure!(fits, "tensor {} does not fit the model's {}", new.desc(), old.desc());
+    new.clone().reshape(shape)
 }

@@ -1,7 +1,8 @@
 //! Checkpoints: files in any layout, the built-in model or random weights, each served in the canonical layout.
 //!
-//! A file is mapped (`file`, `pth`, `gguf`, `folder`), its tensors get the author's names (`layouts`), and they are
-//! held against the shape that they imply (`detect`). No value is converted until it is read (`lazy`).
+//! A file's index is read (`file`, `pth`, `gguf`, `folder`), its tensors get the author's names (`layouts`), and they are
+//! held against the shape that they imply (`detect`). No value is read (`span`) or converted (`lazy`) until it is
+//! wanted.
 
 mod detect;
 mod file;
@@ -12,8 +13,12 @@ mod layouts;
 mod lazy;
 pub mod listing;
 mod lora;
+mod pickle;
 mod pth;
 mod random;
+mod settings;
+mod span;
+pub(crate) mod tuned_state;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -31,6 +36,8 @@ use lazy::Lazy;
 use listing::MODEL_CONFIG;
 pub use lora::Lora;
 use random::Random;
+use span::Span;
+use tuned_state::Layout;
 
 /// Tensors by name.
 type Stored = BTreeMap<String, Lazy>;
@@ -42,6 +49,7 @@ pub struct Checkpoint {
     origin: Arc<Origin>,
     shape: Shape,
     source: Source,
+    initial_state: Option<Arc<[Tensor]>>,
     fingerprint: Arc<OnceLock<Result<[u8; 32]>>>,
 }
 
@@ -68,7 +76,7 @@ impl Checkpoint {
     /// Opens a file, a folder, `random:SIZE`, or [`Self::BUILT_IN`].
     pub fn open(spec: &str) -> Result<Self> {
         let opened = if spec == Self::BUILT_IN {
-            built_in().and_then(|tensors| Self::from_tensors(spec, Origin::BuiltIn, tensors))
+            built_in().and_then(|contents| Self::from_contents(spec, Origin::BuiltIn, contents))
         } else if let Some(options) = spec.strip_prefix("random:") {
             Random::parse(options).map(|(shape, random)| Self::new(spec, Origin::Random, shape, Source::Random(random)))
         } else {
@@ -84,34 +92,53 @@ impl Checkpoint {
     }
 
     fn new(name: &str, origin: Origin, shape: Shape, source: Source) -> Self {
-        Self { name: name.to_owned(), origin: Arc::new(origin), shape, source, fingerprint: Arc::default() }
+        Self {
+            name: name.to_owned(),
+            origin: Arc::new(origin),
+            shape,
+            source,
+            initial_state: None,
+            fingerprint: Arc::default(),
+        }
     }
 
     fn from_path(path: &Path) -> Result<Self> {
         let entry = folder::entry(path)?;
-        if path.is_dir() || listing::is_standard(&file_name(&entry)) {
-            folder::check_config(&entry.with_file_name(MODEL_CONFIG))?;
+        let config = entry.with_file_name(MODEL_CONFIG);
+        if (path.is_dir() || listing::is_standard(&file_name(&entry))) && config.exists() {
+            settings::check_model(&folder::read_json(&config)?)?;
         }
         let (name, origin) = if path.is_dir() {
             (file_name(&path.canonicalize().unwrap_or(path.into())), Origin::Folder(path.into()))
         } else {
             (file_name(path), Origin::File(path.into()))
         };
-        let Contents { tensors, vocabulary } = Contents::read(&entry)?;
-        Self::from_tensors(&name, vocabulary.map_or(origin, Origin::WithVocabulary), tensors)
+        Self::from_contents(&name, origin, Contents::read(&entry)?)
     }
 
-    fn from_tensors(name: &str, origin: Origin, tensors: Stored) -> Result<Self> {
-        let mut tensors = layouts::to_authors(tensors)?;
+    fn from_contents(name: &str, origin: Origin, contents: Contents) -> Result<Self> {
+        let tensors = layouts::to_authors(contents.tensors)?;
+        let (state, mut tensors): (Stored, Stored) =
+            tensors.into_iter().partition(|(name, _)| tuned_state::is_part(name));
         let (shape, low_rank_transposed) = detect::shape(&mut tensors)?;
-        let canonical = |(name, shape): (String, Vec<usize>)| {
-            let tensor = &tensors[&name];
-            let is_transposed = low_rank_transposed && detect::is_low_rank(&name);
-            let tensor = if is_transposed { tensor.transposed()? } else { tensor.clone().reshape(&shape)? };
-            Ok((name.clone(), tensor.named(&name)))
-        };
-        let tensors = shape.tensors(0..shape.layers).into_iter().map(canonical).collect::<Result<_>>()?;
-        Ok(Self::new(name, origin, shape, Source::Stored(Arc::new(tensors))))
+
+        let mut canonical = Stored::new();
+        for (name, axes) in shape.tensors(0..shape.layers) {
+            let tensor = if low_rank_transposed && detect::is_low_rank(&name) {
+                tensors[&name].transposed()?
+            } else {
+                tensors[&name].clone().reshape(&axes)?
+            };
+            canonical.insert(name.clone(), tensor.named(&name));
+        }
+        let origin = contents.vocabulary.map_or(origin, Origin::WithVocabulary);
+        let mut model = Self::new(name, origin, shape, Source::Stored(Arc::new(canonical)));
+        if !state.is_empty() {
+            // web-rwkv's converter turns the low-rank matrices and the state alike.
+            let layout = if contents.is_pth || low_rank_transposed { Layout::Trainer } else { Layout::WebRwkv };
+            model.initial_state = Some(tuned_state::assemble(state, layout, &shape)?.into());
+        }
+        Ok(model)
     }
 
     /// This model with a LoRA merged into its weights.
@@ -131,7 +158,7 @@ impl Checkpoint {
     /// A hash of the weights' values, whatever their layout or type. The first call among all clones reads them all.
     pub fn fingerprint(&self) -> Result<[u8; 32]> {
         let compute = || match self.source {
-            Source::Stored(_) => fingerprint::of(self),
+            Source::Stored(_) => fingerprint::of(self, self.initial_state().map_or(&[], |state| state)),
             // The name holds the options, which with the shape decide every value.
             Source::Random(_) => Ok(blake3::hash(format!("{} {:?}", self.name, self.shape).as_bytes()).into()),
         };
@@ -147,6 +174,19 @@ impl Checkpoint {
         matches!(*self.origin, Origin::BuiltIn)
     }
 
+    /// The tuned state that was merged into the file. Every sequence that names no other must start from it.
+    pub fn initial_state(&self) -> Option<&Arc<[Tensor]>> {
+        self.initial_state.as_ref()
+    }
+
+    /// Whether the file holds any of the weights in quantised blocks.
+    pub fn is_quantised(&self) -> bool {
+        match &self.source {
+            Source::Stored(tensors) => tensors.values().any(Lazy::is_quantised),
+            Source::Random(_) => false,
+        }
+    }
+
     pub(crate) fn origin(&self) -> &Origin {
         &self.origin
     }
@@ -154,7 +194,7 @@ impl Checkpoint {
     /// The model that has only the first few of these layers, which is cheap to check at full width.
     pub fn first_layers(&self, layers: usize) -> Self {
         let shape = Shape { layers: layers.clamp(1, self.shape.layers), ..self.shape };
-        Self { shape, fingerprint: Arc::default(), ..self.clone() }
+        Self { shape, initial_state: None, fingerprint: Arc::default(), ..self.clone() }
     }
 
     /// The widest type that a large matrix is read in. GGUF keeps some low-rank ones wider.
@@ -192,25 +232,23 @@ impl Weights for Checkpoint {
 struct Contents {
     tensors: Stored,
     vocabulary: Option<Result<Vec<String>>>,
+    is_pth: bool,
 }
 
 impl Contents {
     fn read(path: &Path) -> Result<Self> {
-        if folder::is_index(path) {
-            return Ok(Self { tensors: folder::read_shards(path)?, vocabulary: None });
-        }
-        file::read(path)
+        if folder::is_index(path) { folder::read_shards(path) } else { file::read(path) }
     }
 }
 
-impl From<BTreeMap<String, Tensor>> for Contents {
-    fn from(tensors: BTreeMap<String, Tensor>) -> Self {
-        Self { tensors: tensors.into_iter().map(|(name, tensor)| (name, tensor.into())).collect(), vocabulary: None }
+impl From<Stored> for Contents {
+    fn from(tensors: Stored) -> Self {
+        Self { tensors, vocabulary: None, is_pth: false }
     }
 }
 
-fn built_in() -> Result<Stored> {
-    Ok(Contents::from(read_tensors(Bytes::from_static(include_bytes!("../../tiny/tiny.safetensors")))?).tensors)
+fn built_in() -> Result<Contents> {
+    file::parse(&Span::Memory(Bytes::from_static(include_bytes!("../../tiny/tiny.safetensors"))))
 }
 
 #[cfg(test)]
@@ -218,9 +256,9 @@ mod tests {
     use super::*;
 
     fn tiny_after(change: impl FnOnce(&mut Stored)) -> Result<Checkpoint> {
-        let mut tensors = built_in().unwrap();
-        change(&mut tensors);
-        Checkpoint::from_tensors("changed", Origin::BuiltIn, tensors)
+        let mut contents = built_in().unwrap();
+        change(&mut contents.tensors);
+        Checkpoint::from_contents("changed", Origin::BuiltIn, contents)
     }
 
     fn error_after(change: impl FnOnce(&mut Stored)) -> String {

@@ -64,10 +64,13 @@ impl Tokenizer {
     }
 
     fn parse(name: &str, text: &str) -> Result<Self> {
-        if text.trim_start().starts_with('{') {
-            json::parse(name, text)
-        } else {
-            Ok(Self::new(name, vocabulary::parse(text)?))
+        let Some(object) = text.trim_start().strip_prefix('{') else {
+            return Ok(Self::new(name, vocabulary::parse(text)?));
+        };
+        match object.trim_start().as_bytes() {
+            // The first key is an id.
+            [b'"', b'0'..=b'9', ..] => Ok(Self::new(name, vocabulary::from_ai00(text)?)),
+            _ => json::parse(name, text),
         }
     }
 

@@ -1,7 +1,10 @@
 //! Vocabularies in the World format: one line for each token, `id literal length`, where the literal is a Python
 //! string or bytes literal and the length counts bytes.
 
+use std::collections::BTreeMap;
 use std::str::Chars;
+
+use serde::Deserialize;
 
 use super::MAX_IDS;
 use crate::Result;
@@ -30,6 +33,28 @@ pub(super) fn parse(text: &str) -> Result<Vec<Vec<u8>>> {
         pieces[id] = piece;
     }
     ensure!(!pieces.is_empty(), "the file has no tokens");
+    Ok(pieces)
+}
+
+/// ai00 and web-rwkv keep a JSON object that gives each id its text, or its bytes if they are not UTF-8.
+pub(super) fn from_ai00(text: &str) -> Result<Vec<Vec<u8>>> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "a token's text, or a list of its bytes")]
+    enum Piece {
+        Text(String),
+        Bytes(Vec<u8>),
+    }
+    let by_id: BTreeMap<usize, Piece> = serde_json::from_str(text)
+        .map_err(|error| invalid!("it is not a whole vocabulary of ai00: {:?}", error.to_string()))?;
+    let mut pieces = Vec::new();
+    for (id, piece) in by_id {
+        ensure!(id < MAX_IDS, "it has an id of {MAX_IDS} or more");
+        pieces.resize(id, Vec::new());
+        pieces.push(match piece {
+            Piece::Text(text) => text.into(),
+            Piece::Bytes(bytes) => bytes,
+        });
+    }
     Ok(pieces)
 }
 
