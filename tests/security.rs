@@ -1,6 +1,9 @@
 //! Keys and TLS.
 
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
+use std::io::Write;
+use std::net::TcpStream;
+
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, ExtendedKeyUsagePurpose, IsCa, KeyPair};
 use skein_proto::cluster::coordinator_service_client::CoordinatorServiceClient;
 use skein_proto::cluster::worker_service_client::WorkerServiceClient;
 use skein_proto::cluster::*;
@@ -12,7 +15,7 @@ use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_client::HealthClient;
 
 use crate::support::models::{file_with, path};
-use crate::support::process::{Server, run};
+use crate::support::process::{Finished, Server, run, run_with, skein};
 use crate::support::{ask, assert_mentions, counting, endless};
 
 async fn client(server: &Server, key: &str) -> Client {
@@ -121,31 +124,117 @@ fn a_server_is_not_left_open_by_accident() {
 }
 
 /// An authority's certificate, and a certificate for `pool.test` from it with its key.
-fn certificates() -> [NamedTempFile; 3] {
-    let mut authority = CertificateParams::default();
-    authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-    let (authority, key) =
-        (CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap(), KeyPair::generate().unwrap());
-    let certificate = CertificateParams::new(["pool.test".to_owned()]).unwrap().signed_by(&key, &authority).unwrap();
-    [authority.pem(), certificate.pem(), key.serialize_pem()].map(|pem| file_with(pem.as_bytes()))
+struct Pems {
+    ca: NamedTempFile,
+    cert: NamedTempFile,
+    key: NamedTempFile,
+}
+
+impl Pems {
+    fn new(change: impl FnOnce(&mut CertificateParams)) -> Self {
+        let mut authority = CertificateParams::default();
+        authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
+        let key = KeyPair::generate().unwrap();
+        let mut certificate = CertificateParams::new(["pool.test".to_owned()]).unwrap();
+        change(&mut certificate);
+        let certificate = certificate.signed_by(&key, &authority).unwrap();
+        let [ca, cert, key] =
+            [authority.pem(), certificate.pem(), key.serialize_pem()].map(|pem| file_with(pem.as_bytes()));
+        Self { ca, cert, key }
+    }
+
+    fn trust(&self) -> Vec<&str> {
+        vec!["--tls-ca", path(&self.ca), "--tls-name", "pool.test"]
+    }
+
+    fn identity(&self) -> Vec<&str> {
+        vec!["--tls-cert", path(&self.cert), "--tls-key", path(&self.key)]
+    }
+
+    fn both(&self) -> Vec<&str> {
+        [self.trust(), self.identity()].concat()
+    }
+}
+
+fn status(address: &str, flags: &[&str]) -> Finished {
+    run(&[&["status", "--server", address], flags].concat())
 }
 
 #[test]
-fn every_link_works_over_mutual_tls_and_none_without_it() {
-    let (ours, theirs) = (certificates(), certificates());
-    let trust = ["--tls-ca", path(&ours[0]), "--tls-name", "pool.test"];
-    let with = |files: &'_ [NamedTempFile; 3]| {
-        ["--tls-cert".to_owned(), path(&files[1]).into(), "--tls-key".into(), path(&files[2]).into()]
-    };
-    let (own, foreign) = (with(&ours), with(&theirs));
-    let [own, foreign] =
-        [&own, &foreign].map(|identity| [&trust[..], &identity.each_ref().map(String::as_str)].concat());
+fn every_link_works_over_mutual_tls_and_each_caller_without_it_is_told_why() {
+    let (ours, theirs) = (Pems::new(|_| {}), Pems::new(|_| {}));
+    let server = Server::start(&[vec!["serve", "--stages", "2", "--tls-mutual"], ours.both()].concat());
+    let _workers = [(); 2].map(|()| server.worker(&[vec!["--tls-mutual"], ours.both()].concat()));
+    let chat = run(&[vec!["chat", "Count to 3.", "--server", &server.address], ours.both()].concat());
+    assert_eq!(chat.stdout, counting(3) + "\n");
 
-    let server = Server::start(&[&["serve", "--stages", "2", "--tls-mutual"], &own[..]].concat());
-    let _workers = [(); 2].map(|()| server.worker(&[&["--tls-mutual"], &own[..]].concat()));
-    let chat = |flags: &[&str]| run(&[&["chat", "Count to 3.", "--server", &server.address], flags].concat());
-    assert_eq!(chat(&own).stdout, counting(3) + "\n");
-    for flags in [&[][..], &trust, &foreign, &[&["--tls-ca", path(&theirs[0])], &own[2..]].concat()] {
-        assert_mentions(chat(flags).error(), &["coordinator"]);
+    let mistakes = [
+        (vec![], "pass --tls-ca"),
+        (ours.trust(), "pass --tls-cert and --tls-key"),
+        ([ours.trust(), theirs.identity()].concat(), "--tls-cert is not from an authority"),
+        ([theirs.trust(), ours.identity()].concat(), "pass the one that signed it to --tls-ca"),
+        ([vec!["--tls-ca", path(&ours.ca)], ours.identity()].concat(), "--tls-name"),
+    ];
+    // A refused certificate must not lose its message to a race with the connection's end.
+    for (flags, advice) in mistakes.iter().cycle().take(4 * mistakes.len()) {
+        assert_mentions(status(&server.address, flags).error(), &["TLS", advice]);
     }
+
+    let mut plain = TcpStream::connect(&server.address).unwrap();
+    plain.write_all(b"GET /v1/models HTTP/1.1\r\nhost: test\r\n\r\n").unwrap();
+    assert_mentions(&std::io::read_to_string(plain).unwrap(), &["HTTP/1.1 400", "TLS", "https://"]);
+}
+
+#[test]
+fn a_server_that_lacks_tls_or_a_good_certificate_is_named() {
+    let pems = Pems::new(|_| {});
+    assert_mentions(status(&Server::start(&["serve"]).address, &pems.trust()).error(), &["speak TLS", "--tls-ca"]);
+
+    let faults: [(fn(&mut CertificateParams), &str); 3] = [
+        (|certificate| certificate.not_after = rcgen::date_time_ymd(2001, 1, 1), "has expired"),
+        (|certificate| certificate.is_ca = IsCa::Ca(BasicConstraints::Unconstrained), "CA:FALSE"),
+        (|certificate| certificate.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth], "serverAuth"),
+    ];
+    for (fault, cause) in faults {
+        let pems = Pems::new(fault);
+        let server = Server::start(&[vec!["serve"], pems.both()].concat());
+        assert_mentions(status(&server.address, &pems.trust()).error(), &["TLS", cause, "--tls-cert"]);
+    }
+}
+
+#[test]
+fn a_wrong_file_is_named_by_its_option_before_a_server_starts() {
+    let (pems, other) = (Pems::new(|_| {}), Pems::new(|_| {}));
+    let encrypted = std::fs::read_to_string(&pems.key).unwrap().replace("PRIVATE KEY", "ENCRYPTED PRIVATE KEY");
+    let (encrypted, der) = (file_with(encrypted.as_bytes()), file_with(b"\x30\x82\x01\xff"));
+    let mistakes = [
+        ([&pems.key, &pems.cert, &pems.key], "--tls-ca holds no certificate"),
+        ([&pems.ca, &pems.key, &pems.cert], "--tls-cert holds no certificate"),
+        ([&pems.ca, &pems.cert, &pems.cert], "--tls-key holds no"),
+        ([&pems.ca, &pems.cert, &other.key], "--tls-key does not belong"),
+        ([&pems.ca, &pems.cert, &encrypted], "--tls-key is encrypted"),
+        ([&pems.ca, &der, &pems.key], "--tls-cert"),
+    ];
+    for ([ca, cert, key], cause) in mistakes {
+        for role in ["serve", "worker"] {
+            let files = ["--tls-ca", path(ca), "--tls-cert", path(cert), "--tls-key", path(key)];
+            assert_mentions(run(&[&[role, "--listen", "127.0.0.1:0"], &files[..]].concat()).error(), &["TLS", cause]);
+        }
+    }
+}
+
+#[test]
+fn an_https_address_needs_no_flag_if_the_system_trusts_the_server() {
+    let (pems, other) = (Pems::new(|_| {}), Pems::new(|_| {}));
+    let server = Server::start(&[vec!["serve"], pems.both()].concat());
+    let address = format!("https://{}/", server.address);
+    let trusting = |authority: &NamedTempFile| {
+        let mut command = skein(&["status", "--json", "--server", &address, "--tls-name", "pool.test"]);
+        run_with(command.env("SSL_CERT_FILE", path(authority)).env_remove("SSL_CERT_DIR"), b"")
+    };
+    assert_eq!(trusting(&pems.ca).json()["model"], "tiny");
+    assert_mentions(trusting(&other.ca).error(), &["TLS", "--tls-ca"]);
+    assert!(status(&address, &pems.trust()).succeeded);
+    assert_mentions(status(&address.replace("https", "http"), &pems.trust()).error(), &["has no TLS", "--tls-ca"]);
 }

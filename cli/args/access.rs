@@ -2,10 +2,10 @@
 
 use std::net::SocketAddr;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
-use skein_proto::security::{Secret, Tls};
-use skein_proto::transport::Link;
+use skein_proto::security::Secret;
+use skein_proto::transport::{Link, Tls};
 use skein_sdk::Client;
 
 #[derive(Args)]
@@ -23,7 +23,7 @@ pub(crate) struct AccessArgs {
     #[arg(long, value_name = "KEY", hide_default_value = true, hide_short_help = true)]
     cluster_token: Option<String>,
 
-    /// Use TLS, and trust the certificates in this PEM file
+    /// Use TLS, and trust the certificates in this PEM file [default: the system's, for an https:// address]
     #[arg(long, value_name = "FILE", hide_short_help = true)]
     tls_ca: Option<String>,
 
@@ -58,17 +58,17 @@ impl AccessArgs {
     }
 
     pub(crate) fn cluster_link(&self) -> Result<Link> {
-        Ok(Link { tls: self.tls()?, key: one_key(self.cluster_token.as_deref(), "--cluster-token")? })
+        Ok(Link { tls: self.tls(None)?, key: one_key(self.cluster_token.as_deref(), "--cluster-token")? })
     }
 
     /// A client of the API, which the admin key opens too.
     pub(crate) async fn client(&self, address: &str) -> Result<Client> {
         let key = self.api_keys()?.into_iter().next().or(self.admin_key()?);
-        Ok(Client::connect_with(address, Link { tls: self.tls()?, key }.into()).await?)
+        Ok(Client::connect_with(address, Link { tls: self.tls(Some(address))?, key }.into()).await?)
     }
 
     pub(crate) async fn admin(&self, address: &str) -> Result<Client> {
-        Ok(Client::connect_with(address, Link { tls: self.tls()?, key: self.admin_key()? }.into()).await?)
+        Ok(Client::connect_with(address, Link { tls: self.tls(Some(address))?, key: self.admin_key()? }.into()).await?)
     }
 
     /// Refuses to be open to a network by accident. `setting` is the key that would guard this server.
@@ -80,29 +80,30 @@ impl AccessArgs {
         Ok(())
     }
 
-    fn tls(&self) -> Result<Option<Tls>> {
-        let Some(authority) = &self.tls_ca else {
-            let is_plain = [&self.tls_cert, &self.tls_key, &self.tls_name].iter().all(|option| option.is_none());
-            ensure!(is_plain && !self.tls_mutual, "TLS needs --tls-ca, the certificates to trust");
-            return Ok(None);
+    /// `server` is the address that a client is about to call.
+    fn tls(&self, server: Option<&str>) -> Result<Option<Tls>> {
+        let authority = match &self.tls_ca {
+            Some(path) => read_pem(path, "--tls-ca")?,
+            None if server.is_some_and(|address| address.starts_with("https://")) => Vec::new(),
+            None => {
+                let is_plain = [&self.tls_cert, &self.tls_key, &self.tls_name].iter().all(|option| option.is_none());
+                ensure!(is_plain && !self.tls_mutual, "TLS needs --tls-ca, the certificates to trust");
+                return Ok(None);
+            }
         };
-        ensure!(self.tls_cert.is_some() == self.tls_key.is_some(), "--tls-cert and --tls-key go together");
-        let pem = |path: &str, setting: &str| {
-            let text = read(path, setting)?;
-            ensure!(text.contains("-----BEGIN"), "the file {path:?} of {setting} is not PEM");
-            Ok(text.into_bytes())
+        let identity = match (&self.tls_cert, &self.tls_key) {
+            (Some(chain), Some(key)) => Some((read_pem(chain, "--tls-cert")?, read_pem(key, "--tls-key")?)),
+            (None, None) => None,
+            _ => bail!("TLS needs --tls-cert and --tls-key together"),
         };
-        let identity = self.tls_cert.as_ref().zip(self.tls_key.as_ref());
-        let identity = identity
-            .map(|(certificate, key)| anyhow::Ok((pem(certificate, "--tls-cert")?, pem(key, "--tls-key")?)))
-            .transpose()?;
-        Ok(Some(Tls {
-            authority: pem(authority, "--tls-ca")?,
-            identity,
-            mutual: self.tls_mutual,
-            name: self.tls_name.clone(),
-        }))
+        Ok(Some(Tls { authority, identity, mutual: self.tls_mutual, name: self.tls_name.clone() }))
     }
+}
+
+fn read_pem(path: &str, setting: &str) -> Result<Vec<u8>> {
+    let text = read(path, setting).context("TLS needs files in the PEM format")?;
+    ensure!(text.contains("-----BEGIN"), "the file {path:?} of {setting} is not PEM, which TLS needs");
+    Ok(text.into_bytes())
 }
 
 /// A key for the links inside one process.

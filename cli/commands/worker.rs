@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use skein_monitor::Monitor;
 use skein_worker::{Cache, Config};
 
@@ -54,7 +54,10 @@ pub(crate) struct Args {
 }
 
 pub(crate) async fn run(args: Args) -> Result<()> {
-    let (signals, link, listener) = (Signals::listen()?, args.access.cluster_link()?, listen(&args.listen).await?);
+    let signals = Signals::listen()?;
+    let link = args.access.cluster_link()?;
+    link.check_server().map_err(|status| anyhow!("{}", status.message()))?;
+    let listener = listen(&args.listen).await?;
     args.access.check_exposure(listener.local_addr()?, link.key.is_some(), "--cluster-token")?;
     let monitor = Monitor::worker();
     let _traces = args.monitoring.start(&monitor, "skein-worker").await?;

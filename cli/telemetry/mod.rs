@@ -2,11 +2,13 @@
 
 mod otlp;
 
+use std::future::pending;
 use std::io::{self, IsTerminal};
 
 use anyhow::Result;
 use clap::{Args, ValueEnum};
 use skein_monitor::Monitor;
+use skein_proto::transport::{Keepalive, Link};
 use tracing::Level;
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
@@ -75,7 +77,10 @@ impl MonitorArgs {
                 anyhow::anyhow!("cannot listen on {address:?} (--monitor-listen): {}", error.root_cause())
             })?;
             tracing::info!("probes and metrics are at {}", listener.local_addr()?);
-            monitor.serve(listener);
+            let routes = monitor.routes().into();
+            tokio::spawn(async {
+                Link::default().serve(routes, listener, Keepalive::PATIENT.timeout, Box::pin(pending())).await
+            });
         }
         Exporter::start(self.otlp_endpoint.as_deref(), service)
     }

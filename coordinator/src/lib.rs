@@ -86,7 +86,12 @@ pub async fn run(config: Config, listener: TcpListener, shutdown: impl Future<Ou
     let routes = routes.layer(middleware::from_fn_with_state(door, admission::admit));
     let routes = routes.layer(middleware::from_fn_with_state(metrics, telemetry::observe));
     let (stop, stopped) = oneshot::channel::<()>();
-    let server = link.serve(routes.into(), listener, Box::pin(async { stopped.await.unwrap_or(()) }));
+    let server = link.serve(
+        routes.into(),
+        listener,
+        2 * config.limits.reader_timeout,
+        Box::pin(async { stopped.await.unwrap_or(()) }),
+    );
 
     tokio::pin!(server);
     let outcome = tokio::select! {

@@ -16,7 +16,6 @@ use prometheus_client::encoding::text;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::info::Info;
 use prometheus_client::registry::{Metric, Registry};
-use tokio::net::TcpListener;
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -71,11 +70,6 @@ impl Monitor {
             .route("/readyz", get(readiness))
             .route("/metrics", get(metrics))
             .with_state(self.clone())
-    }
-
-    /// Serves the routes on a port of their own, with no TLS, for as long as the process runs.
-    pub fn serve(&self, listener: TcpListener) {
-        tokio::spawn(axum::serve(listener, self.routes()).into_future());
     }
 }
 

@@ -1,16 +1,11 @@
-//! Keys and TLS, for every link.
+//! Keys, for every link.
 
 use std::fmt;
 use std::sync::Arc;
 
 use subtle::ConstantTimeEq;
-use tokio_rustls::rustls::pki_types::pem::PemObject;
-use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use tokio_rustls::rustls::server::WebPkiClientVerifier;
-use tokio_rustls::rustls::{RootCertStore, ServerConfig, crypto};
 use tonic::metadata::AsciiMetadataValue;
 use tonic::service::Interceptor;
-use tonic::transport::{Certificate, ClientTlsConfig, Identity};
 use tonic::{Request, Status};
 
 /// A key. It is compared in constant time, and cannot be printed.
@@ -100,57 +95,5 @@ impl Interceptor for Guard {
         };
         request.extensions_mut().insert(Owner(owner));
         Ok(request)
-    }
-}
-
-/// Certificates and keys, as PEM.
-#[derive(Clone, Default)]
-pub struct Tls {
-    /// Whom to trust.
-    pub authority: Vec<u8>,
-    /// This process's certificate chain and private key, which it shows as a server and as a client.
-    pub identity: Option<(Vec<u8>, Vec<u8>)>,
-    /// Whether a server lets in only clients that have a certificate from the authority.
-    pub mutual: bool,
-    /// The name that a server's certificate must have, if that is not the host that was dialled.
-    pub name: Option<String>,
-}
-
-impl Tls {
-    pub(crate) fn client(&self) -> ClientTlsConfig {
-        let mut config = ClientTlsConfig::new().ca_certificate(Certificate::from_pem(&self.authority));
-        if let Some((certificate, key)) = &self.identity {
-            config = config.identity(Identity::from_pem(certificate, key));
-        }
-        if let Some(name) = &self.name {
-            config = config.domain_name(name);
-        }
-        config
-    }
-
-    /// tonic's own offers HTTP/2 alone, which turns away most HTTP clients.
-    pub(crate) fn server(&self) -> Result<ServerConfig, Box<dyn std::error::Error>> {
-        let (chain, key) = self.identity.as_ref().ok_or("a server with TLS needs --tls-cert and --tls-key")?;
-        #[allow(deprecated, reason = "the other provider needs a C toolchain and minutes to build")]
-        let provider = Arc::new(crypto::ring::default_provider());
-        let mut verifier = WebPkiClientVerifier::no_client_auth();
-        if self.mutual {
-            let mut roots = RootCertStore::empty();
-            roots.add_parsable_certificates(CertificateDer::pem_slice_iter(&self.authority).flatten());
-            verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone()).build()?;
-        }
-        let chain = CertificateDer::pem_slice_iter(chain).collect::<Result<_, _>>()?;
-        let mut config = ServerConfig::builder_with_provider(provider)
-            .with_safe_default_protocol_versions()?
-            .with_client_cert_verifier(verifier)
-            .with_single_cert(chain, PrivateKeyDer::from_pem_slice(key)?)?;
-        config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
-        Ok(config)
-    }
-}
-
-impl fmt::Debug for Tls {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Tls").field("mutual", &self.mutual).field("name", &self.name).finish_non_exhaustive()
     }
 }

@@ -108,7 +108,7 @@ pub async fn run(config: Config, listener: TcpListener, leave: impl Future<Outpu
         .add_service(InterceptedService::new(service, guard));
 
     tokio::select! {
-        served = link.serve(routes, listener, Box::pin(std::future::pending())) => served.map_err(|error| failed(&error)),
+        served = link.serve(routes, listener, Keepalive::PATIENT.timeout, Box::pin(std::future::pending())) => served.map_err(|error| failed(&error)),
         ended = membership::stay_joined(coordinator, registration, &telemetry, leave) => ended,
         cause = device.failure() => Err(Error::Device(cause)),
     }

@@ -1,4 +1,7 @@
+import os
 import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -52,6 +55,22 @@ def test_takes_the_variables_of_the_command_line(guarded, pems, monkeypatch, tmp
     monkeypatch.setenv("SKEIN_TLS_CA", f"{tmp_path}/ca")
     with skein.Client() as client:
         assert client.model().name == "tiny"
+
+
+@pytest.mark.parametrize("variable", ["http_proxy", "https_proxy", "grpc_proxy"])
+def test_a_proxy_is_left_out_as_by_the_command_line(server, variable):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        variables = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
+        variables[variable] = f"http://127.0.0.1:{deaf.getsockname()[1]}"
+        program = f"import skein; assert skein.Client({server!r}, retries=0).model().name == 'tiny'"
+        subprocess.run([sys.executable, "-c", program], env=variables, check=True)
+
+
+def test_a_call_without_tls_is_told_that_the_server_needs_it(connect, guarded):
+    with pytest.raises(skein.Error, match="only TLS") as failure:
+        connect(guarded, api_key="first").model()
+    assert not failure.value.retryable
 
 
 def test_an_absent_server_is_named(connect):

@@ -24,8 +24,13 @@ impl Error {
 
 impl From<Status> for Error {
     fn from(status: Status) -> Self {
-        let (code, cause) = (status.code(), transport::cause(&status));
+        let code = status.code();
+        let cause = transport::cause(&status);
         let (code, message) = match std::error::Error::source(&status) {
+            // This is how an answer in another protocol looks to HTTP/2.
+            Some(_) if cause.contains("frame with invalid size") => {
+                (Code::Unavailable, "the server is no coordinator, or it takes only TLS (https://, or --tls-ca)".into())
+            }
             Some(_) => (Code::Unavailable, format!("lost the connection to the coordinator: {cause}")),
             None if cause.is_empty() && code == Code::Unimplemented => {
                 (code, "the server at that address is not a Skein coordinator".into())

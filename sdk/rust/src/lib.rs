@@ -65,7 +65,7 @@ pub struct Client {
 }
 
 impl Client {
-    /// Connects to `HOST:PORT`.
+    /// Connects to `HOST:PORT`, or to `https://HOST[:PORT]` with the certificates that the system trusts.
     pub async fn connect(address: &str) -> Result<Self, Error> {
         Self::connect_with(address, Options::default()).await
     }

@@ -11,6 +11,7 @@ import grpc
 Pem = str | os.PathLike[str] | bytes
 
 DEFAULT_ADDRESS = "127.0.0.1:7450"
+USUAL_PORTS = {"http://": 80, "https://": 443}
 CHANNEL_OPTIONS = (
     # The longest prompt, with every token's rivals, fits in this.
     ("grpc.max_receive_message_length", 256 << 20),
@@ -21,6 +22,8 @@ CHANNEL_OPTIONS = (
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.use_local_subchannel_pool", 1),
+    # Like the command line, it calls the coordinator directly, whatever `http_proxy` and the like say.
+    ("grpc.enable_http_proxy", 0),
     # Despite its name, this is how long connecting may take.
     ("grpc.min_reconnect_backoff_ms", 5000),
 )
@@ -37,15 +40,18 @@ class Target:
         tls_name: str | None,
     ) -> None:
         address = address or variable("server") or DEFAULT_ADDRESS
-        parts = re.fullmatch(r"(https?://)?((?:[\w.-]+|\[[\w:.%]+\]):\d{1,5})/?", address)
-        if not parts:
-            raise ValueError(f"the address {address!r} is not HOST:PORT")
-        scheme, self.address = parts.groups()
+        parts = re.fullmatch(r"(https?://)?([\w.-]+|\[[\w:.%]+\])(?::(\d{1,5}))?/?", address)
+        if not parts or not (parts[1] or parts[3]):
+            raise ValueError(f"the address {address!r} is not HOST:PORT or https://HOST")
+        scheme, host, port = parts.groups()
+        self.address = f"{host}:{port or USUAL_PORTS[scheme]}"
 
         api_key = variable("api_key") if api_key is None else api_key
         self.metadata = (("authorization", f"Bearer {key(api_key)}"),) if api_key else ()
 
         authority, chain, secret = pem(tls_ca, "tls_ca"), pem(tls_cert, "tls_cert"), pem(tls_key, "tls_key")
+        if secret and b"ENCRYPTED" in secret:
+            raise ValueError("the TLS key of tls_key is encrypted; `openssl pkey` writes it without its passphrase")
         if (chain is None) != (secret is None):
             raise ValueError("tls_cert and tls_key go together")
         self._name = tls_name or variable("tls_name")
