@@ -1,13 +1,16 @@
 //! The state store: restarts, crashes, a real S3 server, and stores that fail.
 
+use std::fs;
 use std::io::Write;
 use std::net::TcpListener;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::time::{Duration, SystemTime};
 
 use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
-use skein_sdk::v1::GenerateRequest;
+use serde_json::Value;
+use skein_sdk::v1::{CreateStateRequest, GenerateRequest};
 use skein_sdk::{Client, Code, Options};
 
 use crate::support::process::{Server, run, run_with, serve, skein};
@@ -102,8 +105,7 @@ async fn a_state_is_listed_only_while_it_has_its_file() {
     }
     assert_eq!(client.states().await.unwrap(), []);
 
-    let save =
-        || client.create_state(skein_sdk::v1::CreateStateRequest { save: Some(named("a")), ..creation("", "Once") });
+    let save = || client.create_state(CreateStateRequest { save: Some(named("a")), ..creation("", "Once") });
     save().await.unwrap();
     std::fs::remove_dir_all(folder.path().join("states-v1/anyone/files")).unwrap();
     assert_eq!(client.generate(probe("a", "")).await.unwrap_err().code(), Code::DataLoss);
@@ -155,6 +157,75 @@ async fn when_the_store_is_full_or_hangs_only_the_save_fails() {
     }
     assert_eq!(full.client().await.states().await.unwrap(), []);
     assert_eq!(std::fs::read_dir(folder.path().join("states-v1/anyone/files")).unwrap().count(), 0);
+}
+
+/// The one file of a store that has one state.
+fn only_file(store: &Path) -> PathBuf {
+    let files: Vec<_> = fs::read_dir(store.join("states-v1/anyone/files")).unwrap().collect();
+    assert_eq!(files.len(), 1);
+    files[0].as_ref().unwrap().path()
+}
+
+#[tokio::test]
+async fn damage_fails_an_export_and_an_extension_and_a_repeated_save_mends_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let (_server, client) = serve(&["--workers", "1", "--state-store", text(folder.path())]).await;
+    let save = || client.create_state(CreateStateRequest { save: Some(named("a")), ..creation("", "Once") });
+    let damages: [fn(&mut Vec<u8>); 4] =
+        [|file| file.truncate(1000), |file| file[9000] ^= 1, |file| file.push(0), Vec::clear];
+    for damage in damages {
+        save().await.unwrap();
+        let mut file = client.export_state("a").await.unwrap();
+        damage(&mut file);
+        fs::write(only_file(folder.path()), file).unwrap();
+        let errors = [client.export_state("a").await.unwrap_err(), client.expire_state("a", None).await.unwrap_err()];
+        for error in errors {
+            assert!(error.code() == Code::DataLoss && error.to_string().contains("\"a\" is damaged"), "{error}");
+        }
+    }
+    assert_eq!(client.generate(probe("a", "")).await.unwrap_err().code(), Code::DataLoss);
+    save().await.unwrap();
+    client.generate(probe("a", "")).await.unwrap();
+    assert!(client.export_state("a").await.unwrap() == fs::read(only_file(folder.path())).unwrap());
+}
+
+#[tokio::test]
+async fn what_a_crash_or_an_old_key_left_behind_is_swept() {
+    let folder = tempfile::tempdir().unwrap();
+    let args = ["--workers", "1", "--state-store", text(folder.path())];
+    let (first, client) = serve(&args).await;
+    let state = create(&client, "", "Once").await;
+    drop(first);
+    let record = folder.path().join(format!("states-v1/anyone/records/{state}.json"));
+    let mut expired: Value = serde_json::from_slice(&fs::read(record).unwrap()).unwrap();
+    expired["name"] = "expired".into();
+    expired["file"] = "expired.safetensors".into();
+    expired["expires"] = 1.into();
+
+    let leave = |name: &str, hours: u64| {
+        let path = folder.path().join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(&path, expired.to_string()).unwrap();
+        let written = SystemTime::now() - Duration::from_secs(3600 * hours);
+        fs::File::options().write(true).open(&path).unwrap().set_modified(written).unwrap();
+        path
+    };
+    let litter = [
+        leave("states-v1/anyone/files/half-written.safetensors#1", 2),
+        leave("states-v1/anyone/records/half-written.json#2", 2),
+        leave("states-v1/anyone/files/without-record.safetensors", 2),
+        leave("states-v1/old-key/records/expired.json", 0),
+        leave("states-v1/old-key/files/expired.safetensors", 0),
+    ];
+    let others = [
+        leave("states-v1/anyone/files/being-written.safetensors#1", 0),
+        leave("states-v1/anyone/files/awaiting-its-record.safetensors", 0),
+        leave("the-users-own#1", 2),
+    ];
+    let (_server, client) = serve(&args).await;
+    until("all is swept", async || !litter.iter().any(|path| path.exists())).await;
+    assert!(others.iter().all(|path| path.exists()));
+    client.export_state(&state).await.unwrap();
 }
 
 #[tokio::test]

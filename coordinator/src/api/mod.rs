@@ -114,7 +114,11 @@ impl Api {
     }
 
     async fn load(&self, caller: Caller, state: &str) -> Result<Option<Arc<Loaded>>, Status> {
-        if state.is_empty() { Ok(None) } else { caller.in_time(self.states.load(caller.owner, state)).await.map(Some) }
+        if state.is_empty() {
+            Ok(self.states.initial())
+        } else {
+            caller.in_time(self.states.load(caller.owner, state)).await.map(Some)
+        }
     }
 
     /// Loads the request's state, if it names one, and checks the request on a thread that may take its time.

@@ -56,10 +56,8 @@ impl Api {
         source.update(&job.prompt.iter().flat_map(|id| id.to_le_bytes()).collect::<Vec<_>>());
         let config = self.config.clone();
         let label = off_thread(move || label(&config, options, source)).await?;
-        if let Some(twin) =
-            self.states.shelf(caller.owner).twin(&label.name, &label.source, expiry(label.ttl_seconds)).await?
-        {
-            return Ok((twin.into(), Usage { cached_tokens: usage.prompt_tokens, ..usage }));
+        if let Some(duplicate) = self.find_duplicate(caller, &label).await? {
+            return Ok((duplicate.into(), Usage { cached_tokens: usage.prompt_tokens, ..usage }));
         }
 
         let context = Context {
@@ -67,7 +65,7 @@ impl Api {
             pending: job.prompt.split_off(job.prompt.len().saturating_sub(PENDING_TOKENS)),
             tools: chat.map_or_else(|| prompt.state.as_ref()?.context.tools.clone(), |chat| chat.known_tools.clone()),
         };
-        let share = self.states.reserve(caller.owner).await?;
+        let reservation = self.states.reserve(caller.owner).await?;
         let (Update::Saved(tensors), cached) = self.run(job).await? else { return Err(unexpected()) };
         usage.cached_tokens += cached as u32;
         let config = self.config.clone();
@@ -75,47 +73,59 @@ impl Api {
             let state = StateFile::new(&config.model, tensors.to_vec(), context);
             state.map_err(|error| Status::internal(format!("the state cannot be saved: {error}")))
         });
-        Ok((self.states.save(caller.owner, label, state.await?, share).await?.into(), usage))
+        Ok((self.states.save(caller.owner, label, state.await?, reservation).await?.into(), usage))
     }
 
     pub(crate) async fn import_state(
         &self,
         caller: Caller,
-        mut chunks: Streaming<ImportStateRequest>,
+        chunks: Streaming<ImportStateRequest>,
     ) -> Result<State, Status> {
-        let (share, limit, timeout) =
-            (self.states.reserve(caller.owner).await?, self.states.max_file_bytes(), self.config.limits.reader_timeout);
-        let (mut bytes, mut options) = (Vec::new(), None);
-        // The upload holds memory that others may wait for, so each MiB must come in time.
-        let started = tokio::time::Instant::now();
-        let slow = |_| {
-            Status::deadline_exceeded(format!("the file came at less than 1 MiB in {timeout:?} (--reader-timeout)"))
-        };
-        while let Some(ImportStateRequest { save, chunk }) =
-            tokio::time::timeout_at(started + timeout * (1 + (bytes.len() >> 20) as u32), chunks.message())
-                .await
-                .map_err(slow)??
-        {
-            if bytes.len() + chunk.len() > limit {
-                let message = format!("the file is larger than {limit} bytes, so it is no state of this model");
-                return Err(Status::invalid_argument(message));
-            }
-            options.get_or_insert(save.unwrap_or_default());
-            bytes.extend_from_slice(&chunk);
-        }
-
+        let reservation = self.states.reserve(caller.owner).await?;
+        let (options, bytes) = self.receive_file(chunks).await?;
         let config = self.config.clone();
         let (label, state) = off_thread(move || {
-            let label = label(&config, options.unwrap_or_default(), blake3::Hasher::new().update(&bytes).clone())?;
+            let label = label(&config, options, blake3::Hasher::new().update(&bytes).clone())?;
             let state = StateFile::import(Bytes::from(bytes), &config.model).map_err(status_of)?;
             state.check(&config.model).map_err(|error| Status::failed_precondition(error.to_string()))?;
             Ok((label, state))
         })
         .await?;
-        match self.states.shelf(caller.owner).twin(&label.name, &label.source, expiry(label.ttl_seconds)).await? {
-            Some(twin) => Ok(twin.into()),
-            None => self.states.save(caller.owner, label, state, share).await.map(Into::into),
+        match self.find_duplicate(caller, &label).await? {
+            Some(duplicate) => Ok(duplicate.into()),
+            None => Ok(self.states.save(caller.owner, label, state, reservation).await?.into()),
         }
+    }
+
+    /// The upload holds memory that others may wait for, so each MiB must come in time.
+    async fn receive_file(&self, mut chunks: Streaming<ImportStateRequest>) -> Result<(SaveOptions, Vec<u8>), Status> {
+        let limit = self.states.max_file_bytes();
+        let timeout = self.config.limits.reader_timeout;
+        let started = tokio::time::Instant::now();
+        let mut options = None;
+        let mut bytes = Vec::new();
+        loop {
+            let deadline = started + timeout * (1 + (bytes.len() >> 20) as u32);
+            let Ok(message) = tokio::time::timeout_at(deadline, chunks.message()).await else {
+                let message = format!("the file came at less than 1 MiB in {timeout:?} (--reader-timeout)");
+                return Err(Status::deadline_exceeded(message));
+            };
+            let Some(ImportStateRequest { save, chunk }) = message? else {
+                return Ok((options.unwrap_or_default(), bytes));
+            };
+            if bytes.len() + chunk.len() > limit {
+                let message = format!("the file is larger than {limit} bytes, so it is no state of this model");
+                return Err(Status::invalid_argument(message));
+            }
+            if options.is_none() {
+                options = Some(save.unwrap_or_default());
+            }
+            bytes.extend_from_slice(&chunk);
+        }
+    }
+
+    async fn find_duplicate(&self, caller: Caller, label: &Label) -> Result<Option<Record>, Status> {
+        self.states.of(caller.owner).find_duplicate(&label.name, &label.source, expiry(label.ttl_seconds)).await
     }
 }
 

@@ -1,23 +1,23 @@
+//! The calls of `StateService`.
+
 use std::sync::Arc;
 
-use bytes::Bytes;
-use futures_util::stream::{self, BoxStream};
+use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryStreamExt};
 use skein_proto::v1::state_service_server::StateService;
 use skein_proto::v1::*;
 use tonic::{Request, Response, Status, Streaming};
 
 use crate::api::{Api, Caller};
-use crate::states::{Shelf, expiry};
+use crate::states::{OwnedStates, expiry};
 
 const PAGE: usize = 1000;
-const CHUNK_BYTES: usize = 1 << 20;
 
 pub(super) struct States(pub(super) Api);
 
 impl States {
-    fn shelf<T>(&self, request: &Request<T>) -> &Arc<Shelf> {
-        self.0.states.shelf(Caller::of(request).owner)
+    fn callers_states<T>(&self, request: &Request<T>) -> &Arc<OwnedStates> {
+        self.0.states.of(Caller::of(request).owner)
     }
 }
 
@@ -31,12 +31,13 @@ impl StateService for States {
     }
 
     async fn get_state(&self, request: Request<GetStateRequest>) -> Result<Response<GetStateResponse>, Status> {
-        let record = self.shelf(&request).get(&request.get_ref().id).await?;
+        let record = self.callers_states(&request).get(&request.get_ref().id).await?;
         Ok(Response::new(GetStateResponse { state: Some(record.into()) }))
     }
 
     async fn list_states(&self, request: Request<ListStatesRequest>) -> Result<Response<ListStatesResponse>, Status> {
-        let (records, next) = self.shelf(&request).list(|name| *name > *request.get_ref().page_token, PAGE).await?;
+        let (records, next) =
+            self.callers_states(&request).list(|name| *name > *request.get_ref().page_token, PAGE).await?;
         let states = records.into_iter().map(Into::into).collect();
         Ok(Response::new(ListStatesResponse { states, next_page_token: next.unwrap_or_default() }))
     }
@@ -45,7 +46,10 @@ impl StateService for States {
         &self,
         request: Request<DeleteStateRequest>,
     ) -> Result<Response<DeleteStateResponse>, Status> {
-        self.shelf(&request).delete(&request.get_ref().id).await.map(|()| Response::new(DeleteStateResponse {}))
+        self.callers_states(&request)
+            .delete(&request.get_ref().id)
+            .await
+            .map(|()| Response::new(DeleteStateResponse {}))
     }
 
     async fn expire_state(
@@ -53,7 +57,7 @@ impl StateService for States {
         request: Request<ExpireStateRequest>,
     ) -> Result<Response<ExpireStateResponse>, Status> {
         let ExpireStateRequest { id, ttl_seconds } = request.get_ref();
-        let record = self.shelf(&request).set_expiry(id, expiry(*ttl_seconds)).await?;
+        let record = self.callers_states(&request).set_expiry(id, expiry(*ttl_seconds)).await?;
         Ok(Response::new(ExpireStateResponse { state: Some(record.into()) }))
     }
 
@@ -63,13 +67,8 @@ impl StateService for States {
         &self,
         request: Request<ExportStateRequest>,
     ) -> Result<Response<Self::ExportStateStream>, Status> {
-        let shelf = self.shelf(&request);
-        let pieces = shelf.clone().open(shelf.get(&request.get_ref().id).await?).await?;
-        let chunks = |mut piece: Bytes| {
-            let next = move || Some(piece.split_to(piece.len().min(CHUNK_BYTES))).filter(|chunk| !chunk.is_empty());
-            stream::iter(std::iter::from_fn(next).map(|chunk| Ok(ExportStateResponse { chunk })))
-        };
-        Ok(Response::new(pieces.map_ok(chunks).try_flatten().boxed()))
+        let chunks = self.callers_states(&request).clone().export(&request.get_ref().id).await?;
+        Ok(Response::new(chunks.map_ok(|chunk| ExportStateResponse { chunk }).boxed()))
     }
 
     async fn import_state(

@@ -1,112 +1,157 @@
 //! The coordinator's memory for states: a budget that requests wait for, and the states that are loaded within it.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
+use skein_model::{Context, Tensor};
 use skein_proto::security::Owner;
-use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tonic::Status;
 
 use super::Loaded;
 use crate::Limits;
+use crate::control::InitialState;
 
+/// The budget's semaphore counts units of this many bytes.
 const UNIT: usize = 4096;
-const SWEEP_INTERVAL: Duration = Duration::from_millis(10);
+const EVICTION_INTERVAL: Duration = Duration::from_millis(10);
 
 /// Bytes of a [`Budget`], which return to it when this is dropped.
-pub(crate) type Share = OwnedSemaphorePermit;
+pub(crate) type Reservation = OwnedSemaphorePermit;
 
 pub(super) struct Budget {
     room: Arc<Semaphore>,
     units: usize,
     waiters: Semaphore,
     /// Each owner has one request in the line for room, so owners take turns however many each has waiting.
-    turnstiles: Vec<tokio::sync::Mutex<()>>,
-    patience: Duration,
+    turns: Vec<tokio::sync::Mutex<()>>,
+    timeout: Duration,
 }
 
 impl Budget {
     /// Half of the setting. Loading and saving each have one, so a request that holds a state can always save another.
     pub(super) fn new(limits: &Limits, owners: usize) -> Self {
         let units = (limits.state_memory_bytes / 2 / UNIT).clamp(1, u32::MAX as usize);
-        let (room, waiters) = (Arc::new(Semaphore::new(units)), Semaphore::new(limits.max_queued_requests));
-        let turnstiles = (0..owners).map(|_| Default::default()).collect();
-        Self { room, units, waiters, turnstiles, patience: limits.pipeline_timeout }
+        Self {
+            room: Arc::new(Semaphore::new(units)),
+            units,
+            waiters: Semaphore::new(limits.max_queued_requests),
+            turns: (0..owners).map(|_| Default::default()).collect(),
+            timeout: limits.pipeline_timeout,
+        }
     }
 
-    /// Waits in line, and meanwhile asks `free_some` for room. What is larger than the budget gets all of it.
-    pub(super) async fn take(&self, owner: Owner, bytes: usize, free_some: impl Fn()) -> Result<Share, Status> {
+    /// Waits in line for room. What is larger than the budget gets all of it.
+    pub(super) async fn reserve(&self, owner: Owner, bytes: usize) -> Result<Reservation, Status> {
         let busy = || Status::resource_exhausted("too many states are in use (--state-memory-bytes); try again later");
         let _waiting = self.waiters.try_acquire().map_err(|_| busy())?;
-        let share = async {
-            let _turn = self.turnstiles[owner.0].lock().await;
-            self.room.clone().acquire_many_owned(bytes.div_ceil(UNIT).min(self.units) as u32).await
+        let units = bytes.div_ceil(UNIT).min(self.units) as u32;
+        let in_turn = async {
+            let _turn = self.turns[owner.0].lock().await;
+            self.room.clone().acquire_many_owned(units).await
         };
-        let make_room = async {
-            loop {
-                free_some();
-                tokio::time::sleep(SWEEP_INTERVAL).await;
-            }
-        };
-        tokio::select! {
-            biased;
-            share = tokio::time::timeout(self.patience, share) => share.ok().and_then(Result::ok).ok_or_else(busy),
-            () = make_room => Err(busy()),
+        match tokio::time::timeout(self.timeout, in_turn).await {
+            Ok(Ok(reservation)) => Ok(reservation),
+            _ => Err(busy()),
         }
     }
 }
 
-type Cell = Arc<OnceCell<Arc<Loaded>>>;
-
 /// States by the hash of their files. Requests share one copy, which stays until its memory is wanted.
-pub(super) struct Resident {
+pub(super) struct LoadedStates {
     budget: Budget,
-    states: Mutex<HashMap<String, (Cell, Instant)>>,
+    entries: Mutex<HashMap<String, Entry>>,
+    /// A lock for each state that is being loaded, on which other requests for it wait.
+    loading: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
 }
 
-impl Resident {
+struct Entry {
+    id: u128,
+    context: Context,
+    /// The tensors live for as long as a request uses them, or `kept` does.
+    tensors: Weak<[Tensor]>,
+    kept: Option<Arc<[Tensor]>>,
+    last_used: Instant,
+}
+
+impl LoadedStates {
     pub(super) fn new(limits: &Limits, owners: usize) -> Self {
-        Self { budget: Budget::new(limits, owners), states: Mutex::default() }
+        Self { budget: Budget::new(limits, owners), entries: Mutex::default(), loading: Mutex::default() }
     }
 
-    /// `load` must keep the share for as long as its tensors live.
-    pub(super) async fn get<F: Future<Output = Result<Loaded, Status>>>(
+    /// `load` must keep the reservation for as long as its tensors live.
+    pub(super) async fn get_or_load<F: Future<Output = Result<Loaded, Status>>>(
         &self,
         owner: Owner,
         hash: &str,
         bytes: usize,
-        load: impl FnOnce(Share) -> F,
-    ) -> Result<Arc<Loaded>, Status> {
-        let cell = {
-            let mut states = self.states();
-            let (cell, used) = states.entry(hash.to_owned()).or_insert_with(|| (Cell::default(), Instant::now()));
-            *used = Instant::now();
-            cell.clone()
-        };
-        let load = async || load(self.budget.take(owner, bytes, || self.drop_one()).await?).await.map(Arc::new);
-        let loaded = cell.get_or_try_init(load).await.cloned();
-        if loaded.is_err() {
-            self.states().remove(hash);
+        load: impl FnOnce(Reservation) -> F,
+    ) -> Result<Loaded, Status> {
+        let loading = self.loading_lock(hash);
+        let _loading = loading.lock().await;
+        if let Some(state) = self.get(hash) {
+            return Ok(state);
         }
-        loaded
+        let reservation = tokio::select! {
+            biased;
+            reservation = self.budget.reserve(owner, bytes) => reservation?,
+            never = self.keep_evicting() => match never {},
+        };
+        let state = load(reservation).await?;
+        let entry = Entry {
+            id: state.initial_state.id,
+            context: state.context.clone(),
+            tensors: Arc::downgrade(&state.initial_state.tensors),
+            kept: Some(state.initial_state.tensors.clone()),
+            last_used: Instant::now(),
+        };
+        lock(&self.entries).insert(hash.to_owned(), entry);
+        Ok(state)
     }
 
-    /// Drops the state that has been idle for longest.
-    fn drop_one(&self) {
-        let is_idle = |cell: &Cell| {
-            let is_unused =
-                |state: &Arc<Loaded>| Arc::strong_count(state) + Arc::strong_count(&state.initial_state.tensors) == 2;
-            Arc::strong_count(cell) == 1 && cell.get().is_none_or(is_unused)
-        };
-        let mut states = self.states();
-        let oldest = states.iter().filter(|(_, (cell, _))| is_idle(cell)).min_by_key(|(_, (_, used))| *used);
-        if let Some(hash) = oldest.map(|(hash, _)| hash.clone()) {
-            states.remove(&hash);
+    fn get(&self, hash: &str) -> Option<Loaded> {
+        let mut entries = lock(&self.entries);
+        let entry = entries.get_mut(hash)?;
+        let tensors = entry.tensors.upgrade()?;
+        entry.kept = Some(tensors.clone());
+        entry.last_used = Instant::now();
+        Some(Loaded { initial_state: InitialState { id: entry.id, tensors }, context: entry.context.clone() })
+    }
+
+    fn loading_lock(&self, hash: &str) -> Arc<tokio::sync::Mutex<()>> {
+        let mut locks = lock(&self.loading);
+        if let Some(existing) = locks.get(hash).and_then(Weak::upgrade) {
+            return existing;
+        }
+        locks.retain(|_, lock| lock.upgrade().is_some());
+        let new = Arc::default();
+        locks.insert(hash.to_owned(), Arc::downgrade(&new));
+        new
+    }
+
+    async fn keep_evicting(&self) -> std::convert::Infallible {
+        loop {
+            self.evict_one();
+            tokio::time::sleep(EVICTION_INTERVAL).await;
         }
     }
 
-    fn states(&self) -> MutexGuard<'_, HashMap<String, (Cell, Instant)>> {
-        self.states.lock().unwrap_or_else(PoisonError::into_inner)
+    /// Lets go of the states that were used longest ago, until one is freed. One that is in use is freed by its last user.
+    fn evict_one(&self) {
+        let mut entries = lock(&self.entries);
+        let mut kept: Vec<_> = entries.values_mut().filter(|entry| entry.kept.is_some()).collect();
+        kept.sort_by_key(|entry| entry.last_used);
+        for entry in kept {
+            entry.kept = None;
+            if entry.tensors.upgrade().is_none() {
+                break;
+            }
+        }
+        entries.retain(|_, entry| entry.tensors.upgrade().is_some());
     }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

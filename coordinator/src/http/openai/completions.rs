@@ -120,7 +120,7 @@ async fn echoed(
     let mut piece = Piece { text: String::from_utf8_lossy(&api.config.bytes(&ids)).into(), ..Piece::default() };
     let (state, top_logprobs) = (request.state.clone(), request.top_logprobs);
     let before =
-        if state.is_empty() { 0 } else { api.states.shelf(caller.owner).get(&state).await?.tokens.min(1 << 31) as u32 };
+        if state.is_empty() { 0 } else { api.states.of(caller.owner).get(&state).await?.tokens.min(1 << 31) as u32 };
     if request.max_tokens == Some(0) {
         piece.set_finish_reason(FinishReason::Length);
         piece.usage = Some(Usage { prompt_tokens: before + ids.len() as u32, ..Usage::default() });

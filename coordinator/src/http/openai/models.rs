@@ -13,7 +13,7 @@ const MAX_LISTED: usize = 1000;
 pub(super) async fn list(call: Call) -> Result<Json<Value>> {
     let is_persona = |name: &str| !name.starts_with(UNNAMED) && name != call.api.config.model.name();
     // A store that is down must not hide the model.
-    let states = call.api.states.shelf(call.caller.owner).list(is_persona, MAX_LISTED).await;
+    let states = call.api.states.of(call.caller.owner).list(is_persona, MAX_LISTED).await;
     let states = states.unwrap_or_default().0.into_iter().map(|state| entry(&state.name, state.created));
     let models: Value = [entry(call.api.config.model.name(), 0)].into_iter().chain(states).collect();
     Ok(Json(json!({ "object": "list", "data": models })))
@@ -39,7 +39,7 @@ impl Call {
         if id == name {
             return Ok(None);
         }
-        match self.api.states.shelf(self.caller.owner).get(id).await {
+        match self.api.states.of(self.caller.owner).get(id).await {
             Err(status) if status.code() == Code::NotFound => {
                 Err(Error::no_model(format!("the model is {name:?}, and {}", status.message())))
             }
