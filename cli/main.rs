@@ -4,6 +4,8 @@ mod args;
 mod batch;
 mod bench;
 mod commands;
+mod conversation;
+mod help;
 mod hub;
 mod json;
 mod local;
@@ -17,7 +19,8 @@ use anyhow::Result;
 use clap::{Parser, Subcommand};
 
 use commands::{
-    chat, completions, doctor, drain, embed, generate, inspect, plan, score, serve, state, status, tokenize, worker,
+    chat, completions, doctor, drain, embed, generate, inspect, model, plan, score, serve, state, status, tokenize,
+    worker,
 };
 
 /// A distributed inference server for RWKV language models.
@@ -52,6 +55,8 @@ enum Command {
     Batch(batch::Args),
     /// Create, list, delete, export and import states
     State(state::Args),
+    /// Download a model, or list models
+    Model(model::Args),
     /// Show the token ids of a text
     Tokenize(tokenize::Args),
     /// Run a coordinator
@@ -118,6 +123,7 @@ fn run(Cli { command, log, .. }: Cli) -> Result<()> {
             Command::Embed(args) => embed::run(args).await,
             Command::Batch(args) => batch::run(args).await,
             Command::State(args) => state::run(args).await,
+            Command::Model(args) => model::run(args).await,
             Command::Tokenize(args) => tokenize::run(args).await,
             Command::Serve(args) => serve::run(args).await,
             Command::Worker(args) => worker::run(args).await,

@@ -11,13 +11,13 @@ use clap::{Arg, ArgAction, ArgMatches, Args, Command, CommandFactory, FromArgMat
 use config::{Config, ConfigError, FileFormat, Value, ValueKind};
 
 use crate::args::PipelineArgs;
-use crate::{Cli, text_file};
+use crate::{Cli, help, text_file};
 
 /// Values by option name.
 type Settings = BTreeMap<String, Vec<String>>;
 
 pub(crate) fn parse() -> Result<Cli> {
-    let mut command = Cli::command();
+    let mut command = help::arrange(Cli::command());
     let Some((name, typed)) = command.clone().ignore_errors(true).get_matches().remove_subcommand() else {
         return Ok(Cli::from_arg_matches(&command.get_matches())?);
     };

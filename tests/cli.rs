@@ -146,3 +146,24 @@ fn the_manual_lists_every_limit_with_its_default() {
         assert_mentions(include_str!("../docs/cli.md"), &[&format!("| `--{name}` | {default} |")]);
     }
 }
+
+#[test]
+fn a_last_dash_joins_piped_text_to_the_message() {
+    let prompt = |args: &[&str]| run_with(skein(&["chat", "--show-prompt"]).args(args), b"the piped text\r\n").stdout;
+    assert!(prompt(&["Repeat", "this:", "-"]).starts_with("User: Repeat this:\nthe piped text\n\n"));
+    assert!(prompt(&["-"]).starts_with("User: the piped text\n\n"));
+    assert_mentions(&run(&["chat", "--verbose", "Count to 30."]).stderr, &["--model 1.5b", "tokens a second"]);
+}
+
+#[test]
+fn short_help_fits_a_screen_and_has_an_example() {
+    let top = run(&["-h"]).stdout;
+    let commands = top.lines().filter_map(|line| line.strip_prefix("  ")?.split(' ').next());
+    let pages: Vec<_> = commands.filter(|&name| name != "help").map(|name| run(&[name, "-h"]).stdout).collect();
+    assert!(pages.len() >= 17);
+    for page in pages.iter().chain([&top]) {
+        assert!(page.lines().count() <= 24 && page.lines().all(|line| line.chars().count() <= 80), "{page}");
+        assert_mentions(page, &["Example:", "--help"]);
+    }
+    assert_mentions(&run(&["chat", "--help"]).stdout, &["--penalty-decay", "--tls-ca", "Example:"]);
+}

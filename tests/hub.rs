@@ -253,3 +253,43 @@ fn a_real_file_comes_from_the_hub() {
     let finished = run_with(command.env("HF_HUB_CACHE", cache.path()), b"");
     assert_eq!(finished.stdout, "15496,995\n", "{}", finished.stderr);
 }
+
+#[test]
+fn what_is_pulled_is_listed_under_a_name_that_opens_it_offline() {
+    let user = User::new();
+    for folder in ["v7-fla", "v7-lora-peft"] {
+        for entry in fs::read_dir(format!("tests/fixtures/formats/{folder}")).unwrap().map(Result::unwrap) {
+            let path = format!("{folder}/{}", entry.file_name().display());
+            user.hub.state().files.insert(path, fs::read(entry.path()).unwrap());
+        }
+    }
+    user.hub.state().files.insert("other.bin".into(), b"Not a model of RWKV.".into());
+    let model = |args: &[&str]| run_with(user.command(&["model", "--json"]).args(args), b"");
+    assert_eq!(model(&["list", "--cached"]).json()["models"], serde_json::json!([]));
+
+    let path = model(&["pull", MODEL]).json()["path"].take();
+    assert_eq!(fs::read(path.as_str().unwrap()).unwrap(), fixture("shapes/v7.pth"));
+    let first_commit = user.hub.state().commit();
+    user.hub.state().files.extend([("v7.pth".into(), fixture("shapes/v6.pth")), ("README.md".into(), b"New".into())]);
+    for source in [MODEL, "geese/models/v7-fla", "geese/models/v7-lora-peft"] {
+        model(&["pull", source]).json();
+    }
+    assert_mentions(model(&["pull", "geese/models/other.bin"]).error(), &["cannot run it"]);
+    assert_mentions(model(&["pull", "tiny"]).error(), &["not on Hugging Face"]);
+
+    let listed = model(&["list", "--cached"]).json()["models"].take();
+    let listed = listed.as_array().unwrap();
+    let rows: Vec<_> = listed.iter().map(|row| ["source", "kind"].map(|key| row[key].as_str().unwrap())).collect();
+    let older = format!("geese/models@{first_commit}/v7.pth");
+    let expected = [
+        ["geese/models/v7-fla", "RWKV-7"],
+        ["geese/models/v7-lora-peft", "LoRA"],
+        [MODEL, "RWKV-6"],
+        [&older, "RWKV-7"],
+    ];
+    assert_eq!(rows, expected);
+    assert_eq!(listed[3]["bytes"], fixture("shapes/v7.pth").len());
+    for [source, kind] in rows.into_iter().filter(|[_, kind]| *kind != "LoRA") {
+        assert_eq!(user.inspect(source, &[("HF_HUB_OFFLINE", "1")]).json()["version"], kind["RWKV-".len()..]);
+    }
+}

@@ -7,12 +7,13 @@ mod request;
 mod state;
 mod units;
 
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
 use clap::{Args, ValueEnum};
 use skein_coordinator::Config;
-use skein_model::{DType, Quant};
+use skein_model::{Checkpoint, DType, Quant};
 use skein_monitor::Monitor;
 use skein_proto::transport::Link;
 use skein_sdk::Client;
@@ -31,7 +32,7 @@ pub(crate) const DEFAULT_ADDRESS: &str = "127.0.0.1:7450";
 pub(crate) const DEFAULT_SLOTS: u16 = 256;
 
 const DEMO_NOTE: &str = "This is the built-in demonstration model. It can count (\"Count to 30.\"), add, repeat words, \
-    remember your name and tell a story.\nFor a real one, pass an RWKV-7 checkpoint: --model FILE.pth";
+    remember your name and tell a story.\nFor a real one, pass --model 1.5b, which downloads 3 GB, or a file or folder.";
 
 #[derive(Args)]
 #[command(next_help_heading = "Device")]
@@ -98,7 +99,8 @@ pub(crate) struct PipelineArgs {
     #[command(flatten)]
     model: ModelArgs,
 
-    /// Quantise the large matrices as they load, to about a half or a quarter of their f16 size
+    /// Quantise the large matrices as they load, to about a half or a quarter of their f16 size [default: int8 for a
+    /// quantised GGUF, otherwise none]
     #[arg(long, value_enum, help_heading = "Model")]
     quant: Option<QuantFormat>,
 
@@ -131,6 +133,7 @@ pub(crate) struct PipelineArgs {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum QuantFormat {
+    None,
     Int8,
     Nf4,
 }
@@ -154,10 +157,11 @@ impl PipelineArgs {
             is_private: false,
             monitor: Monitor::coordinator(),
             prefill_chunk: self.prefill_chunk,
-            state_dtype: self
-                .state_dtype
-                .map(|dtype| if let StateDtype::F16 = dtype { DType::F16 } else { DType::F32 }),
-            quant: self.quant.map(|format| if let QuantFormat::Int8 = format { Quant::Int8 } else { Quant::Nf4 }),
+            state_dtype: self.state_dtype.map(|dtype| match dtype {
+                StateDtype::F16 => DType::F16,
+                StateDtype::F32 => DType::F32,
+            }),
+            quant: self.quant(&model),
             fixed_pool: (workers > 0 && stages.is_none_or(|stages| stages <= workers)).then_some(workers),
             fingerprint: None,
             limits: self.limits.limits(),
@@ -170,6 +174,20 @@ impl PipelineArgs {
         let device = (workers > 0).then(|| self.device.open(workers)).transpose()?;
         let weights = Arc::new(config.model.clone());
         Ok((config, device.map(|(device, memory)| Workers { count: workers, device, memory, weights })))
+    }
+
+    fn quant(&self, model: &Checkpoint) -> Option<Quant> {
+        match self.quant {
+            Some(QuantFormat::None) => None,
+            Some(QuantFormat::Int8) => Some(Quant::Int8),
+            Some(QuantFormat::Nf4) => Some(Quant::Nf4),
+            // Its blocks are read as f32, which a CPU would keep, at several times the file's size.
+            None if model.is_quantised() => {
+                output::note("The GGUF is quantised, so it is held in int8. --quant none keeps its exact values.");
+                Some(Quant::Int8)
+            }
+            None => None,
+        }
     }
 
     pub(crate) fn device_flags(&self, device: &Device) -> Vec<String> {
@@ -193,7 +211,7 @@ impl PipelineArgs {
 /// Where a client command sends its requests.
 #[derive(Args)]
 pub(crate) struct TargetArgs {
-    /// A running coordinator. Without it, one is started inside this process
+    /// A running coordinator, as HOST:PORT or https://HOST. Without it, one is started inside this process
     #[arg(long, value_name = "HOST:PORT", help_heading = "Pipeline")]
     server: Option<String>,
 
@@ -212,6 +230,14 @@ impl TargetArgs {
     /// Makes a command that is useless without a lasting store call the usual address, unless it was given one.
     pub(crate) fn or_default_server(mut self) -> Self {
         self.server = self.server.or_else(|| self.pipeline.state_store.is_none().then(|| DEFAULT_ADDRESS.into()));
+        self
+    }
+
+    /// Gives a coordinator inside this process a store, if it was given none.
+    pub(crate) fn or_store_in(mut self, folder: &Path) -> Self {
+        if self.server.is_none() && self.pipeline.state_store.is_none() {
+            self.pipeline.state_store = folder.to_str().map(str::to_owned);
+        }
         self
     }
 

@@ -11,7 +11,7 @@ use crate::text_file;
 
 const MAX_STDIN_BYTES: u64 = 256 << 20;
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = "Sampling", allow_negative_numbers = true)]
 pub(crate) struct RequestArgs {
     /// The most tokens to generate [default: the server's, 1024]

@@ -1,21 +1,19 @@
 use std::io::{self, IsTerminal};
 
 use anyhow::{Context, Result, bail, ensure};
-use rustyline::DefaultEditor;
-use rustyline::error::ReadlineError;
-use skein_sdk::v1::generate_request::Prompt;
-use skein_sdk::v1::{Chat, CreateStateRequest, GenerateRequest, Role, SaveOptions, create_state_request};
+use skein_sdk::v1::{GenerateRequest, SaveOptions};
 use skein_sdk::{Client, Code};
 
-use super::generate::{answer, print_reply};
+use super::generate::answer;
 use crate::args::{RequestArgs, SaveArgs, StateArgs, TargetArgs, read_stdin, text_or_file};
-use crate::json::{self, message};
-use crate::output;
+use crate::conversation::{self, Conversation, Opening, Settings};
+use crate::{json, output};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// The message. Without it, a terminal gets a conversation, and other input is read as one message
-    message: Option<String>,
+    /// The message. A last argument `-` adds standard input to it. Without a message, a terminal gets a conversation,
+    /// and other input is read as one message
+    message: Vec<String>,
 
     /// Instructions that come before the conversation
     #[arg(long, value_name = "TEXT")]
@@ -37,6 +35,14 @@ pub(crate) struct Args {
     #[arg(long)]
     show_prompt: bool,
 
+    /// Show each reply's tokens a second, on standard error
+    #[arg(long)]
+    verbose: bool,
+
+    /// Neither read nor keep the history of lines that were typed into conversations
+    #[arg(long)]
+    no_history: bool,
+
     /// Print one JSON object: text, reasoning, tokens, finish_reason and usage
     #[arg(long)]
     json: bool,
@@ -55,42 +61,51 @@ pub(crate) struct Args {
 }
 
 pub(crate) async fn run(args: Args) -> Result<()> {
-    let tools = args.tools.as_deref().map_or(Ok("[]".into()), |tools| text_or_file(tools, "--tools"))?;
-    let opening = Chat {
-        messages: args.system.iter().map(|text| message(Role::System, text)).collect(),
-        think: args.think,
-        think_budget: args.think_budget,
-        tools: json::tools(serde_json::from_str(&tools).context("--tools is not a JSON list")?)?,
-        ..Chat::default()
+    let tools = match &args.tools {
+        Some(tools) => serde_json::from_str(&text_or_file(tools, "--tools")?).context("--tools is not a JSON list")?,
+        None => Vec::new(),
     };
-    let (mut request, save) = (args.request.request()?, args.save.options());
-    args.target.check_store(save.is_some())?;
-    let is_conversation = args.message.is_none() && io::stdin().is_terminal();
-    let is_plain = !args.json && !args.show_prompt && request.n.unwrap_or(1) == 1;
-    ensure!(is_plain || !is_conversation, "--json, --show-prompt and -n are for one reply, so they need a message");
-    let text = if is_conversation { None } else { Some(read_stdin(args.message)?) };
-    let (client, _cluster) = args.target.connect(request.n.unwrap_or(1) as usize).await?;
-    request.state = args.state.id(&client).await?;
+    let tools = json::tools(tools)?;
+    let replies = args.request.request()?.n.unwrap_or(1) as usize;
+    let save = args.save.options();
 
-    let Some(text) = text else {
-        if let Some(SaveOptions { name, .. }) = &save {
-            // What would keep the conversation from being saved must show before it begins.
-            client.render_prompt(GenerateRequest { save: save.clone(), ..ask(&request, &opening, "Hello") }).await?;
-            match client.state(name).await {
-                Err(error) if error.code() == Code::NotFound => {}
-                found => bail!("a state is named {:?} already, and states never change", found?.id),
+    let mut target = args.target;
+    let mut history_file = None;
+    let message = if args.message.is_empty() && io::stdin().is_terminal() {
+        let is_plain = !args.json && !args.show_prompt && replies == 1;
+        ensure!(is_plain, "--json, --show-prompt and -n are for one reply, so they need a message");
+        match conversation::own_folder() {
+            Ok(folder) => {
+                target = target.or_store_in(&folder.join("states"));
+                history_file = (!args.no_history).then(|| folder.join("history"));
             }
+            Err(error) => output::note(format_args!("Nothing will be kept on this machine: {error:#}")),
         }
-        let chat = converse(&client, &request, opening).await?;
-        if save.is_some() {
-            let prompt = Some(create_state_request::Prompt::Chat(chat));
-            client.create_state(CreateStateRequest { prompt, state: request.state, save }).await?;
+        None
+    } else {
+        Some(read_message(&args.message)?)
+    };
+    target.check_store(save.is_some())?;
+
+    let (client, _cluster) = target.connect(replies).await?;
+    let settings =
+        Settings { request: args.request, think: args.think, think_budget: args.think_budget, verbose: args.verbose };
+    let opening = Opening { system: args.system, tools, state: args.state.id(&client).await?, settings };
+    let mut conversation = Conversation::new(client.clone(), opening);
+    let Some(message) = message else {
+        if let Some(save) = &save {
+            check_save(&client, &conversation, save).await?;
+        }
+        conversation.hold(history_file).await?;
+        if let Some(save) = save {
+            conversation.save(save).await?;
         }
         return Ok(());
     };
-    let request = GenerateRequest { save, ..ask(&request, &opening, &text) };
+
+    let request = GenerateRequest { save, ..conversation.request(&message)? };
     if !args.show_prompt {
-        return answer(&client, request, args.json).await;
+        return answer(&client, request, args.json, args.verbose).await;
     }
     let prompt = client.render_prompt(request).await?;
     if args.json {
@@ -100,39 +115,21 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     }
 }
 
-/// Gives the conversation when the user leaves it.
-async fn converse(client: &Client, request: &GenerateRequest, opening: Chat) -> Result<Chat> {
-    output::note("Ctrl-C stops a reply, /reset starts over, and Ctrl-D or /exit leaves.");
-    let mut editor = DefaultEditor::new()?;
-    let mut history = opening.clone();
-    loop {
-        let line = match editor.readline("> ") {
-            Err(ReadlineError::Eof | ReadlineError::Interrupted) => return Ok(history),
-            Err(ReadlineError::Io(error)) if error.kind() == io::ErrorKind::InvalidData => {
-                output::note("That line was not UTF-8.");
-                continue;
-            }
-            line => line?,
-        };
-        editor.add_history_entry(&line)?;
-        match line.trim() {
-            "" => {}
-            "/exit" => return Ok(history),
-            "/reset" => history.clone_from(&opening),
-            // A turn that is stopped or fails is left out, and the conversation goes on.
-            text => tokio::select! {
-                _ = tokio::signal::ctrl_c() => output::line("")?,
-                reply = print_reply(client, ask(request, &history, text)) => match reply {
-                    Ok(reply) => history.messages.extend([message(Role::User, text), message(Role::Assistant, &reply)]),
-                    Err(error) => output::note(format_args!("error: {:#}", error.downcast::<skein_sdk::Error>()?)),
-                },
-            },
-        }
+fn read_message(words: &[String]) -> Result<String> {
+    match words {
+        [] => read_stdin(None),
+        [only] => read_stdin(Some(only.clone())),
+        [words @ .., last] if last == "-" => Ok(format!("{}\n\n{}", words.join(" "), read_stdin(Some("-".into()))?)),
+        words => Ok(words.join(" ")),
     }
 }
 
-fn ask(request: &GenerateRequest, history: &Chat, text: &str) -> GenerateRequest {
-    let mut chat = history.clone();
-    chat.messages.push(message(Role::User, text));
-    GenerateRequest { prompt: Some(Prompt::Chat(chat)), ..request.clone() }
+/// What would keep a conversation from being saved at its end must show before it begins.
+async fn check_save(client: &Client, conversation: &Conversation, save: &SaveOptions) -> Result<()> {
+    client.render_prompt(GenerateRequest { save: Some(save.clone()), ..conversation.request("Hello")? }).await?;
+    match client.state(&save.name).await {
+        Ok(state) => bail!("a state is named {:?} already, and states never change", state.id),
+        Err(error) if error.code() == Code::NotFound => Ok(()),
+        Err(error) => Err(error.into()),
+    }
 }

@@ -5,7 +5,7 @@ use crate::output;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// The worker's id or address, as `skein status` shows them
+    /// The worker's id or address, as `skein status` shows them, or its --worker-name
     worker: String,
 
     /// The coordinator

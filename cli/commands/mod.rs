@@ -7,6 +7,7 @@ pub(crate) mod drain;
 pub(crate) mod embed;
 pub(crate) mod generate;
 pub(crate) mod inspect;
+pub(crate) mod model;
 pub(crate) mod plan;
 pub(crate) mod score;
 pub(crate) mod serve;

@@ -3,7 +3,7 @@ use indicatif::HumanBytes;
 use serde_json::json;
 use skein_coordinator::report;
 use skein_model::Weights;
-use skein_sdk::v1::{Pipeline, Stage};
+use skein_sdk::v1::{LayerRange, Pipeline, Stage};
 use skein_worker::Device;
 
 use crate::args::{AccessArgs, DEFAULT_ADDRESS, DEFAULT_SLOTS, PipelineArgs, count, size};
@@ -50,17 +50,25 @@ pub(crate) async fn run(args: Args) -> Result<()> {
 pub(super) fn print(pipelines: &[Pipeline]) -> Result<()> {
     for (Pipeline { stages, slots, state, reason }, number) in pipelines.iter().zip(1..) {
         output::line(format_args!("Pipeline {number}, {state}, with {slots} slots: {reason}"))?;
+        let bottleneck = report::bottleneck(stages);
+        let arrow = if report::is_idle(stages) { "  <- expected bottleneck" } else { "  <- bottleneck" };
         for (index, Stage { worker_id, layers, bytes, time_share, busy }) in stages.iter().enumerate() {
-            let layers = layers.map(|layers| format!("{}..{}", layers.first, layers.end)).unwrap_or_default();
+            let layers = layers.map(describe_layers).unwrap_or_default();
             let busy = if state == "planned" { String::new() } else { format!(", {:.0}% busy", 100. * busy) };
-            let mark = if report::bottleneck(stages) == Some(index) { "  <- bottleneck" } else { "" };
+            let mark = if bottleneck == Some(index) { arrow } else { "" };
             let (bytes, share) = (HumanBytes(*bytes), 100. * time_share);
             output::line(format_args!(
-                "  worker {worker_id}  layers {layers:<6}  {bytes}, {share:.0}% of a token's time{busy}{mark}"
+                "  worker {worker_id}  {layers:<12}  {bytes}, {share:.0}% of a token's time{busy}{mark}"
             ))?;
         }
     }
     Ok(())
+}
+
+/// The protocol gives a range without its end, and people read one with both.
+pub(super) fn describe_layers(LayerRange { first, end }: LayerRange) -> String {
+    let last = end.saturating_sub(1);
+    if first == last { format!("layer {first}") } else { format!("layers {first}-{last}") }
 }
 
 /// `24GiB` or `2x24GiB`.

@@ -128,7 +128,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     }
 }
 
-fn describe(State { id, tokens, bytes, expires, model, .. }: &State) -> String {
+pub(crate) fn describe(State { id, tokens, bytes, expires, model, .. }: &State) -> String {
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     let left = expires.map(|time| {
         format!(", expires in {}", HumanDuration(Duration::from_secs(time.min(1 << 40)).saturating_sub(now)))

@@ -87,7 +87,7 @@ fn print(model: &str, status: &GetStatusResponse) -> Result<()> {
         (false, _) => format!("{model} is not ready: {detail} ({:.0}%)", 100. * loaded),
     })?;
     for Worker { id, address, backend, device, memory_bytes, layers, draining, .. } in workers {
-        let layers = layers.map_or("spare".into(), |layers| format!("layers {}..{}", layers.first, layers.end));
+        let layers = layers.map_or("spare".into(), plan::describe_layers);
         let layers = if *draining { "draining".into() } else { layers };
         output::line(format_args!(
             "{id}  {address:<21}  {layers:<13}  {backend} ({device}), {}",

@@ -108,6 +108,11 @@ impl Cache {
     }
 }
 
+/// The repositories that have a folder in the cache, as `OWNER/NAME`.
+pub(super) fn repositories(root: &Path) -> Vec<String> {
+    names_in(root).iter().filter_map(|name| Some(name.strip_prefix("models--")?.replacen("--", "/", 1))).collect()
+}
+
 pub(super) fn cannot_write(path: &Path) -> String {
     format!("cannot write {path:?}; HF_HOME moves the cache")
 }

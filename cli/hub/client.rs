@@ -122,7 +122,7 @@ impl Client {
         while let Some(chunk) = response.chunk().await? {
             body.extend(chunk);
             if body.len() > MAX_PAGE_BYTES {
-                return Err(Failure::Lasting(anyhow!("the hub's answer is larger than {MAX_PAGE_BYTES} bytes")));
+                return Err(Failure::Permanent(anyhow!("the hub's answer is larger than {MAX_PAGE_BYTES} bytes")));
             }
         }
         Ok((body, response.headers().clone()))
@@ -135,7 +135,7 @@ impl Client {
         }
         let response = request.send().await?;
         let (status, repository) = (response.status(), &self.repository);
-        let lasting = |cause: &str| Err(Failure::Lasting(anyhow!("{status}: {cause}")));
+        let lasting = |cause: &str| Err(Failure::Permanent(anyhow!("{status}: {cause}")));
         match status {
             _ if status.is_success() => Ok(response),
             StatusCode::UNAUTHORIZED => {
@@ -145,9 +145,9 @@ impl Client {
             StatusCode::NOT_FOUND => lasting("the hub has no such repository, revision or file; nor is it a path here"),
             StatusCode::TOO_MANY_REQUESTS => {
                 let error = anyhow!("{status}: try again later, or set HF_TOKEN for a higher limit");
-                Err(Failure::Passing(error, asked_pause(response.headers())))
+                Err(Failure::Temporary(error, asked_pause(response.headers())))
             }
-            _ if status.is_server_error() => Err(Failure::Passing(anyhow!("{status}: try again later"), None)),
+            _ if status.is_server_error() => Err(Failure::Temporary(anyhow!("{status}: try again later"), None)),
             _ => lasting("the hub refused the request"),
         }
     }
@@ -176,8 +176,8 @@ fn asked_pause(headers: &HeaderMap) -> Option<Duration> {
 
 pub(super) enum Failure {
     /// Worth another try, after the pause that the hub asked for, if any.
-    Passing(anyhow::Error, Option<Duration>),
-    Lasting(anyhow::Error),
+    Temporary(anyhow::Error, Option<Duration>),
+    Permanent(anyhow::Error),
 }
 
 impl From<reqwest::Error> for Failure {
@@ -185,7 +185,7 @@ impl From<reqwest::Error> for Failure {
     fn from(error: reqwest::Error) -> Self {
         let host = error.url().and_then(Url::host_str).unwrap_or("the hub").to_owned();
         let error = anyhow::Error::new(error.without_url());
-        Self::Passing(anyhow!("the connection to {host} failed: {}", error.root_cause()), None)
+        Self::Temporary(anyhow!("the connection to {host} failed: {}", error.root_cause()), None)
     }
 }
 
@@ -202,7 +202,7 @@ impl Patience {
     pub(super) async fn wait(&mut self, failure: Failure) -> Result<()> {
         self.failures += 1;
         match failure {
-            Failure::Passing(error, asked) if self.failures < self.tries && asked <= Some(LONGEST_PAUSE) => {
+            Failure::Temporary(error, asked) if self.failures < self.tries && asked <= Some(LONGEST_PAUSE) => {
                 let pause = asked.unwrap_or(FIRST_PAUSE * (1 << (self.failures - 1)));
                 if pause.as_secs() > 2 {
                     output::note(format_args!("Waiting {} s, as the hub asks ({error:#})", pause.as_secs()));
@@ -210,7 +210,7 @@ impl Patience {
                 tokio::time::sleep(pause).await;
                 Ok(())
             }
-            Failure::Passing(error, _) | Failure::Lasting(error) => Err(error),
+            Failure::Temporary(error, _) | Failure::Permanent(error) => Err(error),
         }
     }
 }

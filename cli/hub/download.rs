@@ -68,7 +68,7 @@ impl Download<'_> {
     }
 
     async fn append(&self) -> Result<(), Failure> {
-        let unwritten = |error| Failure::Lasting(anyhow::Error::new(error).context(cannot_write(&self.partial)));
+        let unwritten = |error| Failure::Permanent(anyhow::Error::new(error).context(cannot_write(&self.partial)));
         let mut partial = OpenOptions::new().create(true).append(true).open(&self.partial).map_err(unwritten)?;
         let (mut at, size) = (self.received(), self.file.size);
         if at < size {
@@ -89,7 +89,7 @@ impl Download<'_> {
             }
         }
         if at < size {
-            return Err(Failure::Passing(anyhow!("the hub sent only {at} of {size} bytes"), None));
+            return Err(Failure::Temporary(anyhow!("the hub sent only {at} of {size} bytes"), None));
         }
         partial.sync_all().map_err(unwritten)
     }

@@ -6,6 +6,9 @@ mod download;
 mod name;
 mod settings;
 
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
 use anyhow::{Context, Result};
 use skein_model::listing;
 use tokio::runtime::Handle;
@@ -14,7 +17,7 @@ use crate::output;
 use cache::Cache;
 use client::Client;
 pub(crate) use name::Wanted;
-use name::{Choice, Name};
+use name::{Choice, MAIN, Name};
 use settings::Settings;
 
 /// A file or folder on this machine.
@@ -29,6 +32,69 @@ pub(crate) fn fetch(spec: &str, wanted: Wanted) -> Result<Option<Fetched>> {
     let Some(name) = Name::parse(spec, wanted)? else { return Ok(None) };
     let fetched = tokio::task::block_in_place(|| Handle::current().block_on(newest_or_cached(&name)));
     fetched.map(Some).with_context(|| format!("cannot get {spec:?} from Hugging Face"))
+}
+
+/// Weights that are in the cache, whole.
+pub(crate) struct Cached {
+    /// What to pass to `--model` or `--lora`.
+    pub(crate) source: String,
+    pub(crate) path: String,
+    pub(crate) bytes: u64,
+}
+
+/// Every set of weights in the cache, whichever program downloaded it.
+pub(crate) fn list_cached() -> Result<Vec<Cached>> {
+    let root = Settings::from_environment()?.cache;
+    let mut found = Vec::new();
+    for repository in cache::repositories(&root) {
+        let cache = Cache::new(&root, &repository);
+        // Snapshots share the files that did not change. The best one comes first, and needs no revision.
+        let mut blobs_by_path = BTreeMap::<String, Vec<Vec<PathBuf>>>::new();
+        for commit in cache.snapshots(MAIN) {
+            for (path, files) in models_in(&cache.files(&commit)) {
+                let snapshot = cache.snapshot(&commit);
+                let blobs: Vec<_> = files.iter().filter_map(|file| snapshot.join(file).canonicalize().ok()).collect();
+                let known = blobs_by_path.entry(path.clone()).or_default();
+                if known.contains(&blobs) {
+                    continue;
+                }
+                let revision = if known.is_empty() { String::new() } else { format!("@{commit}") };
+                found.push(Cached {
+                    source: format!("{repository}{revision}/{path}").trim_end_matches('/').to_owned(),
+                    path: snapshot.join(&path).to_string_lossy().into_owned(),
+                    bytes: blobs.iter().filter_map(|blob| blob.metadata().ok()).map(|metadata| metadata.len()).sum(),
+                });
+                known.push(blobs);
+            }
+        }
+    }
+    found.sort_by(|a, b| a.source.cmp(&b.source));
+    Ok(found)
+}
+
+/// The file or folder to open for each whole model among a snapshot's files, with the files of its weights.
+fn models_in(paths: &[String]) -> Vec<(String, Vec<PathBuf>)> {
+    let mut names_by_folder = BTreeMap::<&str, Vec<&str>>::new();
+    for path in paths {
+        let (folder, name) = path.rsplit_once('/').unwrap_or(("", path));
+        names_by_folder.entry(folder).or_default().push(name);
+    }
+    let mut models = Vec::new();
+    for (folder, mut names) in names_by_folder {
+        names.sort_unstable();
+        for entry in listing::models(&names) {
+            let needed = listing::needed_with(entry, &names);
+            if !listing::is_whole(&needed) {
+                continue;
+            }
+            let is_folders_own = listing::is_standard(entry) && listing::entry(&names) == Ok(entry);
+            let path = if is_folders_own { folder.to_owned() } else { format!("{folder}/{entry}") };
+            let weights = needed.into_iter().filter(|name| listing::is_weights(name));
+            let weights = weights.map(|name| Path::new(folder).join(name)).collect();
+            models.push((path.trim_start_matches('/').to_owned(), weights));
+        }
+    }
+    models
 }
 
 async fn newest_or_cached(name: &Name) -> Result<Fetched> {

@@ -27,22 +27,27 @@ pub fn status(model: &str, status: &GetStatusResponse) -> Value {
 pub fn pipelines(pipelines: &[Pipeline]) -> Value {
     let pipeline = |Pipeline { stages, slots, state, reason }: &Pipeline| {
         let slowest = bottleneck(stages);
+        let idle = is_idle(stages);
         let stages = stages.iter().enumerate().map(|(index, Stage { worker_id, layers, bytes, time_share, busy })| {
             json!({
                 "worker": worker_id, "layers": range(*layers), "bytes": bytes, "time_share": time_share, "busy": busy,
                 "bottleneck": slowest == Some(index),
             })
         });
-        json!({ "stages": stages.collect::<Value>(), "slots": slots, "state": state, "reason": reason })
+        json!({ "stages": stages.collect::<Value>(), "slots": slots, "state": state, "reason": reason, "idle": idle })
     };
     pipelines.iter().map(pipeline).collect()
 }
 
 /// Of several stages, the busiest, or in an idle pipeline the one that is expected to be.
 pub fn bottleneck(stages: &[Stage]) -> Option<usize> {
-    let is_idle = stages.iter().all(|stage| stage.busy < IDLE);
+    let is_idle = is_idle(stages);
     let load = |index: &usize| if is_idle { stages[*index].time_share } else { stages[*index].busy };
     (0..stages.len()).max_by(|a, b| load(a).total_cmp(&load(b))).filter(|_| stages.len() > 1)
+}
+
+pub fn is_idle(stages: &[Stage]) -> bool {
+    stages.iter().all(|stage| stage.busy < IDLE)
 }
 
 fn worker(worker: &Worker) -> Value {
