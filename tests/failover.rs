@@ -10,6 +10,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 
+use crate::support::models::{changed_tiny, ids, path};
 use crate::support::pool::{Pool, Reading, seeded};
 use crate::support::process::Server;
 use crate::support::replies::uncached;
@@ -214,4 +215,67 @@ async fn a_link_that_is_cut_or_goes_dark_changes_no_token_and_restarts_no_proces
     proxy.is_dark.store(true, SeqCst);
     assert_eq!(pool.client.generate(seeded(5, 100)).await.unwrap(), expected);
     assert!(pool.workers.iter_mut().all(|worker| worker.child.try_wait().unwrap().is_none()));
+}
+
+#[tokio::test]
+async fn the_link_that_closes_the_ring_may_be_cut_or_go_dark_too() {
+    let server = Server::start(&["serve", "--stages", "2", "--step-timeout", "2"]);
+    let mut pool = Pool { client: server.client().await, workers: Vec::new(), server };
+    let mut tasks = JoinSet::new();
+    let mut proxies = Vec::new();
+    for count in 1..=2 {
+        proxies.push(Proxy::add_worker(&mut pool, &mut tasks).await);
+        pool.until("it has joined", |status| status.workers.len() == count).await;
+    }
+    let expected = pool.client.generate(seeded(5, 100)).await.unwrap();
+    let status = pool.client.status().await.unwrap();
+    let [first, last] = [0, 1].map(|stage| status.pipelines[0].stages[stage].worker_id.clone());
+    // Besides the coordinator, only the last stage calls the first.
+    let before_the_first = &proxies[status.workers.iter().position(|worker| worker.id == first).unwrap()];
+
+    before_the_first.cut_after.store(700, SeqCst);
+    assert_eq!(pool.client.generate(seeded(5, 100)).await.unwrap(), expected);
+    assert_eq!(pool.totals().await.failovers, 1);
+
+    pool.workers.push(pool.server.worker(&[]));
+    pool.until("a spare has joined", |status| status.workers.len() == 3).await;
+    before_the_first.is_dark.store(true, SeqCst);
+    assert_eq!(pool.client.generate(seeded(5, 100)).await.unwrap(), expected);
+    let status = pool.client.status().await.unwrap();
+    let warnings: Vec<_> = status.events.iter().filter(|event| event.is_warning).collect();
+    assert!(warnings.len() == 2 && warnings.iter().all(|warning| warning.text.contains(&last)), "{warnings:?}");
+    assert!(status.pipelines[0].stages.iter().all(|stage| stage.worker_id != first));
+}
+
+#[tokio::test]
+async fn a_hang_in_a_large_step_gets_no_more_time_than_one_in_a_small_step() {
+    // Ten times one token's time for each token of this step would be twenty minutes.
+    let pool = Pool::start(1, &["--step-timeout", "1"], &["--simulate", "layer=0.005,hang=7"]).await;
+    let request = pool.client.generate(greedy(Prompt::Tokens(TokenIds { ids: vec![7; 4000] }), 1));
+    tokio::select! {
+        ended = request => panic!("{ended:?}"),
+        () = pool.until("it is noticed", |status| status.totals.unwrap().failovers == 1) => {}
+    }
+}
+
+#[tokio::test]
+async fn a_worker_keeps_its_weights_for_other_slots_but_not_for_other_weights_of_the_same_shape() {
+    let mut pool = Pool::start(1, &["--slots", "2"], &[]).await;
+    let request = || greedy(Prompt::Tokens(TokenIds { ids: ids("It was") }), 30);
+    let expected = pool.client.generate(request()).await.unwrap();
+    let tuned = changed_tiny(|name, values| {
+        if name == "head.weight" {
+            values.reverse();
+        }
+    });
+    for (flags, is_same_model) in
+        [(["--slots", "9"], true), (["--slots", "1"], true), (["--model", path(&tuned)], false)]
+    {
+        pool.server.signal("KILL");
+        pool.server.exit().await;
+        pool.server = Server::start(&[&["serve", "--listen", &pool.server.address], &flags[..]].concat());
+        pool.client = pool.server.ready().await;
+        assert_eq!(pool.totals().await.weight_bytes == 0, is_same_model);
+        assert_eq!(pool.client.generate(request()).await.unwrap().tokens == expected.tokens, is_same_model);
+    }
 }

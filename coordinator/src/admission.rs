@@ -26,9 +26,9 @@ use crate::{Config, errors, http, telemetry};
 
 /// The length of the queue is bound enough for bodies up to this size.
 const SMALL_BODY: usize = 64 << 10;
-/// Larger ones share a budget for each key, as large as this many of the largest. Tokenizing one takes about three times
+/// Larger ones share a budget for each key, as large as this many of the largest. Tokenizing one takes about eight times
 /// its size.
-const LARGE_BODIES_AT_ONCE: usize = 6;
+const LARGE_BODIES_AT_ONCE: usize = 3;
 /// A gRPC message comes after a flag byte and its length in four bytes.
 const GRPC_PREFIX: usize = 5;
 /// The connection writes a smaller frame at once, so it need not keep the call's permit.

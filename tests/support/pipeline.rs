@@ -70,6 +70,7 @@ impl Pipeline {
                 step_logit_rows: 128,
                 state_dtype: skein_proto::cluster::DType::from(state).into(),
                 quant: Quant::Unspecified.into(),
+                first: String::new(),
                 next: std::mem::replace(&mut next, address),
             };
             let mut events = client.assign(request).await.unwrap().into_inner();

@@ -93,7 +93,10 @@ impl Reading {
         {
             self.so_far.text += &piece.text;
             self.so_far.tokens.extend(piece.tokens);
-            (self.so_far.finish_reason, self.so_far.usage) = (piece.finish_reason, piece.usage);
+            self.so_far.finish_reason = piece.finish_reason;
+            self.so_far.usage = piece.usage;
+            self.so_far.state = piece.state;
+            self.so_far.save_error = piece.save_error;
         }
         Ok(())
     }

@@ -6,13 +6,16 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use futures_util::FutureExt;
 use prost::Message;
 use skein_model::Tensor;
 use skein_model::engine::Plan;
 use skein_proto::cluster::assign_response::Event as Report;
 use skein_proto::cluster::run_steps_request::Part;
 use skein_proto::cluster::worker_service_client::WorkerServiceClient;
-use skein_proto::cluster::{Assembler, AssignResponse, Progress, RunStepsRequest, Step, WriteStateRequest, status_of};
+use skein_proto::cluster::{
+    Assembler, AssignResponse, Progress, ReturnTokensRequest, RunStepsRequest, Step, WriteStateRequest, status_of,
+};
 use skein_proto::transport::{Connection, cause};
 use tokio::sync::{mpsc, oneshot};
 use tokio_stream::StreamExt;
@@ -20,11 +23,14 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status, Streaming};
 
 use crate::device_thread::{DeviceThread, Stage};
-use crate::runner::{Channels, Counters, Work};
+use crate::ring::Ring;
+use crate::runner::{Channels, Counters, Outlet, Work};
 use crate::state_moves::{Direction, StateMove};
 use crate::telemetry::Telemetry;
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
+/// How many messages may wait for a link before the device does.
+const LINK_BACKLOG: usize = 64;
 
 pub(crate) type Event = Result<AssignResponse, Status>;
 
@@ -36,6 +42,17 @@ pub(crate) struct Assignment {
     counters: Arc<Counters>,
     telemetry: Arc<Telemetry>,
     has_steps: AtomicBool,
+    /// Only the first stage of a split pipeline has one.
+    ring: Option<Ring>,
+}
+
+/// The worker that a stage sends to.
+pub(crate) enum Onward {
+    /// It gets the steps, with their activations.
+    NextStage(Connection),
+    /// It gets the tokens that this, the last stage, samples.
+    FirstStage(Connection),
+    Nowhere,
 }
 
 impl Assignment {
@@ -45,11 +62,22 @@ impl Assignment {
         stage: Stage,
         device: &DeviceThread,
         telemetry: Arc<Telemetry>,
-        next: Option<Connection>,
+        onward: Onward,
     ) -> Result<(Weak<Self>, mpsc::Receiver<Event>), Status> {
         let (work, work_receiver) = mpsc::channel(2);
         let (events, event_receiver) = mpsc::channel(64);
-        let (forward, forward_receiver) = mpsc::channel(64);
+        let (outlet, link) = match onward {
+            Onward::NextStage(next) => {
+                let (sender, parts) = mpsc::channel(LINK_BACKLOG);
+                (Outlet::NextStage(sender), forward_steps(next, parts).boxed())
+            }
+            Onward::FirstStage(first) => {
+                let (sender, tokens) = mpsc::channel(LINK_BACKLOG);
+                (Outlet::Coordinator { first_stage: Some(sender) }, return_tokens(first, tokens).boxed())
+            }
+            Onward::Nowhere => (Outlet::Coordinator { first_stage: None }, std::future::pending().boxed()),
+        };
+        let heads_a_ring = stage.plan.is_first() && !stage.plan.is_last();
         let counters = Arc::new(Counters::default());
         let assignment = Arc::new(Self {
             id,
@@ -59,18 +87,16 @@ impl Assignment {
             counters: counters.clone(),
             telemetry,
             has_steps: AtomicBool::new(false),
+            ring: heads_a_ring.then(|| Ring::new(stage.plan.layout().capacity.slots)),
         });
-        device.serve(
-            stage,
-            Channels { work: work_receiver, events, next: next.is_some().then_some(forward), counters },
-        )?;
+        device.serve(stage, Channels { work: work_receiver, events, outlet, counters })?;
 
         let handle = Arc::downgrade(&assignment);
         tokio::spawn(async move {
             tokio::select! {
                 () = assignment.events.closed() => {}
                 () = assignment.report_progress() => {}
-                Some(status) = forward_steps(next, forward_receiver) => assignment.end(status).await,
+                Some(status) = link => assignment.end(status).await,
             }
         });
         Ok((handle, event_receiver))
@@ -88,6 +114,7 @@ impl Assignment {
                 received: self.counters.received.load(Relaxed),
                 finished: self.counters.finished.load(Relaxed),
                 chunks: self.counters.chunks.load(Relaxed),
+                awaits_token: self.ring.as_ref().is_some_and(Ring::is_waiting),
                 busy: busy.min(1.),
             };
             let _ = self.events.try_send(Ok(AssignResponse { event: Some(Report::Progress(progress)) }));
@@ -120,6 +147,7 @@ impl Assignment {
         mut parts: Streaming<RunStepsRequest>,
     ) -> Result<Infallible, Status> {
         let mut number = 0;
+        let mut ring = self.ring.as_ref().map(|ring| (ring, ring.nothing_sampled()));
         loop {
             if message.assignment != self.id || message.number != number {
                 return Err(Status::invalid_argument(format!(
@@ -127,10 +155,14 @@ impl Assignment {
                     self.id, message.number, message.assignment
                 )));
             }
-            let step = message.unpack()?;
+            let mut step = message.unpack()?;
             let inputs = self.receive_activations(&message, &mut parts).await?;
             self.counters.received.fetch_add(1, Relaxed);
             self.telemetry.link.received.inc_by(message.encoded_len() as u64 + bytes(&inputs));
+            if let Some((ring, sampled)) = &mut ring {
+                ring.fill_in(&mut step, number, sampled).await?;
+                message.tokens.clone_from(&step.tokens);
+            }
             self.work.send(Work::Step { message, step, inputs }).await.map_err(|_| ended())?;
             message = next_step(&mut parts).await?;
             number += 1;
@@ -158,6 +190,14 @@ impl Assignment {
             inputs.extend(assembler.push(chunk)?);
         }
         Ok(inputs)
+    }
+
+    pub(crate) fn accept_tokens(&self, message: &ReturnTokensRequest) -> Result<(), Status> {
+        self.telemetry.link.received.inc_by(message.encoded_len() as u64);
+        match &self.ring {
+            Some(ring) => ring.accept(message),
+            None => Err(Status::failed_precondition("this is not the first stage of a split pipeline")),
+        }
     }
 
     /// The size of one slot's state in this stage's layers, as it travels.
@@ -218,15 +258,23 @@ pub(crate) async fn next_step(parts: &mut Streaming<RunStepsRequest>) -> Result<
 }
 
 /// Streams to the next stage until that fails. The stream begins at the first step, when that stage is known to be ready.
-async fn forward_steps(next: Option<Connection>, mut parts: mpsc::Receiver<RunStepsRequest>) -> Option<Status> {
-    let mut next = WorkerServiceClient::new(next?);
+async fn forward_steps(next: Connection, mut parts: mpsc::Receiver<RunStepsRequest>) -> Option<Status> {
+    let mut next = WorkerServiceClient::new(next);
     let first = parts.recv().await?;
     let outcome = next.run_steps(tokio_stream::once(first).chain(ReceiverStream::new(parts))).await;
     Some(broken_link(&outcome.err().unwrap_or_else(ended)))
 }
 
+/// Streams to the first stage in the same way.
+async fn return_tokens(first_stage: Connection, mut tokens: mpsc::Receiver<ReturnTokensRequest>) -> Option<Status> {
+    let mut first_stage = WorkerServiceClient::new(first_stage);
+    let first = tokens.recv().await?;
+    let outcome = first_stage.return_tokens(tokio_stream::once(first).chain(ReceiverStream::new(tokens))).await;
+    Some(broken_link(&outcome.err().unwrap_or_else(ended)))
+}
+
 pub(crate) fn broken_link(status: &Status) -> Status {
-    Status::unavailable(format!("its link to the next stage failed: {}", cause(status)))
+    Status::unavailable(format!("its link to the stage that it feeds failed: {}", cause(status)))
 }
 
 fn ended() -> Status {

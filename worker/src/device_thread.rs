@@ -136,11 +136,13 @@ impl DeviceLoop {
 
         let resident = self.resident.insert(prepared?);
         tracing::info!("layers {:?} are ready", stage.plan.layers());
+        let is_split = !(stage.plan.is_first() && stage.plan.is_last());
         let runner = Runner {
             engine: &mut *resident.engine,
             plan: &stage.plan,
             step_time: resident.step_time,
             hang_timeout: self.hang_timeout,
+            stays_awake: is_split && matches!(self.device.backend(), "cuda" | "wgpu"),
             vitals: &self.vitals,
             telemetry: &self.telemetry,
             runtime: &self.runtime,

@@ -9,6 +9,7 @@ mod device_thread;
 mod hardware;
 mod membership;
 mod parking;
+mod ring;
 mod runner;
 mod service;
 mod state_moves;

@@ -11,7 +11,7 @@ use skein_model::engine::{self, Engine, Output, Plan, RowOutput, StepTime};
 use skein_model::{Error, Result, Tensor};
 use skein_proto::cluster::assign_response::Event as Report;
 use skein_proto::cluster::run_steps_request::Part;
-use skein_proto::cluster::{AssignResponse, Ready, RunStepsRequest, Step, chunks};
+use skein_proto::cluster::{AssignResponse, Ready, ReturnTokensRequest, RunStepsRequest, Step, chunks};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tokio::sync::mpsc::error::TryRecvError;
@@ -26,6 +26,8 @@ const SHORTEST_TURN: Duration = Duration::from_millis(1);
 const LONGEST_TURN: Duration = Duration::from_millis(20);
 /// A coordinator has only a few moves under way. With more than this, nothing else is taken until one has finished.
 const MAX_MOVES: usize = 16;
+/// How long a stage that stays awake waits for its next step before it sleeps. A token takes less to go round a ring.
+const AWAKE_TIME: Duration = Duration::from_millis(10);
 
 #[expect(clippy::large_enum_variant, reason = "nearly all work is steps, which a box would slow")]
 pub(crate) enum Work {
@@ -42,9 +44,17 @@ pub(crate) enum Work {
 pub(crate) struct Channels {
     pub(crate) work: mpsc::Receiver<Work>,
     pub(crate) events: mpsc::Sender<Event>,
-    /// The next stage. The last stage sends its results as events.
-    pub(crate) next: Option<mpsc::Sender<RunStepsRequest>>,
+    pub(crate) outlet: Outlet,
     pub(crate) counters: Arc<Counters>,
+}
+
+/// Where a stage's output goes.
+pub(crate) enum Outlet {
+    NextStage(mpsc::Sender<RunStepsRequest>),
+    /// Results are events. If the first stage is another worker, it gets the sampled tokens too.
+    Coordinator {
+        first_stage: Option<mpsc::Sender<ReturnTokensRequest>>,
+    },
 }
 
 /// What the stage reports as its progress.
@@ -61,6 +71,8 @@ pub(crate) struct Runner<'a> {
     pub(crate) plan: &'a Plan,
     pub(crate) step_time: StepTime,
     pub(crate) hang_timeout: Duration,
+    /// A stage of a split pipeline is idle between tokens. On a GPU, it has a core to spare for waiting awake.
+    pub(crate) stays_awake: bool,
     pub(crate) vitals: &'a Vitals,
     pub(crate) telemetry: &'a Telemetry,
     pub(crate) runtime: &'a Handle,
@@ -70,7 +82,7 @@ pub(crate) struct Runner<'a> {
 struct Backlog {
     steps: VecDeque<Step>,
     moves: StateMoves,
-    /// When the device began the oldest of those steps.
+    /// When the device began the oldest of those steps, or else finished its last.
     busy_since: Instant,
     last_step_time: Duration,
 }
@@ -111,7 +123,9 @@ impl Runner<'_> {
             } else {
                 self.engine.has_room()
             };
-            let work = if backlog.steps.is_empty() && backlog.moves.len() == 0 {
+            let is_idle = backlog.steps.is_empty() && backlog.moves.len() == 0;
+            let expects_a_step = self.stays_awake && backlog.busy_since.elapsed() < AWAKE_TIME;
+            let work = if is_idle && !expects_a_step {
                 channels.work.blocking_recv().ok_or(TryRecvError::Disconnected)
             } else if can_take {
                 channels.work.try_recv()
@@ -170,12 +184,22 @@ impl Runner<'_> {
 
     fn deliver(&self, channels: &Channels, mut step: Step, output: Output) -> Result<()> {
         step.carry_hidden(&output.rows);
-        if let Some(next) = &channels.next {
-            let activations = output.activations.iter().flat_map(chunks).map(Part::Activations);
-            for part in [Part::Step(step)].into_iter().chain(activations) {
-                self.send(channels, next, self.counted(RunStepsRequest { part: Some(part) }));
+        match &channels.outlet {
+            Outlet::NextStage(next) => {
+                let activations = output.activations.iter().flat_map(chunks).map(Part::Activations);
+                for part in [Part::Step(step)].into_iter().chain(activations) {
+                    self.send(channels, next, self.counted(RunStepsRequest { part: Some(part) }));
+                }
+                return Ok(());
             }
-            return Ok(());
+            // The first stage's device may be idle until it has these, so they go first.
+            Outlet::Coordinator { first_stage: Some(first_stage) } => {
+                let tokens = sampled_tokens(&step, &output.rows);
+                if !tokens.slots.is_empty() {
+                    self.send(channels, first_stage, self.counted(tokens));
+                }
+            }
+            Outlet::Coordinator { first_stage: None } => {}
         }
         let shape = self.plan.shape();
         for row in &output.rows {
@@ -206,4 +230,16 @@ impl Runner<'_> {
             }
         });
     }
+}
+
+fn sampled_tokens(step: &Step, outputs: &[RowOutput]) -> ReturnTokensRequest {
+    let mut message = ReturnTokensRequest { assignment: step.assignment, number: step.number, ..Default::default() };
+    for (&slot, output) in step.slots.iter().zip(outputs) {
+        // A row that ran ahead of a failed one must not wait for ever. Nobody will look at its output.
+        if let RowOutput::Sampled(..) | RowOutput::NotFinite = output {
+            message.slots.push(slot);
+            message.tokens.push(output.token().unwrap_or(0));
+        }
+    }
+    message
 }

@@ -10,8 +10,8 @@ use skein_proto::cluster::worker_service_server::WorkerService;
 use skein_proto::cluster::{
     self, AssignRequest, AssignResponse, DescribeRequest, DescribeResponse, DiscardParkedRequest,
     DiscardParkedResponse, ModelShape, ParkStateRequest, ParkStateResponse, ParkedSource, PullStateRequest,
-    PullStateResponse, ReadParkedRequest, ReadStateRequest, RunStepsRequest, RunStepsResponse, TensorChunk,
-    WriteStateRequest, WriteStateResponse, chunks, receive, status_of,
+    PullStateResponse, ReadParkedRequest, ReadStateRequest, ReturnTokensRequest, ReturnTokensResponse, RunStepsRequest,
+    RunStepsResponse, TensorChunk, WriteStateRequest, WriteStateResponse, chunks, receive, status_of,
 };
 use skein_proto::transport::{Connection, Keepalive, cause};
 use tokio_stream::wrappers::ReceiverStream;
@@ -20,7 +20,7 @@ use tonic::{Request, Response, Status, Streaming};
 use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_client::HealthClient;
 
-use crate::assignment::{Assignment, broken_link};
+use crate::assignment::{Assignment, Onward, broken_link};
 use crate::device_thread::{DeviceThread, Stage, WeightsSource};
 use crate::parking::Parking;
 use crate::telemetry::Telemetry;
@@ -79,7 +79,7 @@ impl Service {
         }
     }
 
-    /// Connects to the next stage now, so that a pipeline with a broken link is never called ready.
+    /// Connects to another stage now, so that a pipeline with a broken link is never called ready.
     async fn reach(&self, address: &str) -> Result<Connection, Status> {
         let connection = self.config.link.connect_lazy(address, Keepalive::PATIENT)?;
         let mut health = HealthClient::new(connection.clone());
@@ -138,9 +138,15 @@ impl WorkerService for Service {
         let plan = Plan::new(shape, layers, capacity).map_err(status_of)?.with_quant(source.quant);
         let stage = Stage { plan, weights: self.weights(shape, &source.fingerprint), source };
 
-        let next = if request.next.is_empty() { None } else { Some(self.reach(&request.next).await?) };
+        let onward = if !request.next.is_empty() {
+            Onward::NextStage(self.reach(&request.next).await?)
+        } else if !request.first.is_empty() {
+            Onward::FirstStage(self.reach(&request.first).await?)
+        } else {
+            Onward::Nowhere
+        };
         let (assignment, events) =
-            Assignment::start(request.assignment, stage, &self.device, self.telemetry.clone(), next)?;
+            Assignment::start(request.assignment, stage, &self.device, self.telemetry.clone(), onward)?;
         let replaced = std::mem::replace(&mut *self.current(), assignment).upgrade();
         if let Some(replaced) = replaced {
             tokio::spawn(async move { replaced.end(Status::aborted("the worker has a newer assignment")).await });
@@ -155,6 +161,17 @@ impl WorkerService for Service {
         let mut parts = request.into_inner();
         let first = crate::assignment::next_step(&mut parts).await?;
         Err(self.assignment(first.assignment)?.run_steps(first, parts).await)
+    }
+
+    async fn return_tokens(
+        &self,
+        request: Request<Streaming<ReturnTokensRequest>>,
+    ) -> Result<Response<ReturnTokensResponse>, Status> {
+        let mut messages = request.into_inner();
+        while let Some(message) = messages.message().await? {
+            self.assignment(message.assignment)?.accept_tokens(&message)?;
+        }
+        Ok(Response::new(ReturnTokensResponse {}))
     }
 
     type ReadStateStream = BoxStream<TensorChunk>;

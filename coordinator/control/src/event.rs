@@ -56,6 +56,8 @@ pub struct Progress {
     pub finished: u64,
     /// The chunks of activations that have arrived. On a slow link, these show that a large step is on its way.
     pub chunks: u64,
+    /// Whether it is the first stage, and holds a step back for a token that the last has not returned.
+    pub awaits_token: bool,
     /// The share of the last second or so in which the device had work.
     pub busy: f32,
 }
@@ -64,7 +66,9 @@ pub struct Progress {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Fault {
     Own,
+    /// The link by which it gets its steps.
     LinkBefore,
+    /// The link by which it feeds the next stage. The last stage's leads back to the first.
     LinkAfter,
     /// The worker no longer answers.
     Gone,

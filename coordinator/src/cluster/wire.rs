@@ -94,6 +94,7 @@ impl Wire {
         let contact = |stage: usize| Some(&self.workers.get(&stages.get(stage)?.0)?.contact);
         let Some(worker) = contact(stage) else { return };
         let layers = &stages[stage].1;
+        let closes_a_ring = stage > 0 && stage + 1 == stages.len();
         let request = AssignRequest {
             assignment: pipeline,
             shape: Some((*self.config.model.shape()).into()),
@@ -105,6 +106,7 @@ impl Wire {
             state_dtype: DType::from(self.config.state_dtype).into(),
             quant: Quant::from(self.config.quant).into(),
             next: contact(stage + 1).map(|next| next.address.clone()).unwrap_or_default(),
+            first: contact(0).filter(|_| closes_a_ring).map(|first| first.address.clone()).unwrap_or_default(),
             fingerprint: worker.fingerprint.to_vec().into(),
         };
         let task = attend(worker.connection.clone(), request, stage, self.events.clone());
@@ -209,8 +211,8 @@ fn report_of(answer: Answer) -> Option<Report> {
     match answer {
         Answer::Loaded(share) => Some(Report::Loaded(share)),
         Answer::Ready(ready) => Some(Report::Ready(StepTime::new(ready.token_seconds, ready.seconds_per_token))),
-        Answer::Progress(cluster::Progress { received, finished, chunks, busy }) => {
-            Some(Report::Progress(Progress { received, finished, chunks, busy }))
+        Answer::Progress(cluster::Progress { received, finished, chunks, awaits_token, busy }) => {
+            Some(Report::Progress(Progress { received, finished, chunks, awaits_token, busy }))
         }
         Answer::Result(result) => {
             Some(Report::Result { number: result.number, rows: result.rows.into_iter().map(Into::into).collect() })

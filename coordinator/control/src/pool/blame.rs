@@ -33,7 +33,7 @@ impl Blame {
     pub(super) fn note_culprit(&mut self, stages: &Stages, Culprit { stage, fault }: Culprit, now: Instant) {
         let shares = match fault {
             Fault::LinkBefore if stage > 0 => vec![(stage - 1, SENDER), (stage, FULL)],
-            Fault::LinkAfter if stage + 1 < stages.len() => vec![(stage, SENDER), (stage + 1, FULL)],
+            Fault::LinkAfter if stages.len() > 1 => vec![(stage, SENDER), ((stage + 1) % stages.len(), FULL)],
             _ => vec![(stage, FULL)],
         };
         let blamed = shares.into_iter().map(|(stage, share)| (stages[stage].0, share));

@@ -40,7 +40,12 @@ pub(super) fn check(
 
 /// The step is stuck in the first stage that has not finished it, or in the link to that stage if it has not arrived.
 fn locate(stages: &[Progress], step: u64) -> Culprit {
-    let stage = stages.iter().position(|stage| stage.finished <= step).unwrap_or(stages.len() - 1);
+    let last = stages.len() - 1;
+    let stage = stages.iter().position(|stage| stage.finished <= step).unwrap_or(last);
+    // Every earlier step has its result, so a token that this one waits for has left the last stage.
+    if stages[stage].awaits_token {
+        return Culprit { stage: last, fault: Fault::LinkAfter };
+    }
     let fault = if stages[stage].received > step { Fault::Own } else { Fault::LinkBefore };
     Culprit { stage, fault }
 }

@@ -35,6 +35,8 @@ pub(super) struct Draft {
 #[derive(Default)]
 struct Survey {
     decodes: Vec<SequenceId>,
+    /// Streams whose next row would have to wait at the first stage, each with the step that samples its input.
+    early: Vec<(SequenceId, u64)>,
     /// Each with the tokens that it can send in one row.
     prompts: Vec<(SequenceId, usize)>,
     /// Streams whose token came with the last result, and whose permit for the next is on its way.
@@ -83,8 +85,6 @@ impl Batcher {
     }
 
     fn survey(&self, running: &Sequences, steps: &StepsInFlight, cache: &PrefixCache) -> Survey {
-        // On one stage, the device has the token that it sampled, and need not wait for it to come round by the network.
-        let runs_ahead = self.stages == 1;
         let mut survey = Survey::default();
         for (&id, sequence) in running {
             let has_work = sequence.can_prefill() || sequence.can_decode();
@@ -92,11 +92,23 @@ impl Batcher {
                 survey.suspect.get_or_insert(id);
             } else if sequence.can_prefill() {
                 survey.prompts.push((id, next_stretch(id, sequence, cache)));
-            } else if sequence.can_decode() && (sequence.knows_its_input() || runs_ahead) {
-                survey.decodes.push(id);
+            } else if sequence.can_decode() {
+                // A step has left the last stage by the time that the first is free for the step `stages` later.
+                match sequence.last_step() {
+                    Some(step) if !sequence.knows_its_input() && steps.next_number() < step + self.stages as u64 => {
+                        survey.early.push((id, step));
+                    }
+                    _ => survey.decodes.push(id),
+                }
             } else if sequence.awaits_permit() && sequence.last_step() == steps.last_finished() {
                 survey.permits_due += 1;
             }
+        }
+        // A step that waits holds up those behind it. So it is sent only when there is nothing else to send, and has
+        // only the streams whose tokens come back first.
+        if survey.decodes.is_empty() && survey.prompts.is_empty() {
+            let first = survey.early.iter().map(|(_, step)| *step).min();
+            survey.decodes.extend(survey.early.iter().filter(|(_, step)| Some(*step) == first).map(|(id, _)| id));
         }
         survey
     }

@@ -8,6 +8,8 @@ use crate::{Task, Update};
 
 /// The hidden vectors of a step travel in one message, so a step has no more rows than this that want one.
 const MAX_HIDDEN_ROWS: usize = 32;
+/// With one token on its way and the row for the next already sent, no stage ever waits for the coordinator.
+const MAX_AWAITED: usize = 2;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Phase {
@@ -158,9 +160,9 @@ impl Running {
         self.phase == Phase::Prefill && !self.sequence.is_paused() && self.unsent() > 0
     }
 
-    /// Whether it may have a decode row, if its input token is known or the pipeline runs ahead.
+    /// A decode row may run ahead: its input is then the token that the row before it is still to sample.
     pub(super) fn can_decode(&self) -> bool {
-        self.phase == Phase::Decode && !self.sequence.is_paused() && self.may_sample()
+        self.phase == Phase::Decode && !self.sequence.is_paused() && self.may_sample() && self.awaited < MAX_AWAITED
     }
 
     /// Whether the token that it sampled last has come back.

@@ -126,8 +126,8 @@ fn short_prompts_do_not_starve_a_long_one() {
 fn every_stage_has_a_share_of_the_streams() {
     let mut rig = Rig::new(3, roomy(256));
     (0..12).for_each(|_| _ = rig.stream(1, 100));
-    rig.tick();
-    assert_eq!(rig.rows_in_flight(), [4, 4, 4]);
+    (0..9).for_each(|_| drop(rig.tick()));
+    assert_eq!(rig.rows_in_flight(), [4, 4, 4, 4]);
 }
 
 #[test]
@@ -144,11 +144,24 @@ fn streams_that_do_not_fit_one_step_take_turns() {
 }
 
 #[test]
-fn one_stage_runs_ahead_but_not_past_the_budget() {
-    let mut rig = Rig::new(1, roomy(256));
-    rig.stream(2, 3);
-    let steps: Vec<_> = std::iter::from_fn(|| rig.tick()).map(|step| step.tokens).collect();
-    assert_eq!(steps, [vec![1, 1], vec![Step::LAST_SAMPLED], vec![Step::LAST_SAMPLED]]);
+fn a_stream_runs_ahead_over_any_split_but_not_past_its_budget() {
+    for stages in 1..=4 {
+        let mut rig = Rig::new(stages, roomy(256));
+        rig.stream(2, 3);
+        let steps: Vec<_> = std::iter::from_fn(|| rig.tick()).map(|step| step.tokens).collect();
+        assert_eq!(steps, [vec![1, 1], vec![Step::LAST_SAMPLED], vec![Step::LAST_SAMPLED]]);
+    }
+}
+
+#[test]
+fn a_stream_that_runs_ahead_does_not_make_a_prompts_steps_wait_for_each_other() {
+    let mut rig = Rig::new(3, roomy(32));
+    rig.stream(1, 1000);
+    (0..5).for_each(|_| drop(rig.tick()));
+    rig.stream(3200, 1);
+    let steps: Vec<_> = (0..32).map(|_| rig.tick().unwrap()).collect();
+    let decodes: Vec<_> = (2..32).filter(|&index| steps[index].rows.iter().any(|row| row.slot == 0)).collect();
+    assert!(decodes.len() == 10 && decodes.windows(2).all(|pair| pair[1] - pair[0] == 3), "{decodes:?}");
 }
 
 #[test]

@@ -146,6 +146,10 @@ fn run_schedule(seed: u64) -> World {
         world.run_for(Duration::from_millis(rng.u64(..600) >> rng.u8(..5)));
     }
 
+    // Sometimes help is long in coming.
+    if rng.u8(..4) == 0 {
+        world.run_for(Duration::from_secs(30));
+    }
     let is_stopped = rng.u8(..4) == 0;
     if is_stopped {
         world.stop();
@@ -183,8 +187,17 @@ fn every_call_ends_once_and_rightly_under_any_schedule() {
     }
     println!("{seen:?}");
     let common = ["failover", "move", "restore", "cache hit", "pause", "queue full"];
-    let rare =
-        ["crashed", "no pipeline", "no slot", "slow reader", "stopping", "slow load", "stalled load", "located stall"];
+    let rare = [
+        "crashed",
+        "no pipeline",
+        "no slot",
+        "slow reader",
+        "stopping",
+        "slow load",
+        "stalled load",
+        "located stall",
+        "dark return",
+    ];
     for (kinds, least) in [(&common[..], schedules / 2), (&rare[..], schedules / 100)] {
         for kind in kinds {
             assert!(seen.get(kind).is_some_and(|&count| count >= least), "the schedules hardly reach {kind:?}");

@@ -19,7 +19,7 @@ use crate::{
 /// A token that crashes the first worker that it reaches.
 pub(super) const POISON: u32 = 99;
 
-/// What can go wrong where a stage gets its steps.
+/// What can go wrong where a stage gets its steps, and on the link that closes the ring.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) enum LinkFault {
     SenderNotices,
@@ -28,10 +28,21 @@ pub(super) enum LinkFault {
     Dark,
     /// Steps arrive, but the device never finishes one. The worker still answers.
     HungDevice,
+    /// The last stage cannot send its tokens to the first, and says so.
+    ReturnBreaks,
+    /// Those tokens vanish. Only a step that runs ahead is held up by that.
+    ReturnDark,
 }
 
 impl LinkFault {
-    pub(super) const ALL: [Self; 4] = [Self::SenderNotices, Self::ReceiverNotices, Self::Dark, Self::HungDevice];
+    pub(super) const ALL: [Self; 6] = [
+        Self::SenderNotices,
+        Self::ReceiverNotices,
+        Self::Dark,
+        Self::HungDevice,
+        Self::ReturnBreaks,
+        Self::ReturnDark,
+    ];
 }
 
 pub(super) struct Workers {
@@ -87,6 +98,8 @@ struct Pipeline {
     /// The stage that gets no steps through, and why.
     fault: Option<(usize, LinkFault)>,
     in_flight: VecDeque<Vec<SequenceId>>,
+    /// Whether a step has been lost to that fault, and so all that follow it.
+    is_stuck: bool,
     finished: u64,
     /// When its last step will have finished.
     busy_until: Instant,
@@ -136,13 +149,19 @@ impl Workers {
             self.pipelines.iter_mut().filter(|(_, pipeline)| pipeline.is_open && pipeline.fault.is_none())
         {
             let Some(stage) = pipeline.stages.iter().position(|(member, _)| *member == worker) else { continue };
-            pipeline.fault = Some((stage, fault));
+            let last = pipeline.stages.len() - 1;
+            pipeline.fault = match fault {
+                LinkFault::ReturnBreaks | LinkFault::ReturnDark if last == 0 => return,
+                LinkFault::ReturnBreaks | LinkFault::ReturnDark => Some((last, fault)),
+                _ => Some((stage, fault)),
+            };
             match fault {
+                LinkFault::ReturnBreaks => agenda.soon(failed(id, last, Fault::LinkAfter)),
                 LinkFault::SenderNotices if stage > 0 => agenda.soon(failed(id, stage - 1, Fault::LinkAfter)),
                 LinkFault::SenderNotices | LinkFault::ReceiverNotices => {
                     agenda.soon(failed(id, stage, Fault::LinkBefore))
                 }
-                LinkFault::Dark | LinkFault::HungDevice => {}
+                LinkFault::Dark | LinkFault::HungDevice | LinkFault::ReturnDark => {}
             }
         }
     }
@@ -173,9 +192,19 @@ impl Workers {
             let Some((stuck, fault)) = pipeline.fault else { continue };
             let sent = pipeline.finished + pipeline.in_flight.len() as u64;
             for stage in 0..pipeline.stages.len() {
-                let finished = if stage < stuck { sent } else { pipeline.finished };
-                let received = if stage == stuck && fault == LinkFault::HungDevice { sent } else { finished };
-                let report = Report::Progress(Progress { received, finished, ..Progress::default() });
+                let mut progress =
+                    Progress { received: pipeline.finished, finished: pipeline.finished, ..Progress::default() };
+                match fault {
+                    LinkFault::ReturnDark if stage == 0 && pipeline.is_stuck => {
+                        progress.received += 1;
+                        progress.awaits_token = true;
+                    }
+                    LinkFault::ReturnDark => {}
+                    LinkFault::HungDevice if stage == stuck => progress.received = sent,
+                    _ if stage < stuck => progress = Progress { received: sent, finished: sent, ..progress },
+                    _ => {}
+                }
+                let report = Report::Progress(progress);
                 agenda.soon(Happening::Event(Event::Report { pipeline: id, stage, report }));
             }
         }
@@ -189,7 +218,7 @@ impl Workers {
             Action::Open { pipeline, .. } => self.pipelines.get_mut(&pipeline).unwrap().is_open = true,
             Action::Step { pipeline: id, number, step, sequences } => {
                 let pipeline = self.pipelines.get_mut(&id).unwrap();
-                step.validate(&pipeline.capacity, 100, pipeline.stages.len() == 1).unwrap();
+                step.validate(&pipeline.capacity, 100, true).unwrap();
                 for sequence in &sequences {
                     self.records.entry(*sequence).or_default().rows += 1;
                 }
@@ -232,12 +261,12 @@ impl Workers {
             worker.is_down || worker.draining_since.is_some_and(|since| now - since > self.settings.drain_timeout)
         });
         assert!(is_lost || pipeline.has_stalled_load || pipeline.fault.is_some(), "nothing was wrong, but {warning}");
-        if let Some((stage, _)) = pipeline.fault
+        if let Some((stage, fault)) = pipeline.fault
             && !is_lost
             && warning.contains("--step-timeout")
         {
             assert!(warning.contains(&format!("worker {} (", pipeline.stages[stage].0)), "{warning}");
-            self.note("located stall");
+            self.note(if fault == LinkFault::ReturnDark { "dark return" } else { "located stall" });
         }
     }
 
@@ -257,6 +286,7 @@ impl Workers {
             is_open: false,
             has_stalled_load: false,
             fault: None,
+            is_stuck: false,
             in_flight: VecDeque::new(),
             finished: 0,
             busy_until: agenda.now,
@@ -286,7 +316,14 @@ impl Workers {
 
     pub(super) fn run_step(&mut self, id: PipelineId, number: u64, step: &Step, agenda: &mut Agenda) -> Option<Event> {
         let stages = self.working_stages(id)?;
-        let pipeline = self.pipelines.get_mut(&id).filter(|pipeline| pipeline.fault.is_none())?;
+        let pipeline = self.pipelines.get_mut(&id)?;
+        pipeline.is_stuck |= match pipeline.fault {
+            Some((_, LinkFault::ReturnDark)) => step.tokens.contains(&Step::LAST_SAMPLED),
+            fault => fault.is_some(),
+        };
+        if pipeline.is_stuck {
+            return None;
+        }
         if step.tokens.contains(&POISON) {
             self.take_down(stages[0] as u64);
             agenda.soon(Happening::Event(Event::Left(stages[0] as u64)));
