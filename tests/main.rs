@@ -3,6 +3,7 @@
 #[macro_use]
 mod support;
 
+mod admission;
 mod batch;
 mod chaos;
 mod chat;
