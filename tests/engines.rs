@@ -1,16 +1,16 @@
 //! Every back end against the plain reference, in the batches that choose each of its kernels.
 
-use skein_model::engine::{Capacity, Command, Engine, Logprobs, Mask, Output, OutputKind, Plan, Row, RowOutput, Step};
+use skein_model::engine::{Capacity, Command, Engine, Logprobs, Output, OutputKind, Plan, Row, RowOutput, Step};
 use skein_model::quant::Rounded;
 use skein_model::reference::{self, relative_error};
-use skein_model::sampling::{Biases, Sampler, Sampling, log_probability, mix, top_logprobs};
+use skein_model::sampling::{Sampling, log_probability, mix, top_logprobs};
 use skein_model::{Checkpoint, DType, Quant, Shape, Version, Weights};
 use skein_sdk::v1::{ScoreRequest, TokenIds, score_request};
 use skein_worker::{BackendChoice, Device};
 
+use crate::support::device;
 use crate::support::models::{changed, changed_tiny, ids, path, tiny};
 use crate::support::process::serve;
-use crate::support::{device, is_software};
 
 on_every_backend!(
     ragged_batches_match,
@@ -20,7 +20,6 @@ on_every_backend!(
     quantised_matrices_match,
     quantising_barely_moves_the_loss,
     every_stage_quantises,
-    samples_follow_the_sampling_rule + wgpu,
     a_copied_slot_scores_like_its_source + wgpu,
     hidden_vectors_are_the_residual_stream + wgpu,
     a_huge_residual_stays_finite + wgpu,
@@ -44,7 +43,7 @@ fn load_quantised(
     device.load(plan.with_quant(quant), state, model).unwrap()
 }
 
-fn step(rows: impl IntoIterator<Item = (usize, Vec<u32>, OutputKind)>) -> Step {
+pub(crate) fn step(rows: impl IntoIterator<Item = (usize, Vec<u32>, OutputKind)>) -> Step {
     let mut step = Step::default();
     for (slot, tokens, output) in rows {
         step.rows.push(Row { slot: slot as u32, len: tokens.len() as u32, output });
@@ -153,7 +152,7 @@ fn small_batches() -> Vec<Vec<usize>> {
     vec![vec![1], vec![1; 3], vec![1; 7], vec![1; 12], vec![1; 20], vec![1, 37, 2, 1]]
 }
 
-fn fixture(name: &str) -> Checkpoint {
+pub(crate) fn fixture(name: &str) -> Checkpoint {
     Checkpoint::open(&format!("tests/fixtures/shapes/{name}.pth")).unwrap()
 }
 
@@ -226,7 +225,13 @@ async fn every_stage_quantises(device: Device) {
 fn prose(length: usize) -> Vec<u32> {
     let (mut engine, mut text) = (load(&device(BackendChoice::Cpu), &tiny(), 1, None), Vec::new());
     let sampling = Sampling { top_p: 1., ..Sampling::PRESET.without_penalties() };
-    let sampler = Command::SetSampler { slot: 0, sampling, biases: [(0, -100.)].into(), history: Vec::new() };
+    let sampler = Command::SetSampler {
+        slot: 0,
+        sampling,
+        biases: [(0, -100.)].into(),
+        prompt_ids: Vec::new(),
+        history: Vec::new(),
+    };
     let mut next =
         Step { commands: vec![sampler], ..step([(0, ids("She had not been long in the room"), OutputKind::Sample)]) };
     while text.len() < length {
@@ -255,54 +260,6 @@ fn a_quantised_layer_takes_a_half_or_a_quarter() {
     }
 }
 
-/// One slot samples, and the plain sampler samples from the logits of a twin.
-async fn samples_follow_the_sampling_rule(device: Device) {
-    let base = Sampling { top_p: 0.5, ..Sampling::PRESET };
-    let settings = [
-        base,
-        Sampling::GREEDY,
-        Sampling { temperature: 0., ..base },
-        Sampling { top_p: 0., ..base },
-        Sampling { top_p: 1., temperature: 0.7, ..base },
-        Sampling { top_p: 0.05, temperature: 50., ..base },
-        Sampling { top_p: 1., top_k: 5, presence_penalty: -1., ..base },
-        Sampling { top_p: 0.9, top_k: 40, frequency_penalty: 3., penalty_decay: 0.5, ..base },
-        Sampling { top_p: 1., min_p: 0.2, temperature: 3., ..base },
-    ];
-    let large = (!is_software(&device)).then_some("random:0.1b,layers=1");
-    for model in ["tests/fixtures/shapes/v7.pth"].into_iter().chain(large) {
-        let model = Checkpoint::open(model).unwrap();
-        let mut engine = load(&device, &model, 2, None);
-        for (sampling, seed) in settings.into_iter().zip(u64::MAX - 99..) {
-            let (sampling, history) = (Sampling { seed, ..sampling }, vec![7, 8, 7]);
-            let biases = Biases::from(&[(5, 2.5), (7, 1.), (200, -3.)][..3 * (seed % 2) as usize]);
-            let mut plain = Sampler { biases: biases.clone(), ..Sampler::new(sampling, &history) };
-            let mut commands = vec![
-                Command::Reset { slot: 0 },
-                Command::Reset { slot: 1 },
-                Command::SetSampler { slot: 0, sampling, biases, history },
-            ];
-            for sample in 0..24 {
-                let rows = [
-                    (0, vec![Step::LAST_SAMPLED], OutputKind::Sample),
-                    (1, vec![plain.last.unwrap()], OutputKind::Logits),
-                ];
-                let words = 0..model.shape().vocab.div_ceil(32) as u32;
-                let mask: Option<Mask> =
-                    (sample % 3 == 1).then(|| words.map(|word| mix(word + sample) & mix(word + 99)).collect());
-                let (commands, masks) =
-                    (std::mem::take(&mut commands), mask.iter().map(|mask| (0, mask.clone())).collect());
-                let output = engine.run(&Step { commands, masks, ..step(rows) }, &[]).unwrap();
-                assert_eq!(
-                    output.rows[0].token(),
-                    plain.sample(output.rows[1].values(), mask.as_deref()),
-                    "sample {sample} of {sampling:?}"
-                );
-            }
-        }
-    }
-}
-
 async fn a_copied_slot_scores_like_its_source(device: Device) {
     let mut engine = load(&device, &tiny(), 4, None);
     engine.run(&step([(2, ids("It was a truth that "), OutputKind::Nothing)]), &[]).unwrap();
@@ -311,6 +268,7 @@ async fn a_copied_slot_scores_like_its_source(device: Device) {
         slot: 1,
         sampling: Sampling::GREEDY,
         biases: [(9, 99.)].into(),
+        prompt_ids: vec![],
         history: vec![],
     });
     assert_eq!(engine.run(&Step { commands, ..Step::default() }, &[]).unwrap(), Output::default());

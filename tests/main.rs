@@ -19,6 +19,7 @@ mod hub;
 mod migration;
 mod monitoring;
 mod refusals;
+mod sampling;
 mod security;
 mod sockets;
 mod states;

@@ -82,7 +82,10 @@ impl Rig {
 
 pub(super) fn begin(slot: usize) -> [Command; 2] {
     let (slot, sampling) = (slot as u32, Sampling { seed: slot as u64, ..SAMPLING });
-    [Command::Reset { slot }, Command::SetSampler { slot, sampling, biases: Default::default(), history: Vec::new() }]
+    [
+        Command::Reset { slot },
+        Command::SetSampler { slot, sampling, biases: Default::default(), prompt_ids: Vec::new(), history: Vec::new() },
+    ]
 }
 
 /// Runs the steps once, and again while `again` holds, keeping the engine full. Returns how many tokens that was.

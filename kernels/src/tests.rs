@@ -40,7 +40,7 @@ fn check_operations<B: Backend>(mut backend: B) {
         step: &step,
         logit_rows: &[],
         inputs: &[(x, &input)],
-        outputs: &[(embedded, 2), (normal, 2)],
+        outputs: &[(embedded, 0..2), (normal, 0..2)],
         tap: None,
     };
     let pass = |backend: &mut B| {

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use skein_model::engine::{
     Backend, Batch, Blend, Buffer, Capacity, Field, Finished, Matmul, MatrixUse, Norm, Pass, Plan, Wkv4, Wkv6, Wkv7,
+    head_windows,
 };
 use skein_model::sampling::Sampler;
 use skein_model::{DType, MatrixSource, Quant, Result};
@@ -59,8 +60,8 @@ impl Wgpu {
     /// Records the pass for a step of each size and runs none, so that no later step waits for the compiler.
     fn compile(&mut self, pass: &Pass<'_, Self>) -> Result<()> {
         for size in tuning::STEP_SIZES {
-            (self.tables.tokens, self.tables.logit_rows) =
-                (size.min(self.capacity.tokens), size.min(self.capacity.logit_rows));
+            self.tables.tokens = size.min(self.capacity.tokens);
+            self.tables.logit_rows = size.min(self.capacity.logit_rows);
             let passed = pass(self);
             self.recorder.discard();
             passed?;
@@ -156,7 +157,7 @@ impl Backend for Wgpu {
             }
             self.gpu.poll(wgpu::PollType::Poll)?;
         }
-        self.downloads.pop_job()
+        self.downloads.pop_batch()
     }
 
     fn embed(&mut self, table: &Matrix, output: Buffer) -> Result<()> {
@@ -195,7 +196,15 @@ impl Backend for Wgpu {
         ops::wkv7(self, wkv)
     }
 
-    fn emit(&mut self, logits: Buffer) -> Result<()> {
-        ops::emit(self, logits)
+    fn run_head(&mut self, head: &Pass<'_, Self>) -> Result<()> {
+        for window in head_windows(self.tables.logit_rows) {
+            self.tables.head_window = window;
+            head(self)?;
+        }
+        Ok(())
+    }
+
+    fn sample(&mut self, logits: Buffer) -> Result<()> {
+        ops::sample(self, logits)
     }
 }

@@ -1,9 +1,10 @@
 //! What comes back from the device. Each step in flight has a buffer of its own, so the host never waits to submit.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
-use skein_model::engine::{Batch, Buffer, Finished};
+use skein_model::engine::{Batch, Buffer, Finished, Sampled};
 use skein_model::{Error, Result};
 use wgpu::{BufferUsages, CommandEncoder};
 
@@ -20,7 +21,7 @@ pub(crate) struct Downloads {
 struct Awaited {
     download: Download,
     logit_rows: usize,
-    outputs: Vec<(Buffer, usize)>,
+    outputs: Vec<(Buffer, Range<usize>)>,
 }
 
 pub(crate) struct Download {
@@ -32,12 +33,14 @@ pub(crate) struct Download {
 impl Downloads {
     /// Records the copy of a batch's results.
     pub(crate) fn push_batch(&mut self, gpu: &Gpu, encoder: &mut CommandEncoder, scratch: &Scratch, batch: &Batch<'_>) {
-        let emitted = (&scratch.memory, offset(scratch.emitted), 4 * batch.logit_rows.len().max(1));
-        let outputs = batch
-            .outputs
-            .iter()
-            .map(|&(buffer, rows)| (&scratch.memory, offset(scratch.rows(buffer).start), rows * row_bytes(buffer)));
-        let download = self.start(gpu, encoder, &outputs.chain([emitted]).collect::<Vec<_>>());
+        let mut sources = Vec::new();
+        for (buffer, rows) in batch.outputs {
+            let at = offset(scratch.rows(*buffer).start) + (rows.start * row_bytes(*buffer)) as u64;
+            sources.push((&scratch.memory, at, rows.len() * row_bytes(*buffer)));
+        }
+        // A download is never empty, since its arrival tells that the batch has finished.
+        sources.push((&scratch.memory, offset(scratch.results), size_of::<Sampled>() * batch.logit_rows.len().max(1)));
+        let download = self.start(gpu, encoder, &sources);
         self.batches.push_back(Awaited {
             download,
             logit_rows: batch.logit_rows.len(),
@@ -50,21 +53,21 @@ impl Downloads {
     }
 
     /// The oldest batch's results, if they have arrived.
-    pub(crate) fn pop_job(&mut self) -> Result<Option<Finished>> {
+    pub(crate) fn pop_batch(&mut self) -> Result<Option<Finished>> {
         let arrived = self.batches.pop_front_if(|batch| batch.download.arrived.get().is_some());
         let Some(Awaited { download, logit_rows, outputs }) = arrived else { return Ok(None) };
         self.take(download, |mut bytes| {
-            let mut output = |(buffer, rows): (Buffer, usize)| {
-                let own;
-                (own, bytes) = bytes.split_at(rows * row_bytes(buffer));
-                let mut values = vec![0f32; rows * buffer.width];
+            let mut output = |(buffer, rows): (Buffer, Range<usize>)| {
+                let own = bytes.split_off(..rows.len() * row_bytes(buffer)).unwrap_or_default();
+                let mut values = vec![0f32; rows.len() * buffer.width];
                 for (to, from) in values.chunks_mut(buffer.width).zip(own.chunks(row_bytes(buffer))) {
                     bytemuck::cast_slice_mut(to).copy_from_slice(&from[..4 * buffer.width]);
                 }
                 values
             };
             let outputs = outputs.into_iter().map(&mut output).collect();
-            Some(Finished { emitted: bytemuck::pod_collect_to_vec(&bytes[..4 * logit_rows]), outputs })
+            let sampled = bytemuck::pod_collect_to_vec(&bytes[..size_of::<Sampled>() * logit_rows]);
+            Some(Finished { sampled, outputs })
         })
     }
 

@@ -22,6 +22,7 @@ mod wgsl;
 use std::sync::Arc;
 
 use skein_model::engine::{Capacity, Costs, Engine, Layout, Plan, Processor, Stage};
+use skein_model::sampling::Sampler;
 use skein_model::{DType, Error, Result, Shape, Version, Weights};
 
 use backend::Wgpu;
@@ -62,7 +63,7 @@ impl Processor for Gpu {
         }
         check_shape(shape)?;
         let scratch = if self.features.f16 { scratch::<true> } else { scratch::<false> };
-        Ok(Costs { matrix_value: 2, wkv_value: state.size(), sampler: Slots::sampler_bytes(shape.vocab), scratch })
+        Ok(Costs { matrix_value: 2, wkv_value: state.size(), sampler: Sampler::packed_bytes(shape.vocab), scratch })
     }
 
     fn load(self: Arc<Self>, plan: Plan, state: DType, weights: &dyn Weights) -> Result<Box<dyn Engine>> {

@@ -6,16 +6,17 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 use skein_model::Result;
-use skein_model::engine::{Buffer, Layout, Phase, Precision};
+use skein_model::engine::{Buffer, Layout, Phase, Precision, Sampled};
 
 use crate::Gpu;
 
 pub(crate) struct Scratch {
     pub(crate) memory: wgpu::Buffer,
     places: Vec<Rows>,
-    /// Where each slot has a unit for the token that it sampled last, and each logit row a word for its result.
+    /// Where each slot has a unit for the token that it sampled last.
     pub(crate) last_sampled: u32,
-    pub(crate) emitted: u32,
+    /// Where each logit row has its [`Sampled`].
+    pub(crate) results: u32,
 }
 
 /// `Rows` of common.wgsl.
@@ -36,7 +37,7 @@ impl Scratch {
             memory: gpu.storage("scratch", bytes),
             places,
             last_sampled: 0,
-            emitted: layout.capacity.slots as u32,
+            results: layout.capacity.slots as u32,
         })
     }
 
@@ -75,7 +76,8 @@ fn place(layout: &Layout, is_f16: bool) -> (Vec<Rows>, usize) {
         }
         end
     };
-    let shared = lay(Phase::Always, layout.capacity.slots + layout.capacity.logit_rows.div_ceil(4));
+    let results = (layout.capacity.logit_rows * size_of::<Sampled>()).div_ceil(16);
+    let shared = lay(Phase::Always, layout.capacity.slots + results);
     let ends = [Phase::TimeMix, Phase::ChannelMix, Phase::Head].map(|phase| lay(phase, shared));
     (places, 16 * ends.into_iter().fold(shared, usize::max))
 }

@@ -7,7 +7,7 @@ use bytemuck::{Pod, Zeroable};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 use skein_model::engine::{Field, Plan};
-use skein_model::sampling::{MAX_BIASES, Sampler, Sampling};
+use skein_model::sampling::Sampler;
 use skein_model::{DType, Result};
 use wgpu::{Buffer, CommandEncoder};
 
@@ -34,9 +34,6 @@ pub(crate) struct Bank {
     slots: u32,
 }
 
-/// The words before a sampler's biases, as emit.wgsl names them.
-const SAMPLER_WORDS: usize = 11;
-
 impl Slots {
     pub(crate) fn new(gpu: &Gpu, plan: &Plan, wkv_dtype: DType) -> Result<Self> {
         let (layout, layers) = (plan.layout(), plan.layers().len());
@@ -52,16 +49,11 @@ impl Slots {
         Ok(Self {
             layers: (0..layers).map(|_| banks("a layer's state", bytes)).collect::<Result<_>>()?,
             places,
-            samplers: layout.sampled_vocab.map(|vocab| banks("a sampler", Self::sampler_bytes(vocab))).transpose()?,
+            samplers: layout.sampled_vocab.map(|vocab| banks("a sampler", Sampler::packed_bytes(vocab))).transpose()?,
             between: gpu.storage("a state on its way", bytes),
             head_size: plan.shape().head_size,
             wkv_dtype,
         })
-    }
-
-    /// There is room to count every id, but only those that were sampled are ever read.
-    pub(crate) fn sampler_bytes(vocab: usize) -> usize {
-        (4 * (SAMPLER_WORDS + 2 * (MAX_BIASES + vocab))).next_multiple_of(16)
     }
 
     pub(crate) fn field(&self, field: Field) -> impl Iterator<Item = (&Buffer, Bank)> {
@@ -90,17 +82,7 @@ impl Slots {
 
     pub(crate) fn set_sampler(&self, gpu: &Gpu, slot: usize, sampler: &Sampler) {
         let Some((buffer, at)) = self.samplers.as_ref().map(|samplers| samplers.locate(slot)) else { return };
-        let Sampler { sampling, biases, counts, samples, .. } = sampler;
-        let Sampling { top_p, top_k, presence_penalty, frequency_penalty, penalty_decay, .. } = *sampling;
-        let temperature = if sampling.is_greedy() { 0. } else { sampling.temperature };
-        // WGSL promises nothing about infinities.
-        let log_min_p = sampling.min_p.ln().max(-1e37);
-        let numbers = [temperature, top_p, log_min_p, presence_penalty, frequency_penalty, penalty_decay];
-        let settings = [top_k, sampling.key(), *samples, biases.len() as u32, counts.len() as u32];
-        let pairs = biases.iter().copied().chain(counts.iter().map(|(&id, &count)| (id, count)));
-        let pairs = pairs.flat_map(|(id, value)| [id, value.to_bits()]);
-        let words: Vec<u32> = numbers.map(f32::to_bits).into_iter().chain(settings).chain(pairs).collect();
-        gpu.queue.write_buffer(buffer, at, bytemuck::cast_slice(&words));
+        gpu.queue.write_buffer(buffer, at, bytemuck::cast_slice(&sampler.pack()));
     }
 
     /// Where one slot's field is, and its bytes.

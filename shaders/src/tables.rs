@@ -1,14 +1,12 @@
-//! What the shaders need to know of a step, packed for one upload: its counts, then a token, a logit row and a row in turn,
-//! and last its masks. So an entry's place follows from its index alone, as common.wgsl reads it.
+//! What the shaders need to know of a step, packed for one upload: its counts, then a token, a logit row and a row in
+//! turn, and last its masks. So an entry's place follows from its index alone, as common.wgsl reads it.
+
+use std::ops::Range;
 
 use skein_model::Result;
-use skein_model::engine::{Batch, Capacity, Layout, OutputKind, Per};
+use skein_model::engine::{Batch, Capacity, Layout, Per};
 
 use crate::Gpu;
-
-/// The kinds of output that emit.wgsl tells apart.
-pub(crate) const READ: u32 = OutputKind::Logits.code();
-pub(crate) const SAMPLE: u32 = OutputKind::Sample.code();
 
 type Entry = [u32; 4];
 
@@ -18,13 +16,15 @@ pub(crate) struct Tables {
     pub(crate) tokens: usize,
     pub(crate) logit_rows: usize,
     pub(crate) rows: usize,
+    /// The logit rows that the head is being recorded for.
+    pub(crate) head_window: Range<usize>,
 }
 
 impl Tables {
     pub(crate) fn new(gpu: &Gpu, layout: &Layout) -> Result<Self> {
         let bytes = Self::bytes(layout);
         gpu.check_binding("a step's tables", bytes)?;
-        Ok(Self { memory: gpu.storage("tables", bytes), tokens: 0, logit_rows: 0, rows: 0 })
+        Ok(Self { memory: gpu.storage("tables", bytes), tokens: 0, logit_rows: 0, rows: 0, head_window: 0..0 })
     }
 
     pub(crate) fn bytes(layout: &Layout) -> usize {
@@ -34,13 +34,16 @@ impl Tables {
     }
 
     pub(crate) fn count(&self, per: Per) -> usize {
-        if per == Per::Token { self.tokens } else { self.logit_rows }
+        if per == Per::Token { self.tokens } else { self.head_window.len() }
     }
 
     pub(crate) fn upload(&mut self, gpu: &Gpu, &Batch { step, logit_rows, .. }: &Batch<'_>) {
-        (self.tokens, self.logit_rows, self.rows) = (step.tokens.len(), logit_rows.len(), step.rows.len());
+        self.tokens = step.tokens.len();
+        self.logit_rows = logit_rows.len();
+        self.rows = step.rows.len();
         let mut entries = vec![Entry::default(); 1 + 3 * self.tokens.max(self.logit_rows)];
-        entries[0] = [self.tokens as u32, self.logit_rows as u32, 0, 0];
+        // In a short last window, the head's matmul may fill rows that nothing reads.
+        entries[0] = [self.tokens as u32, self.logit_rows.min(Capacity::HEAD_ROWS) as u32, 0, 0];
         for (index, (row, end)) in step.rows_with_ends().enumerate() {
             let first = end - row.len;
             entries[3 * index + 3] = [first, row.slot, row.len, 0];
@@ -56,7 +59,7 @@ impl Tables {
                 entries[at..].as_flattened_mut()[..words.len()].copy_from_slice(words);
                 argument = at as u32;
             }
-            entries[3 * index + 2] = [logit_row.token, logit_row.slot, logit_row.output.code(), argument];
+            entries[3 * index + 2] = [logit_row.token, logit_row.slot, logit_row.packed_output(), argument];
         }
         gpu.queue.write_buffer(&self.memory, 0, bytemuck::cast_slice(&entries));
     }

@@ -152,7 +152,7 @@ fn the_portable_path_samples_scores_and_moves_state() {
     engine.run(&Step { rows: vec![row(30, OutputKind::Nothing)], tokens: vec![5], ..Step::default() }, &[]).unwrap();
     let (sampling, history) = (Sampling { top_p: 0.8, seed: 3, ..Sampling::PRESET }, vec![7, 9]);
     let mut plain = Sampler::new(sampling, &history);
-    let set_sampler = Command::SetSampler { slot: 63, sampling, biases: [].into(), history };
+    let set_sampler = Command::SetSampler { slot: 63, sampling, biases: [].into(), prompt_ids: vec![], history };
     let commands = vec![Command::Copy { slot: 63, from: 30 }, Command::Reset { slot: 0 }, set_sampler];
     engine.run(&Step { commands, ..Step::default() }, &[]).unwrap();
     for layer in 0..fixture("v7-3heads").shape().layers {
@@ -188,7 +188,8 @@ fn has_an_rms_norm_for_any_width_and_a_checked_lookup() {
 
     let input = Tensor::from_f32("x", &[2, WIDTH], [1., 7.].repeat(WIDTH)).unwrap();
     let rows = vec![Row { slot: 0, len: 2, output: OutputKind::Nothing }];
-    let (step, outputs) = (&Step { rows, tokens: vec![258, 259], ..Step::default() }, &[(embedded, 2), (normal, 2)]);
+    let (step, outputs) =
+        (&Step { rows, tokens: vec![258, 259], ..Step::default() }, &[(embedded, 0..2), (normal, 0..2)]);
     let pass = |wgpu: &mut Wgpu| {
         wgpu.embed(&table, embedded)?;
         let output = NormOutput::Plain(normal);

@@ -9,7 +9,7 @@ use crate::features::Features;
 
 /// The largest step, where a binding holds 1 GiB and where it does not. Scratch is one binding, of up to 0.5 MB a
 /// token.
-pub(crate) const LARGE_STEP: Capacity = Capacity { slots: 1, tokens: 2048, logit_rows: 1024 };
+pub(crate) const LARGE_STEP: Capacity = Capacity { slots: 1, tokens: 2048, logit_rows: 2048 };
 pub(crate) const SMALL_STEP: Capacity = Capacity { slots: 1, tokens: 256, logit_rows: 256 };
 
 /// Up to this many tokens, a matmul only streams its weights. Beyond, it goes by tiles.
@@ -22,10 +22,10 @@ pub(crate) const CHANNEL_THREADS: usize = 64;
 /// These three are upper bounds. A small model or an adapter's limits make them less.
 pub(crate) const NORM_THREADS: usize = 512;
 pub(crate) const SPARSE_THREADS: usize = 512;
-pub(crate) const EMIT_THREADS: usize = 1024;
+pub(crate) const SAMPLE_THREADS: usize = 1024;
 /// Loads in flight in each thread.
 pub(crate) const SPARSE_LOADS: usize = 8;
-pub(crate) const EMIT_LOADS: usize = 4;
+pub(crate) const SAMPLE_LOADS: usize = 4;
 
 /// `threads / lanes` must be 2, 4 or 8, and each of `threads × tokens` may take 16 bytes of the group's memory.
 pub(crate) struct Matvec {

@@ -211,6 +211,7 @@ fn sampling(config: &Config, asked: v1::Sampling) -> Result<(Sampling, Biases), 
         presence_penalty: asked.presence_penalty.unwrap_or(default.presence_penalty),
         frequency_penalty: asked.frequency_penalty.unwrap_or(default.frequency_penalty),
         penalty_decay: asked.penalty_decay.unwrap_or(default.penalty_decay),
+        repetition_penalty: default.repetition_penalty,
         seed: asked.seed.unwrap_or_else(|| fastrand::u64(..)),
     };
     sampling.validate().map_err(status_of)?;

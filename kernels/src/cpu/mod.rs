@@ -12,6 +12,7 @@ mod matrix;
 mod norm;
 #[allow(unsafe_code)]
 mod panel;
+mod sample;
 #[allow(unsafe_code)]
 mod simd;
 mod slots;
@@ -23,12 +24,11 @@ mod wkv7;
 
 use std::mem;
 
-use rayon::prelude::*;
 use skein_model::engine::{
     Backend, Batch, Blend, Buffer, Capacity, Costs, Field, Finished, Layout, LogitRow, Mask, Matmul, MatrixUse, Norm,
-    OutputKind, Pass, Per, Plan, Row, Step, Wkv4, Wkv6, Wkv7,
+    Pass, Per, Plan, Row, Sampled, Step, Wkv4, Wkv6, Wkv7,
 };
-use skein_model::sampling::{Sampler, log_probability};
+use skein_model::sampling::Sampler;
 use skein_model::{DType, Error, MatrixSource, Quant, Result, Shape};
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
@@ -48,7 +48,7 @@ pub(crate) struct Cpu {
     tokens: Vec<u32>,
     logit_rows: Vec<LogitRow>,
     masks: Vec<(u32, Mask)>,
-    emitted: Vec<u32>,
+    sampled: Vec<Sampled>,
     finished: Option<Finished>,
 }
 
@@ -63,7 +63,7 @@ impl Cpu {
             tokens: Vec::new(),
             logit_rows: Vec::new(),
             masks: Vec::new(),
-            emitted: Vec::new(),
+            sampled: Vec::new(),
             finished: None,
         }
     }
@@ -142,9 +142,11 @@ impl Backend for Cpu {
             self.buffers[buffer.id] = tensor.to_f32();
         }
         awake::during(|| pass(self))?;
-        let outputs =
-            batch.outputs.iter().map(|&(buffer, rows)| self.read(buffer)[..rows * buffer.width].to_vec()).collect();
-        self.finished = Some(Finished { emitted: mem::take(&mut self.emitted), outputs });
+        let mut outputs = Vec::new();
+        for (buffer, rows) in batch.outputs {
+            outputs.push(self.read(*buffer)[rows.start * buffer.width..rows.end * buffer.width].to_vec());
+        }
+        self.finished = Some(Finished { sampled: mem::take(&mut self.sampled), outputs });
         Ok(())
     }
 
@@ -202,25 +204,12 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn emit(&mut self, logits: Buffer) -> Result<()> {
-        let sampler = |logit_row: &LogitRow| {
-            logit_row.output.samples().then(|| self.slots[logit_row.slot as usize].sampler.clone())
-        };
-        let mut samplers: Vec<_> = self.logit_rows.iter().map(sampler).collect();
-        self.emitted = (self.read(logits).par_chunks(logits.width).zip(&self.logit_rows).zip(&mut samplers))
-            .map(|((logits, logit_row), sampler)| match (logit_row.output, sampler) {
-                (OutputKind::Sample, Some(sampler)) => sampler
-                    .sample(logits, logit_row.mask.map(|index| &*self.masks[index].1))
-                    .unwrap_or(Finished::NOT_FINITE),
-                (OutputKind::Score { .. }, _) => log_probability(logits, logit_row.target).to_bits(),
-                _ => 0,
-            })
-            .collect();
-        for (logit_row, sampler) in self.logit_rows.iter().zip(samplers) {
-            if let Some(sampler) = sampler {
-                self.slots[logit_row.slot as usize].sampler = sampler;
-            }
-        }
+    fn run_head(&mut self, head: &Pass<'_, Self>) -> Result<()> {
+        head(self)
+    }
+
+    fn sample(&mut self, logits: Buffer) -> Result<()> {
+        sample::run(self, logits);
         Ok(())
     }
 }

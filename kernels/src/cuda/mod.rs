@@ -35,7 +35,7 @@ use tables::Tables;
 use transfers::Transfers;
 
 /// Large enough for the matmuls to reach their full speed, and small enough to keep scratch under 1 GiB at 7.2b.
-pub(crate) const MAX_STEP: Capacity = Capacity { slots: 1, tokens: 4096, logit_rows: 1024 };
+pub(crate) const MAX_STEP: Capacity = Capacity { slots: 1, tokens: 4096, logit_rows: 4096 };
 
 /// For staging, cuBLASLt, graphs, and the rounding of allocations.
 const OVERHEAD_BYTES: usize = 384 << 20;
@@ -187,15 +187,19 @@ impl Backend for Cuda {
         ops::wkv7(self, wkv)
     }
 
-    fn emit(&mut self, logits: Buffer) -> Result<()> {
-        ops::emit(self, logits)
+    fn run_head(&mut self, head: &Pass<'_, Self>) -> Result<()> {
+        ops::run_head(self, head)
+    }
+
+    fn sample(&mut self, logits: Buffer) -> Result<()> {
+        ops::sample(self, logits)
     }
 }
 
 pub(crate) fn costs(shape: &Shape, state: DType) -> Result<Costs> {
     check_shape(shape)?;
     let scratch = |layout: &Layout| Scratch::bytes(layout) + Multiplier::widened_bytes(layout) + OVERHEAD_BYTES;
-    Ok(Costs { matrix_value: 2, wkv_value: state.size(), sampler: Slots::sampler_bytes(shape.vocab), scratch })
+    Ok(Costs { matrix_value: 2, wkv_value: state.size(), sampler: Sampler::packed_bytes(shape.vocab), scratch })
 }
 
 /// Every published model passes.

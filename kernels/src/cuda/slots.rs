@@ -5,7 +5,7 @@
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 use skein_model::engine::{Field, Plan};
-use skein_model::sampling::{MAX_BIASES, Sampler, Sampling};
+use skein_model::sampling::Sampler;
 use skein_model::{DType, Result};
 
 use super::Gpu;
@@ -31,9 +31,6 @@ pub(super) struct Strided {
     stride: u64,
 }
 
-/// The size of `Sampler` in common.cuh.
-const SAMPLER_WORDS: usize = 12;
-
 impl Slots {
     pub(super) fn new(plan: &Plan, wkv_dtype: DType, stream: &Stream) -> Result<Self> {
         let (layout, layers) = (plan.layout(), plan.layers().len());
@@ -45,18 +42,13 @@ impl Slots {
             offsets.push(end / state_bytes * slots * state_bytes + end % state_bytes);
             end += bytes(field);
         }
-        let sampler_bytes = layout.sampled_vocab.map_or(0, Self::sampler_bytes);
+        let sampler_bytes = layout.sampled_vocab.map_or(0, Sampler::packed_bytes);
         let zeroed = |bytes: usize| {
             let memory = Memory::new(bytes * slots)?;
             stream.zero(memory.address(), bytes * slots).map(|()| memory)
         };
         let (states, samplers) = (zeroed(layers * state_bytes)?, zeroed(sampler_bytes)?);
         Ok(Self { states, layers, slots, state_bytes, offsets, wkv_dtype, samplers, sampler_bytes })
-    }
-
-    /// There is room to count every id, but only those that were sampled are ever read.
-    pub(super) fn sampler_bytes(vocab: usize) -> usize {
-        4 * (SAMPLER_WORDS + 2 * (MAX_BIASES + vocab))
     }
 
     pub(super) fn field(&self, field: Field) -> Strided {
@@ -79,23 +71,7 @@ impl Slots {
     }
 
     pub(super) fn set_sampler(&self, stream: &Stream, slot: usize, sampler: &Sampler) -> Result<()> {
-        let Sampling { temperature, top_p, top_k, min_p, presence_penalty, frequency_penalty, penalty_decay, .. } =
-            sampler.sampling;
-        let temperature = if sampler.sampling.is_greedy() { 0. } else { temperature };
-        let mut words = [temperature, top_p, min_p.ln(), presence_penalty, frequency_penalty, penalty_decay]
-            .map(f32::to_bits)
-            .to_vec();
-        words.extend([
-            top_k,
-            sampler.sampling.key(),
-            sampler.samples,
-            sampler.last.unwrap_or(u32::MAX),
-            sampler.biases.len() as u32,
-            sampler.counts.len() as u32,
-        ]);
-        words.extend(sampler.biases.iter().flat_map(|&(id, bias)| [id, bias.to_bits()]));
-        words.extend(sampler.counts.iter().flat_map(|(&id, count)| [id, count.to_bits()]));
-        stream.upload(self.samplers().at(slot), &words)
+        stream.upload(self.samplers().at(slot), &sampler.pack())
     }
 
     pub(super) fn read(&self, stream: &Stream, slot: usize, field: Field) -> Result<Vec<f32>> {

@@ -17,6 +17,8 @@ pub(super) struct Tables {
     piece_tokens: u32,
     pub(super) tokens: Table,
     pub(super) logit_rows: Table,
+    /// While the head runs, `logit_rows` is a window, which begins at this one of the step's.
+    pub(super) first_logit_row: usize,
     /// The rows of one token, and the longer ones in pieces of at most `piece_tokens`.
     pub(super) singles: Table,
     pub(super) runs: Table,
@@ -46,6 +48,7 @@ impl Tables {
             piece_tokens: piece_tokens as u32,
             tokens: none,
             logit_rows: none,
+            first_logit_row: 0,
             singles: none,
             runs: none,
             longest_run: 0,
@@ -112,7 +115,7 @@ impl Tables {
             })
         };
         let mut logit_rows: Vec<Entry> = (batch.logit_rows.iter())
-            .map(|row| [row.token, row.slot, row.output.code(), row.mask.map_or(row.target, &mut place_mask)])
+            .map(|row| [row.token, row.slot, row.packed_output(), row.mask.map_or(row.target, &mut place_mask)])
             .collect();
         logit_rows.resize(padded_logit_rows, Entry::default());
         self.longest_run = runs.iter().map(|run| run[2] as usize).max().unwrap_or(0);

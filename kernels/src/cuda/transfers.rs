@@ -2,8 +2,9 @@
 //! Each step in flight has a lane of its own.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 
-use skein_model::engine::{Batch, Buffer, Finished, Layout};
+use skein_model::engine::{Batch, Buffer, Finished, Layout, Sampled};
 use skein_model::{Error, Result};
 
 use super::driver::{Event, Pinned, Stream};
@@ -22,7 +23,7 @@ struct Lane {
     logit_rows: usize,
     /// The batch's inputs, and later its outputs. It grows to the largest batch so far.
     rows: Pinned,
-    outputs: Vec<(Buffer, usize)>,
+    outputs: Vec<(Buffer, Range<usize>)>,
     done: Event,
 }
 
@@ -31,7 +32,7 @@ impl Transfers {
         let lane = |_| {
             Ok(Lane {
                 tables: Pinned::new(Tables::bytes(layout))?,
-                results: Pinned::new(4 * layout.capacity.logit_rows)?,
+                results: Pinned::new(size_of::<Sampled>() * layout.capacity.logit_rows)?,
                 logit_rows: 0,
                 rows: Pinned::new(0)?,
                 outputs: Vec::new(),
@@ -55,9 +56,10 @@ impl Transfers {
         stream.copy(tables.address(), lane.tables.address(), packed.len())?;
 
         lane.logit_rows = batch.logit_rows.len();
-        lane.outputs = batch.outputs.iter().map(|&(buffer, rows)| (buffer, 4 * rows * stride(buffer))).collect();
+        lane.outputs = batch.outputs.to_vec();
         let input_bytes: usize = batch.inputs.iter().map(|(_, tensor)| tensor.bytes().len()).sum();
-        let needed = input_bytes.max(lane.outputs.iter().map(|(_, bytes)| bytes).sum());
+        let output_bytes = batch.outputs.iter().map(|(buffer, rows)| rows.len() * row_bytes(*buffer)).sum();
+        let needed = input_bytes.max(output_bytes);
         if lane.rows.len() < needed {
             lane.rows = Pinned::new(needed.next_power_of_two())?;
         }
@@ -74,8 +76,10 @@ impl Transfers {
     pub(super) fn end(&mut self, stream: &Stream, scratch: &Scratch) -> Result<()> {
         let lane = self.busy.push_back_mut(self.idle.pop().ok_or_else(no_lane)?);
         let mut to = lane.rows.address();
-        for &(buffer, bytes) in &lane.outputs {
-            stream.copy(to, scratch.address(buffer), bytes)?;
+        for (buffer, rows) in &lane.outputs {
+            let from = scratch.address(*buffer) + (rows.start * row_bytes(*buffer)) as u64;
+            let bytes = rows.len() * row_bytes(*buffer);
+            stream.copy(to, from, bytes)?;
             to += bytes as u64;
         }
         stream.mark(&lane.done)
@@ -84,17 +88,22 @@ impl Transfers {
     pub(super) fn poll(&mut self) -> Result<Option<Finished>> {
         let is_done = self.busy.front().map_or(Ok(false), |lane| lane.done.has_passed())?;
         let Some(mut lane) = self.busy.pop_front_if(|_| is_done) else { return Ok(None) };
-        let emitted = bytemuck::pod_collect_to_vec(&lane.results.bytes()[..4 * lane.logit_rows]);
+        let sampled = bytemuck::cast_slice(lane.results.bytes())[..lane.logit_rows].to_vec();
         let mut values: &[f32] = bytemuck::cast_slice(lane.rows.bytes());
         let mut outputs = Vec::new();
-        for &(buffer, bytes) in &lane.outputs {
-            let rows;
-            (rows, values) = values.split_at(bytes / 4);
-            outputs.push(rows.chunks(stride(buffer)).map(|row| &row[..buffer.width]).collect::<Vec<_>>().concat());
+        for (buffer, rows) in &lane.outputs {
+            let padded = values.split_off(..rows.len() * stride(*buffer)).unwrap_or_default();
+            let rows: Vec<_> = padded.chunks(stride(*buffer)).map(|row| &row[..buffer.width]).collect();
+            outputs.push(rows.concat());
         }
         self.idle.push(lane);
-        Ok(Some(Finished { emitted, outputs }))
+        Ok(Some(Finished { sampled, outputs }))
     }
+}
+
+/// Of an f32 buffer.
+fn row_bytes(buffer: Buffer) -> usize {
+    4 * stride(buffer)
 }
 
 fn no_lane() -> Error {

@@ -1,6 +1,8 @@
 //! What a device offers: a few coarse, fused operations over buffers that were planned at load.
 
-use super::{Buffer, Field, LogitRow, Plan, Step};
+use std::ops::Range;
+
+use super::{Buffer, Capacity, Field, LogitRow, Plan, Sampled, Step};
 use crate::sampling::Sampler;
 use crate::{MatrixSource, Quant, Result, Tensor};
 
@@ -33,8 +35,8 @@ pub trait Backend: Sized + 'static {
     fn read_field(&mut self, slot: usize, field: Field) -> Result<Vec<f32>>;
     fn write_field(&mut self, slot: usize, field: Field, values: &[f32]) -> Result<()>;
 
-    /// Starts a batch. `pass` calls the operations below: the same ones for every batch of the same [`Batch::tap`], but for
-    /// the head, which a batch without logit rows skips. So a back end may record them once and replay them.
+    /// Starts a batch. `pass` calls the operations below: the same ones for every batch of the same [`Batch::tap`],
+    /// but for the head, which a batch without logit rows skips. So a back end may record them once and replay them.
     fn start(&mut self, batch: &Batch<'_>, pass: &Pass<'_, Self>) -> Result<()>;
 
     /// The oldest batch's results, if it has finished.
@@ -61,8 +63,20 @@ pub trait Backend: Sized + 'static {
     fn wkv6(&mut self, wkv: &Wkv6<'_, Self>) -> Result<()>;
     fn wkv7(&mut self, wkv: &Wkv7<'_, Self>) -> Result<()>;
 
-    /// Samples or scores each logit row, as its [`LogitRow::output`] says. The logits that the host reads stay unchanged.
-    fn emit(&mut self, logits: Buffer) -> Result<()>;
+    /// Calls `head` for each of the [`head_windows`] of the batch's logit rows. During a call, the operations see only
+    /// that window's logit rows. A back end whose buffers grow as needed may take them all at once.
+    fn run_head(&mut self, head: &Pass<'_, Self>) -> Result<()>;
+
+    /// Makes a [`Sampled`] of each logit row, as its [`LogitRow::output`] says. The logits that the host reads stay
+    /// unchanged.
+    fn sample(&mut self, logits: Buffer) -> Result<()>;
+}
+
+/// Cuts that many logit rows into windows that fit the head's buffers. The first rows come last, so that their logits
+/// are left for the host to read.
+pub fn head_windows(logit_rows: usize) -> impl Iterator<Item = Range<usize>> {
+    let starts = (0..logit_rows).step_by(Capacity::HEAD_ROWS).rev();
+    starts.map(move |start| start..logit_rows.min(start + Capacity::HEAD_ROWS))
 }
 
 pub type Pass<'a, B> = dyn Fn(&mut B) -> Result<()> + Sync + 'a;
@@ -74,22 +88,17 @@ pub struct Batch<'a> {
     pub logit_rows: &'a [LogitRow],
     /// f32 rows to put into buffers before the pass.
     pub inputs: &'a [(Buffer, &'a Tensor)],
-    /// [`super::Precision::Full`] buffers to read after it, and how many of their first rows.
-    pub outputs: &'a [(Buffer, usize)],
+    /// [`super::Precision::Full`] buffers to read after it, and which of their rows.
+    pub outputs: &'a [(Buffer, Range<usize>)],
     /// The layer after which the pass copies the residual stream aside.
     pub tap: Option<usize>,
 }
 
 pub struct Finished {
-    /// For each logit row, the id that was sampled, or the bits of the logprob. That is NaN if a logit was not finite.
-    pub emitted: Vec<u32>,
+    /// One for each logit row. Those of [`super::OutputKind::Logits`] mean nothing.
+    pub sampled: Vec<Sampled>,
     /// The rows of each of [`Batch::outputs`].
     pub outputs: Vec<Vec<f32>>,
-}
-
-impl Finished {
-    /// Stands for a token that could not be sampled, because a logit was not finite.
-    pub const NOT_FINITE: u32 = u32::MAX;
 }
 
 /// How a matrix will be read, so that a back end can choose its layout.

@@ -116,9 +116,12 @@ pub(super) struct Head<B: Backend> {
 
 impl<B: Backend> Head<B> {
     pub(super) fn forward(&self, backend: &mut B, s: &Scratch) -> Result<()> {
-        backend.norm(&self.ln_out.norm(s.x, Some(s.delta), None, NormOutput::Plain(self.linear.path.input)))?;
-        multiply(backend, [&self.linear])?;
-        backend.emit(self.linear.path.output)
+        let Path { input, output } = self.linear.path;
+        backend.run_head(&|backend| {
+            backend.norm(&self.ln_out.norm(s.x, Some(s.delta), None, NormOutput::Plain(input)))?;
+            multiply(backend, [&self.linear])?;
+            backend.sample(output)
+        })
     }
 
     pub(super) fn load(loader: &mut Loader<'_, B>, path: Path) -> Result<Self> {

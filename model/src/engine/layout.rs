@@ -84,11 +84,14 @@ impl Layout {
 }
 
 impl Capacity {
+    /// The head takes this many logit rows at a time, which bounds the memory of their logits.
+    pub const HEAD_ROWS: usize = 1024;
+
     /// The most rows that a buffer can have.
     pub fn rows(&self, per: Per) -> usize {
         match per {
             Per::Token => self.tokens,
-            Per::LogitRow => self.logit_rows,
+            Per::LogitRow => self.logit_rows.min(Self::HEAD_ROWS),
         }
     }
 

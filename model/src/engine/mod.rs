@@ -4,7 +4,6 @@
 //! on it, with the time mix of `rwkv4.rs`, `rwkv6.rs` or `rwkv7.rs`. Workers see only the [`Engine`] trait.
 
 mod backend;
-mod collect;
 mod layer;
 mod layout;
 mod output;
@@ -14,6 +13,7 @@ mod processor;
 mod rwkv4;
 mod rwkv6;
 mod rwkv7;
+mod sampled;
 mod scratch;
 mod stage;
 mod step;
@@ -21,11 +21,13 @@ mod timing;
 
 pub use backend::{
     Activation, Backend, Batch, Blend, Finished, Matmul, MatrixUse, Norm, NormKind, NormOutput, Pass, Wkv4, Wkv6, Wkv7,
+    head_windows,
 };
 pub use layout::{Buffer, Capacity, Field, Layout, Per, Phase, Precision};
 pub use output::{Logprobs, MAX_TOP_LOGPROBS, Output, OutputKind, RowOutput};
 pub use plan::{Costs, Footprint, Plan};
 pub use processor::Processor;
+pub use sampled::Sampled;
 pub use stage::Stage;
 pub use step::{Command, LogitRow, Mask, Row, Step};
 pub use timing::StepTime;

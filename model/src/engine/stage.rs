@@ -2,13 +2,13 @@
 
 use std::collections::VecDeque;
 
-use super::collect::collect;
 use super::layer::{Embedding, Head, Layer};
 use super::parts::Loader;
+use super::sampled::row_outputs;
 use super::{Backend, Batch, Command, Engine, Field, Finished, Output, OutputKind, Plan, Row, RowOutput, Step};
 use crate::error::{ensure, invalid};
 use crate::sampling::Sampler;
-use crate::{DType, Result, Tensor, Weights};
+use crate::{DType, Result, Shape, Tensor, Weights};
 
 pub struct Stage<B: Backend> {
     plan: Plan,
@@ -22,11 +22,10 @@ pub struct Stage<B: Backend> {
 /// What it takes to make sense of a step's results.
 struct Submitted {
     rows: Vec<Row>,
-    targets: Vec<u32>,
     /// How many logit rows have their logits read.
     read_rows: usize,
-    /// The rows whose hidden vectors this stage gives, each with the index of its last token.
-    hidden: Vec<(usize, usize)>,
+    /// The rows whose hidden vectors this stage gives.
+    hidden_rows: Vec<usize>,
 }
 
 impl<B: Backend> Stage<B> {
@@ -56,8 +55,8 @@ impl<B: Backend> Stage<B> {
         match command {
             Command::Reset { slot } => self.backend.reset(*slot as usize),
             Command::Copy { slot, from } => self.backend.copy(*slot as usize, *from as usize),
-            Command::SetSampler { slot, sampling, biases, history } if self.head.is_some() => {
-                let sampler = Sampler { biases: biases.clone(), ..Sampler::new(*sampling, history) };
+            Command::SetSampler { slot, sampling, biases, prompt_ids, history } if self.head.is_some() => {
+                let sampler = Sampler::new(*sampling, history).with_prompt(prompt_ids).with_biases(biases.clone());
                 self.backend.set_sampler(*slot as usize, sampler)
             }
             Command::SetSampler { .. } => Ok(()),
@@ -65,64 +64,69 @@ impl<B: Backend> Stage<B> {
     }
 
     fn start(&mut self, step: &Step, inputs: &[Tensor]) -> Result<Submitted> {
-        let (scratch, tokens, layer) = (&self.plan.scratch, step.tokens.len(), step.hidden_layer as usize);
-        let mut hidden = Vec::new();
-        for (index, (row, end)) in step.rows_with_ends().enumerate() {
-            if row.output == OutputKind::Hidden && self.plan.layers.contains(&layer) {
-                hidden.push((index, end as usize - 1));
-            }
-        }
-        let tap = (!hidden.is_empty()).then_some(layer);
+        let scratch = &self.plan.scratch;
         let logit_rows = if self.head.is_some() { step.logit_rows() } else { Vec::new() };
         let read_rows = logit_rows.partition_point(|logit_row| logit_row.output == OutputKind::Logits);
-        let submitted = Submitted { rows: step.rows.clone(), targets: step.targets.clone(), read_rows, hidden };
+        let mut submitted = Submitted { rows: step.rows.clone(), read_rows, hidden_rows: Vec::new() };
         if step.rows.is_empty() {
             return Ok(submitted);
         }
 
         let inputs: Vec<_> = [scratch.x].into_iter().chain(scratch.v_first()).zip(inputs).collect();
-        let mut outputs = match scratch.head {
-            None => [scratch.x_between].into_iter().chain(scratch.v_first()).map(|buffer| (buffer, tokens)).collect(),
-            Some(head) => Vec::from_iter((read_rows > 0).then_some((head.output, read_rows))),
+        let mut outputs = Vec::new();
+        match scratch.head {
+            Some(head) if read_rows > 0 => outputs.push((head.output, 0..read_rows)),
+            Some(_) => {}
+            None => {
+                let crossing = [scratch.x_between].into_iter().chain(scratch.v_first());
+                outputs.extend(crossing.map(|buffer| (buffer, 0..step.tokens.len())));
+            }
+        }
+        let hidden_layer = step.hidden_layer as usize;
+        let mut tap = None;
+        for (index, (row, end)) in step.rows_with_ends().enumerate() {
+            if row.output == OutputKind::Hidden && self.plan.layers.contains(&hidden_layer) {
+                tap = Some(hidden_layer);
+                submitted.hidden_rows.push(index);
+                outputs.push((scratch.tap, end as usize - 1..end as usize));
+            }
+        }
+
+        let pass = |backend: &mut B| {
+            if let Some(embedding) = &self.embedding {
+                embedding.forward(backend, scratch)?;
+            }
+            for (layer, index) in self.layers.iter().zip(self.plan.layers()) {
+                layer.forward(backend, scratch, index > self.plan.layers.start)?;
+                if tap == Some(index) {
+                    backend.add(scratch.x, scratch.delta, scratch.tap)?;
+                }
+            }
+            match &self.head {
+                Some(_) if logit_rows.is_empty() => Ok(()),
+                Some(head) => head.forward(backend, scratch),
+                None => backend.add(scratch.x, scratch.delta, scratch.x_between),
+            }
         };
-        outputs.extend(tap.map(|_| (scratch.tap, tokens)));
-        self.backend.start(
-            &Batch { step, logit_rows: &logit_rows, inputs: &inputs, outputs: &outputs, tap },
-            &|backend| {
-                if let Some(embedding) = &self.embedding {
-                    embedding.forward(backend, scratch)?;
-                }
-                for (layer, index) in self.layers.iter().zip(self.plan.layers()) {
-                    layer.forward(backend, scratch, index > self.plan.layers.start)?;
-                    if tap == Some(index) {
-                        backend.add(scratch.x, scratch.delta, scratch.tap)?;
-                    }
-                }
-                match &self.head {
-                    Some(_) if logit_rows.is_empty() => Ok(()),
-                    Some(head) => head.forward(backend, scratch),
-                    None => backend.add(scratch.x, scratch.delta, scratch.x_between),
-                }
-            },
-        )?;
+        self.backend.start(&Batch { step, logit_rows: &logit_rows, inputs: &inputs, outputs: &outputs, tap }, &pass)?;
         Ok(submitted)
     }
 
-    fn unpack(&self, step: Submitted, Finished { emitted, mut outputs }: Finished) -> Result<Output> {
-        let (width, vocab) = (self.plan.shape.width, self.plan.shape.vocab);
-        let tapped = outputs.pop_if(|_| !step.hidden.is_empty()).unwrap_or_default();
+    fn unpack(&self, step: Submitted, Finished { sampled, mut outputs }: Finished) -> Result<Output> {
+        let Shape { width, vocab, .. } = self.plan.shape;
+        let hidden = outputs.split_off(outputs.len() - step.hidden_rows.len());
         let mut output = Output::default();
         if self.head.is_some() {
             let logits = outputs.pop().unwrap_or_default();
-            output.rows = collect(&step.rows, &step.targets, &emitted[step.read_rows..], &logits, vocab);
+            output.rows = row_outputs(&step.rows, &sampled[step.read_rows..], &logits, vocab);
         } else {
             output.rows.resize(step.rows.len(), RowOutput::Nothing);
             for (&name, values) in self.plan.shape.crossing().iter().zip(outputs) {
                 output.activations.push(Tensor::from_f32(name, &[values.len() / width, width], values)?);
             }
         }
-        for (row, token) in step.hidden {
-            output.rows[row] = RowOutput::Hidden(tapped[token * width..][..width].to_vec());
+        for (row, values) in step.hidden_rows.into_iter().zip(hidden) {
+            output.rows[row] = RowOutput::Hidden(values);
         }
         Ok(output)
     }

@@ -32,8 +32,9 @@ pub enum Command {
     Reset { slot: u32 },
     /// Gives the slot the state of another.
     Copy { slot: u32, from: u32 },
-    /// Makes the slot sample as if it had already generated `history`.
-    SetSampler { slot: u32, sampling: Sampling, biases: Biases, history: Vec<u32> },
+    /// Makes the slot sample as if it had already generated `history`. `prompt_ids` are the prompt's
+    /// [`Sampling::penalised_ids`].
+    SetSampler { slot: u32, sampling: Sampling, biases: Biases, prompt_ids: Vec<u32>, history: Vec<u32> },
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -57,6 +58,13 @@ pub struct LogitRow {
     pub target: u32,
 }
 
+impl LogitRow {
+    /// The output kind as a GPU's tables hold it: its code, and in the upper half the number of top logprobs.
+    pub fn packed_output(&self) -> u32 {
+        self.output.code() | (self.output.top_logprobs() as u32) << 16
+    }
+}
+
 impl Step {
     /// Stands for the token last sampled for the row's slot, which lets a one-stage pipeline run ahead of the network.
     pub const LAST_SAMPLED: u32 = u32::MAX;
@@ -64,25 +72,18 @@ impl Step {
     /// The tokens after which the head runs: first those whose logits the host reads, and then the others, each in the
     /// order of the rows. The step must be valid.
     pub fn logit_rows(&self) -> Vec<LogitRow> {
-        let mut for_the_host = Vec::new();
-        let mut emitted = Vec::new();
-        let mut targets = &self.targets[..];
+        let mut logit_rows = Vec::new();
+        let mut targets = self.targets.iter().copied();
         let mut masks = self.masks.iter().enumerate().peekable();
         for (row, end) in self.rows_with_ends() {
-            let plain = |token| LogitRow { token, slot: row.slot, output: OutputKind::Logits, mask: None, target: 0 };
-            for_the_host.extend((end - row.logit_rows_for_the_host()..end).map(plain));
-            if row.output.samples() {
-                let mask = masks.next_if(|(_, (slot, _))| *slot == row.slot).map(|(index, _)| index);
-                emitted.push(LogitRow { output: OutputKind::Sample, mask, ..plain(end - 1) });
-            } else if row.output.scores() {
-                let own = targets.split_off(..row.len as usize).unwrap_or_default();
-                if row.output.top_logprobs() == 0 {
-                    let scored = |(token, &target)| LogitRow { output: row.output, target, ..plain(token) };
-                    emitted.extend((end - row.len..end).zip(own).map(scored));
-                }
+            let mask = masks.next_if(|(_, (slot, _))| *slot == row.slot).map(|(index, _)| index);
+            for token in end - row.logit_rows()..end {
+                let target = if row.output.scores() { targets.next().unwrap_or(0) } else { 0 };
+                logit_rows.push(LogitRow { token, slot: row.slot, output: row.output, mask, target });
             }
         }
-        [for_the_host, emitted].concat()
+        logit_rows.sort_by_key(|row| row.output != OutputKind::Logits);
+        logit_rows
     }
 
     /// Each row, and where its tokens end.
@@ -99,8 +100,12 @@ impl Step {
         check_ids(&self.targets, vocab)?;
         self.commands.iter().try_for_each(|command| command.validate(capacity, vocab))?;
 
-        let (mut taken, mut masks) = (vec![false; capacity.slots], self.masks.iter().peekable());
-        let (mut tokens, mut logit_rows, mut targets) = (0, 0, 0);
+        let mut taken = vec![false; capacity.slots];
+        let mut masks = self.masks.iter().peekable();
+        let mut tokens = 0;
+        let mut logit_rows = 0;
+        let mut read_rows = 0;
+        let mut targets = 0;
         for row in &self.rows {
             capacity.check_slot(row.slot)?;
             ensure!(!std::mem::replace(&mut taken[row.slot as usize], true), "slot {} has two rows", row.slot);
@@ -108,6 +113,7 @@ impl Step {
             ensure!(row.output.top_logprobs() <= MAX_TOP_LOGPROBS, "a row has at most {MAX_TOP_LOGPROBS} top logprobs");
             tokens += row.len as usize;
             logit_rows += row.logit_rows() as usize;
+            read_rows += if row.output == OutputKind::Logits { row.len as usize } else { 0 };
             targets += if row.output.scores() { row.len as usize } else { 0 };
             masks.next_if(|(slot, mask)| row.output.samples() && *slot == row.slot && mask.len() == vocab.div_ceil(32));
         }
@@ -125,6 +131,8 @@ impl Step {
             "a step has at most {} outputs, not {logit_rows}",
             capacity.logit_rows
         );
+        let most = Capacity::HEAD_ROWS;
+        ensure!(read_rows <= most, "a step gives the logits of at most {most} tokens, not {read_rows}");
         Ok(())
     }
 }
@@ -139,14 +147,14 @@ impl Command {
                 ensure!(from != slot, "slot {slot} cannot be copied to itself");
                 capacity.check_slot(*from)
             }
-            Self::SetSampler { sampling, biases, history, .. } => {
+            Self::SetSampler { sampling, biases, prompt_ids, history, .. } => {
                 let is_sound =
                     biases.is_sorted_by(|a, b| a.0 < b.0) && biases.iter().all(|(_, bias)| bias.abs() <= 100.);
                 ensure!(
                     is_sound && biases.len() <= MAX_BIASES,
                     "a sampler has up to {MAX_BIASES} biases of up to 100, by id"
                 );
-                check_ids(history.iter().chain(biases.iter().map(|(id, _)| id)), vocab)?;
+                check_ids(prompt_ids.iter().chain(history).chain(biases.iter().map(|(id, _)| id)), vocab)?;
                 sampling.validate()
             }
         }
@@ -165,17 +173,7 @@ impl Row {
     pub fn logit_rows(&self) -> u32 {
         match self.output {
             OutputKind::Nothing | OutputKind::Hidden => 0,
-            OutputKind::Sample => 1,
-            OutputKind::SampleWithLogprobs { .. } => 2,
-            OutputKind::Score { .. } | OutputKind::Logits => self.len,
-        }
-    }
-
-    /// How many of those are read by the host.
-    pub(super) fn logit_rows_for_the_host(&self) -> u32 {
-        match self.output {
-            OutputKind::Nothing | OutputKind::Hidden | OutputKind::Sample | OutputKind::Score { top: 0 } => 0,
-            OutputKind::SampleWithLogprobs { .. } => 1,
+            OutputKind::Sample | OutputKind::SampleWithLogprobs { .. } => 1,
             OutputKind::Score { .. } | OutputKind::Logits => self.len,
         }
     }
@@ -205,16 +203,28 @@ mod tests {
     fn logit_rows_follow_the_rows() {
         let mut step = step();
         step.rows[0].output = OutputKind::SampleWithLogprobs { top: 2 };
+        step.rows[1].output = OutputKind::Logits;
         let rows: Vec<_> =
             step.logit_rows().iter().map(|row| (row.token, row.slot, row.output, row.mask, row.target)).collect();
         let score = OutputKind::Score { top: 0 };
         let expected = [
-            (1, 3, OutputKind::Logits, None, 0),
-            (1, 3, OutputKind::Sample, Some(0), 0),
+            (2, 0, OutputKind::Logits, None, 0),
+            (1, 3, OutputKind::SampleWithLogprobs { top: 2 }, Some(0), 0),
             (3, 1, score, None, 5),
             (4, 1, score, None, 6),
         ];
         assert_eq!(rows, expected);
+    }
+
+    #[test]
+    fn the_host_reads_no_more_logits_than_the_head_holds() {
+        let check = |output, targets| {
+            let rows = vec![Row { slot: 0, len: 1025, output }];
+            let step = Step { rows, tokens: vec![0; 1025], targets, ..Step::default() };
+            step.validate(&Capacity { slots: 1, tokens: 4096, logit_rows: 4096 }, 10, false)
+        };
+        assert_eq!(check(OutputKind::Score { top: 1 }, vec![0; 1025]), Ok(()));
+        assert!(check(OutputKind::Logits, vec![]).unwrap_err().to_string().contains("at most 1024 tokens"));
     }
 
     #[test]
@@ -239,6 +249,15 @@ mod tests {
         refused(|step| step.masks[0].0 = 1, "a mask must");
         refused(|step| step.masks[0].1 = [1, 1].into(), "a mask must");
         refused(|step| step.commands[0] = Command::Copy { slot: 0, from: 9 }, "slot 9");
+        refused(
+            |step| {
+                let biases = Biases::default();
+                let sampling = Sampling::PRESET;
+                step.commands[0] =
+                    Command::SetSampler { slot: 0, sampling, biases, prompt_ids: vec![12], history: vec![] };
+            },
+            "id 12",
+        );
         refused(|step| step.targets.clear(), "2 targets");
         refused(|step| *step = Step::default(), "1 to 5 tokens");
     }

@@ -147,7 +147,7 @@ impl From<engine::Command> for Command {
         match command {
             engine::Command::Reset { slot } => Self { slot, action: Some(Action::Reset(Reset {})) },
             engine::Command::Copy { slot, from } => Self { slot, action: Some(Action::CopyFrom(from)) },
-            engine::Command::SetSampler { slot, sampling, biases, history } => {
+            engine::Command::SetSampler { slot, sampling, biases, prompt_ids, history } => {
                 let (biased_ids, biases) = biases.iter().copied().unzip();
                 let sampler = SetSampler {
                     temperature: sampling.temperature,
@@ -156,6 +156,8 @@ impl From<engine::Command> for Command {
                     presence_penalty: sampling.presence_penalty,
                     frequency_penalty: sampling.frequency_penalty,
                     penalty_decay: sampling.penalty_decay,
+                    repetition_penalty: Some(sampling.repetition_penalty),
+                    prompt_ids,
                     seed: sampling.seed,
                     min_p: sampling.min_p,
                     history,
@@ -184,10 +186,17 @@ impl TryFrom<Command> for engine::Command {
                     presence_penalty: sampler.presence_penalty,
                     frequency_penalty: sampler.frequency_penalty,
                     penalty_decay: sampler.penalty_decay,
+                    repetition_penalty: sampler.repetition_penalty.unwrap_or(1.),
                     seed: sampler.seed,
                 };
                 let biases = sampler.biased_ids.into_iter().zip(sampler.biases).collect();
-                Ok(Self::SetSampler { slot, sampling, biases, history: sampler.history })
+                Ok(Self::SetSampler {
+                    slot,
+                    sampling,
+                    biases,
+                    prompt_ids: sampler.prompt_ids,
+                    history: sampler.history,
+                })
             }
         }
     }

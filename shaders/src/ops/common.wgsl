@@ -10,7 +10,8 @@ enable wgpu_cooperative_matrix;
 alias Eight = mat2x4f;
 
 struct Token { id: u32, slot: u32, offset: u32, row_len: u32 }
-struct LogitRow { token: u32, slot: u32, output: u32, argument: u32 }
+// `argument` is a score's target, or the entry of the tables at which a sample's mask begins, or 0.
+struct LogitRow { token: u32, slot: u32, output: u32, top_logprobs: u32, argument: u32 }
 struct Row { first: u32, slot: u32, len: u32 }
 
 // A scratch buffer of `octets` a row. One that is absent has none. Places count 16 bytes.
@@ -30,7 +31,7 @@ fn token_at(index: u32) -> Token {
 
 fn logit_row_at(index: u32) -> LogitRow {
     let entry = tables[3 * index + 2];
-    return LogitRow(entry.x, entry.y, entry.z, entry.w);
+    return LogitRow(entry.x, entry.y, entry.z & 0xffff, entry.z >> 16, entry.w);
 }
 
 fn row_at(index: u32) -> Row {

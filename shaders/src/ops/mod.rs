@@ -1,17 +1,17 @@
 //! The operations. Each `.rs` file lays out the parameters of the `.wgsl` files beside it, and dispatches them.
 
 mod channels;
-mod emit;
 mod multiply;
 mod norm;
+mod sample;
 mod wkv;
 
 pub(crate) use channels::{add, blend, embed, gate};
-pub(crate) use emit::emit;
 #[cfg(test)]
 pub(crate) use multiply::choose;
 pub(crate) use multiply::multiply;
 pub(crate) use norm::norm;
+pub(crate) use sample::sample;
 pub(crate) use wkv::{wkv4, wkv6, wkv7};
 
 /// The most outputs of a norm or a blend.
@@ -23,6 +23,6 @@ macro_rules! sources {
 
 /// Every `.wgsl` file, by name.
 pub(crate) const SOURCES: &[(&str, &str)] = sources!(
-    "blend" "combine" "common" "cooperative" "embed" "emit" "heads" "matvec" "memory" "norm" "matmul" "sparse" "tiled"
-    "wkv4" "wkv6" "wkv7"
+    "blend" "combine" "common" "cooperative" "embed" "heads" "logprobs" "matmul" "matvec" "memory" "norm" "sample"
+    "sparse" "survey" "tiled" "wkv4" "wkv6" "wkv7"
 );

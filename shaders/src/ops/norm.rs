@@ -21,6 +21,7 @@ struct Parameters {
     bias: u32,
     is_rms: u32,
     is_per_logit_row: u32,
+    first_logit_row: u32,
     mixes: [Mix; MAX_MIXES],
 }
 
@@ -50,7 +51,10 @@ pub(crate) fn norm(wgpu: &mut Wgpu, norm: &Norm<'_, Wgpu>) -> Result<()> {
     match norm.output {
         NormOutput::Plain(output) => {
             parameters.mixes[0].output = wgpu.scratch.rows(output);
-            parameters.is_per_logit_row = (output.per == Per::LogitRow).into();
+            if output.per == Per::LogitRow {
+                parameters.is_per_logit_row = 1;
+                parameters.first_logit_row = wgpu.tables.head_window.start as u32;
+            }
             let grid = [wgpu.tables.count(output.per), 1, 1];
             wgpu.recorder.dispatch(&shader(0), &parameters, Bound { weights, states: None }, grid)
         }

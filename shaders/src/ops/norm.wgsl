@@ -19,6 +19,7 @@ struct Parameters {
     bias: u32,
     is_rms: u32,
     is_per_logit_row: u32,
+    first_logit_row: u32,
     mixes: array<Mix, MAX_MIXES>,
 }
 
@@ -52,7 +53,7 @@ fn residual(token: u32, octet: u32) -> Eight {
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
     var index = group.x;
-    if MIXES == 0 && p.is_per_logit_row == 1 { index = logit_row_at(group.x).token; }
+    if MIXES == 0 && p.is_per_logit_row == 1 { index = logit_row_at(p.first_logit_row + group.x).token; }
     let token = token_at(index);
     if MIXES > 0 && !holds(p.shift, token.slot) { return; }
     let is_first = token.offset == 0;

@@ -89,6 +89,7 @@ impl Running {
                         slot: self.slot,
                         sampling: params.sampling,
                         biases: params.biases.clone(),
+                        prompt_ids: params.sampling.penalised_ids(self.sequence.prompt()),
                         history: self.sequence.generated().to_vec(),
                     });
                 }

@@ -206,6 +206,10 @@ impl Sequence {
         &self.tokens[self.prompt_len..]
     }
 
+    pub(super) fn prompt(&self) -> &[u32] {
+        &self.tokens[..self.prompt_len]
+    }
+
     pub(super) fn processed(&self) -> usize {
         self.processed.unwrap_or(0)
     }

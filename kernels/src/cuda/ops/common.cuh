@@ -22,7 +22,9 @@ struct alignas(16) Row {
     bool follows, continues;
 };  // A long row comes in pieces.
 struct alignas(16) LogitRow {
-    u32 token, slot, output, target;
+    u32 token, slot;
+    unsigned short output, top_logprobs;
+    u32 argument;  // A score's target, or the entry of the tables at which a sample's mask begins, or 0.
 };
 
 // All the rows and pieces, for kernels that take a row whole.
@@ -37,18 +39,10 @@ struct Rows {
     }
 };
 
-// A slot's sampler, as slots.rs writes it. `biased` entries follow it, and then `seen` more.
+// A slot's sampler, as skein-model's `packed.rs` writes it. `biased` entries follow it, and then `seen` more.
 struct Sampler {
-    float temperature, top_p, log_min_p, presence, frequency, decay;
-    u32 top_k, key, samples, last, biased, seen;
-};
-struct Bias {
-    u32 id;
-    float value;
-};
-struct Seen {
-    u32 id;
-    float count;
+    float temperature, top_p, log_min_p, presence, frequency, decay, repetition;
+    u32 top_k, key, position, last, has_penalties, biased, seen;
 };
 
 // One field of every slot.

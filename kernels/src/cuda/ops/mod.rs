@@ -6,13 +6,13 @@ mod blas;
 mod blend;
 mod convert;
 mod embed;
-mod emit;
 mod gate;
 mod gemm;
 mod gemm_large;
 mod matvec;
 mod multiply;
 mod norm;
+mod sample;
 mod sparse;
 mod tensor_map;
 mod widen;
@@ -24,10 +24,10 @@ pub(super) use blas::blas_error;
 pub(super) use blend::blend;
 pub(super) use convert::Uploader;
 pub(super) use embed::embed;
-pub(super) use emit::emit;
 pub(super) use gate::gate;
 pub(super) use multiply::{Multiplier, multiply};
 pub(super) use norm::{add, norm};
+pub(super) use sample::{run_head, sample};
 pub(super) use wkv4::wkv4;
 pub(super) use wkv6::wkv6;
 pub(super) use wkv7::{Recurrence, wkv7};
@@ -57,7 +57,7 @@ pub(super) static SOURCES: [Source; 18] = [
     source!("blend.cu": blend),
     source!("convert.cu": convert),
     source!("embed.cu": embed),
-    source!("emit.cu": emit),
+    source!("sample.cu": sample),
     source!("gate.cu": gate),
     Source {
         needs_hopper: true,

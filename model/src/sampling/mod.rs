@@ -1,6 +1,7 @@
 //! The sampling rule of the model author's package, in its plain form. Device samplers are held against it.
 //!
-//! 1. Each token generated so far loses `presence + frequency × count` from its logit. Biases are added, and the
+//! 1. Each token of the prompt or the reply so far has a positive logit divided by `repetition`, and a negative one
+//!    multiplied by it. Each token of the reply then loses `presence + frequency × count`. Biases are added, and the
 //!    tokens that a mask rules out lose [`MASKED`].
 //! 2. The top-p set of the softmax is kept, with the token that crosses the threshold and its ties; then the top k; then
 //!    those that are at least `min_p` times as likely as the best.
@@ -10,11 +11,16 @@
 //! The sample is the arg-max of `logit + temperature × noise`, where the Gumbel noise is a hash of seed, position
 //! and id. So it needs no running generator, and a replay on another worker samples the same tokens.
 
-use std::collections::BTreeMap;
+mod logprobs;
+mod packed;
+mod penalties;
+
 use std::sync::Arc;
 
+pub use logprobs::{log_probability, top_logprobs};
+use penalties::Penalties;
+
 use crate::Result;
-use crate::engine::Logprobs;
 use crate::error::ensure;
 
 /// Enough to rule a token out, and yet finite.
@@ -35,6 +41,8 @@ pub struct Sampling {
     pub presence_penalty: f32,
     pub frequency_penalty: f32,
     pub penalty_decay: f32,
+    /// 1 changes nothing.
+    pub repetition_penalty: f32,
     pub seed: u64,
 }
 
@@ -48,12 +56,28 @@ impl Sampling {
         presence_penalty: 0.5,
         frequency_penalty: 0.5,
         penalty_decay: 0.996,
+        repetition_penalty: 1.,
         seed: 0,
     };
     pub const GREEDY: Self = Self { temperature: 0., ..Self::PRESET.without_penalties() };
 
     pub const fn without_penalties(self) -> Self {
-        Self { presence_penalty: 0., frequency_penalty: 0., ..self }
+        Self { presence_penalty: 0., frequency_penalty: 0., repetition_penalty: 1., ..self }
+    }
+
+    fn has_penalties(&self) -> bool {
+        *self != self.without_penalties()
+    }
+
+    /// The distinct ids of a prompt, if a penalty applies to them, and otherwise none.
+    pub fn penalised_ids(&self, prompt: &[u32]) -> Vec<u32> {
+        if self.repetition_penalty == 1. {
+            return Vec::new();
+        }
+        let mut ids = prompt.to_vec();
+        ids.sort_unstable();
+        ids.dedup();
+        ids
     }
 
     pub fn is_greedy(&self) -> bool {
@@ -68,6 +92,7 @@ impl Sampling {
             ("presence_penalty", self.presence_penalty, -100., 100.),
             ("frequency_penalty", self.frequency_penalty, -100., 100.),
             ("penalty_decay", self.penalty_decay, 0., 1.),
+            ("repetition_penalty", self.repetition_penalty, 0.01, 100.),
         ];
         for (name, value, min, max) in ranges {
             ensure!((min..=max).contains(&value), "{name} must be from {min} to {max}, not {value}");
@@ -84,20 +109,37 @@ impl Sampling {
 /// One sequence's sampling settings, and what it has generated so far.
 #[derive(Debug, Clone)]
 pub struct Sampler {
-    pub sampling: Sampling,
-    pub biases: Biases,
-    /// Decayed counts of the generated tokens.
-    pub counts: BTreeMap<u32, f32>,
-    pub samples: u32,
+    sampling: Sampling,
+    biases: Biases,
+    penalties: Penalties,
+    /// How many tokens have been sampled.
+    position: u32,
     pub last: Option<u32>,
 }
 
 impl Sampler {
     /// The sampler that has already generated `history`.
     pub fn new(sampling: Sampling, history: &[u32]) -> Self {
-        let mut sampler = Self { sampling, biases: Biases::default(), counts: BTreeMap::new(), samples: 0, last: None };
-        history.iter().for_each(|&token| sampler.record(token));
-        sampler
+        let mut penalties = Penalties::default();
+        if sampling.has_penalties() {
+            for (&token, position) in history.iter().zip(1..) {
+                penalties.record(token, position, sampling.penalty_decay);
+            }
+        }
+        let position = history.len() as u32;
+        Self { sampling, biases: Biases::default(), penalties, position, last: history.last().copied() }
+    }
+
+    pub fn with_biases(self, biases: Biases) -> Self {
+        Self { biases, ..self }
+    }
+
+    /// Applies the repetition penalty to these ids too.
+    pub fn with_prompt(mut self, ids: &[u32]) -> Self {
+        if self.sampling.repetition_penalty != 1. {
+            self.penalties.add_prompt(ids);
+        }
+        self
     }
 
     /// Samples the next token, or `None` if a logit is not finite. A mask has a bit for each id that may be sampled.
@@ -105,24 +147,22 @@ impl Sampler {
         if !logits.iter().all(|logit| logit.is_finite()) {
             return None;
         }
-        let Sampling { temperature, presence_penalty, frequency_penalty, .. } = self.sampling;
         let mut scores = logits.to_vec();
-        for (&token, count) in &self.counts {
-            scores[token as usize] -= presence_penalty + frequency_penalty * count;
-        }
+        self.penalties.apply(&mut scores, &self.sampling, self.position);
         for &(token, bias) in self.biases.iter() {
             scores[token as usize] += bias;
         }
         for (scores, word) in scores.chunks_mut(32).zip(mask.unwrap_or_default()) {
-            scores
-                .iter_mut()
-                .enumerate()
-                .filter(|(bit, _)| word >> bit & 1 == 0)
-                .for_each(|(_, score)| *score -= MASKED);
+            for (bit, score) in scores.iter_mut().enumerate() {
+                if word >> bit & 1 == 0 {
+                    *score -= MASKED;
+                }
+            }
         }
         if !self.sampling.is_greedy() {
             let cutoff = self.cutoff(&scores);
-            let key = mix(self.sampling.key().wrapping_add(self.samples));
+            let key = mix(self.sampling.key().wrapping_add(self.position));
+            let temperature = self.sampling.temperature;
             for (score, id) in scores.iter_mut().zip(0..) {
                 *score = if *score < cutoff { f32::MIN } else { *score + temperature * gumbel(key, id) };
             }
@@ -135,7 +175,8 @@ impl Sampler {
     /// The lowest logit that top-p, top-k and min-p keep.
     fn cutoff(&self, logits: &[f32]) -> f32 {
         let Sampling { top_p, top_k, min_p, .. } = self.sampling;
-        let (mut rest, descending) = (&mut logits.to_vec()[..], |a: &f32, b: &f32| b.total_cmp(a));
+        let mut rest = &mut logits.to_vec()[..];
+        let descending = |a: &f32, b: &f32| b.total_cmp(a);
         let best = highest(logits);
         let mass = |logits: &[f32]| logits.iter().map(|logit| f64::from((logit - best).exp())).sum::<f64>();
 
@@ -158,35 +199,12 @@ impl Sampler {
     }
 
     fn record(&mut self, token: u32) {
-        self.counts.values_mut().for_each(|count| *count *= self.sampling.penalty_decay);
-        *self.counts.entry(token).or_default() += 1.;
-        self.samples += 1;
+        self.position += 1;
+        if self.sampling.has_penalties() {
+            self.penalties.record(token, self.position, self.sampling.penalty_decay);
+        }
         self.last = Some(token);
     }
-}
-
-/// The log-softmax of one token. It is NaN if any logit is not finite.
-pub fn log_probability(logits: &[f32], token: u32) -> f32 {
-    log_softmax(logits)(token)
-}
-
-/// That, and the `count` most likely tokens with theirs, best first.
-pub fn top_logprobs(logits: &[f32], token: u32, count: usize) -> Logprobs {
-    let mut best: Vec<u32> = Vec::with_capacity(count + 1);
-    for (&logit, id) in logits.iter().zip(0..) {
-        if best.len() < count || best.last().is_some_and(|&last| logit > logits[last as usize]) {
-            best.insert(best.partition_point(|&other| logits[other as usize] >= logit), id);
-            best.truncate(count);
-        }
-    }
-    let of = log_softmax(logits);
-    Logprobs { logprob: of(token), top: best.into_iter().map(|id| (id, of(id))).collect() }
-}
-
-fn log_softmax(logits: &[f32]) -> impl Fn(u32) -> f32 {
-    let max = if logits.iter().all(|logit| logit.is_finite()) { highest(logits) } else { f32::NAN };
-    let total = logits.iter().map(|logit| f64::from((logit - max).exp())).sum::<f64>().ln() as f32;
-    move |token| logits.get(token as usize).map_or(f32::NAN, |logit| logit - max - total)
 }
 
 /// The first of the highest values.
@@ -252,15 +270,8 @@ mod tests {
 
     #[test]
     fn a_mask_beats_a_bias() {
-        let mut sampler = Sampler { biases: [(1, 100.)].into(), ..Sampler::new(Sampling::GREEDY, &[]) };
+        let mut sampler = Sampler::new(Sampling::GREEDY, &[]).with_biases([(1, 100.)].into());
         assert_eq!([None, Some(&[0b101][..])].map(|mask| sampler.sample(&[1., 0., 2.], mask)), [Some(1), Some(2)]);
-    }
-
-    #[test]
-    fn ranks_best_first() {
-        let Logprobs { logprob: own, top: best } = top_logprobs(&[0.1, 0.4, 0.2, 0.3].map(f32::ln), 0, 2);
-        assert_eq!([best[0].0, best[1].0, best.len() as u32], [1, 3, 2]);
-        assert!((own.exp() - 0.1).abs() < 1e-6 && (best[1].1.exp() - 0.3).abs() < 1e-6);
     }
 
     #[test]
