@@ -51,7 +51,7 @@ pub(crate) fn state(State { id, tokens, bytes, created, expires, model }: &State
 }
 
 fn usage(usage: Option<Usage>) -> Value {
-    let Usage { prompt_tokens, completion_tokens, cached_tokens } = usage.unwrap_or_default();
+    let Usage { prompt_tokens, completion_tokens, cached_tokens, .. } = usage.unwrap_or_default();
     json!({ "prompt_tokens": prompt_tokens, "completion_tokens": completion_tokens, "cached_tokens": cached_tokens })
 }
 

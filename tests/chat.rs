@@ -137,7 +137,7 @@ async fn a_request_that_cannot_be_served_says_why() {
         (schema(r#"{"$ref": "other.json"}"#), "other.json"),
         (schema(r#"{"type": "array", "uniqueItems": true}"#), "uniqueItems"),
         (schema(&format!("{}{{}}{}", r#"{"items":"#.repeat(40), "}".repeat(40))), "--max-schema-depth"),
-        (schema(&" ".repeat(70_000)), "--max-schema-bytes"),
+        (schema(&" ".repeat(2 << 20)), "--max-schema-bytes"),
         (schema(&json!({ "prefixItems": vec![json!({}); 2000] }).to_string()), "--max-schema-parts"),
         (
             GenerateRequest { n: Some(64), max_tokens: Some(9000), top_logprobs: Some(20), ..ask("Hi") },

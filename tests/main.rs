@@ -16,6 +16,7 @@ mod failover;
 mod formats;
 mod generation;
 mod hub;
+mod large_replies;
 mod migration;
 mod monitoring;
 mod refusals;

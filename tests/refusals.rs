@@ -39,7 +39,7 @@ async fn bad_requests_are_named_while_a_stream_goes_on() {
         (sampled(Sampling { temperature: Some(f32::NAN), ..Default::default() }), &["temperature", "NaN"]),
         (sampled(Sampling { top_p: Some(1.5), ..Default::default() }), &["top_p"]),
         (chat(&[Role::User; 3]), &["--max-messages"]),
-        (chat(&[Role::User, Role::Assistant]), &["from the user"]),
+        (chat(&[]), &["needs a message"]),
         (chat(&[Role::Unspecified]), &["role"]),
     ];
     for (request, parts) in cases {

@@ -28,7 +28,7 @@ pub(crate) struct LimitArgs {
     #[arg(long, value_name = "SIZE", default_value = "4MiB", value_parser = size, hide_short_help = true)]
     max_request_bytes: usize,
 
-    /// The most stop strings in a request
+    /// The most stop strings in a request, and the most stop tokens
     #[arg(long, value_name = "N", default_value = "16", value_parser = count, hide_short_help = true)]
     max_stops: usize,
 
@@ -104,8 +104,8 @@ pub(crate) struct LimitArgs {
     #[arg(long, value_name = "N", default_value = "2048", value_parser = count, hide_short_help = true)]
     max_inputs: usize,
 
-    /// The largest constraint, and the most of a chat's tool schemas
-    #[arg(long, value_name = "SIZE", default_value = "64KiB", value_parser = size, hide_short_help = true)]
+    /// The largest constraint, and the most of a chat's tool schemas that are enforced
+    #[arg(long, value_name = "SIZE", default_value = "1MiB", value_parser = size, hide_short_help = true)]
     max_schema_bytes: usize,
 
     /// The deepest JSON schema
@@ -120,6 +120,10 @@ pub(crate) struct LimitArgs {
     #[arg(long, value_name = "N", default_value = "4194304", value_parser = count, hide_short_help = true)]
     max_response_tokens: usize,
 
+    /// The coordinator's memory for replies that are not streamed
+    #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = size, hide_short_help = true)]
+    reply_memory_bytes: usize,
+
     /// The most that one key's stored states may take
     #[arg(long, value_name = "SIZE", default_value = "4GiB", value_parser = size, hide_short_help = true)]
     state_quota_bytes: usize,
@@ -127,6 +131,14 @@ pub(crate) struct LimitArgs {
     /// The coordinator's memory for states that requests start from or save
     #[arg(long, value_name = "SIZE", default_value = "2GiB", value_parser = size, hide_short_help = true)]
     state_memory_bytes: usize,
+
+    /// How long a stored response is kept
+    #[arg(long, value_name = "SECONDS", default_value = "2592000", value_parser = seconds, hide_short_help = true)]
+    response_ttl: Duration,
+
+    /// The most that one key's stored responses may take, before its oldest are deleted
+    #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = size, hide_short_help = true)]
+    response_quota_bytes: usize,
 
     /// How long a call to the state store may take
     #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = seconds, hide_short_help = true)]
@@ -164,8 +176,11 @@ impl LimitArgs {
             max_schema_depth: self.max_schema_depth,
             max_schema_parts: self.max_schema_parts,
             max_response_tokens: self.max_response_tokens,
+            reply_memory_bytes: self.reply_memory_bytes,
             state_quota_bytes: self.state_quota_bytes,
             state_memory_bytes: self.state_memory_bytes,
+            response_ttl: self.response_ttl,
+            response_quota_bytes: self.response_quota_bytes,
             store_timeout: self.store_timeout,
         }
     }

@@ -149,6 +149,8 @@ impl PipelineArgs {
         let (model, tokenizer) = self.model.open()?;
         let stages = self.stages.or((workers > 0).then_some(workers));
         let config = Config {
+            model_source: self.model.model.clone(),
+            cors_origins: Vec::new(),
             tokenizer,
             stages,
             slots,

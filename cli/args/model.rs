@@ -1,5 +1,7 @@
 //! The options that name a model.
 
+use std::path::Path;
+
 use anyhow::Result;
 use clap::Args;
 use skein_model::{Checkpoint, Lora, Tokenizer};
@@ -13,7 +15,8 @@ const USUAL_ALPHA: f32 = 32.;
 #[derive(Args)]
 #[command(next_help_heading = "Model")]
 pub(crate) struct ModelArgs {
-    /// A file or folder, OWNER/REPO[/FILE] on Hugging Face, a size such as 1.5b, random:SIZE, or the built-in `tiny`
+    /// A file or folder, OWNER/REPO[/FILE] on Hugging Face, a size such as 1.5b, random:SIZE, or the built-in `tiny`.
+    /// NAME= before it gives the model that name
     #[arg(long, default_value = Checkpoint::BUILT_IN)]
     pub(crate) model: String,
 
@@ -34,9 +37,10 @@ impl ModelArgs {
     /// Blocks while files are downloaded.
     pub(crate) fn open(&self) -> Result<(Checkpoint, Option<Tokenizer>)> {
         anyhow::ensure!(self.lora.is_some() || self.lora_alpha.is_none(), "--lora-alpha has no effect without --lora");
-        let mut model = match hub::fetch(&self.model, Wanted::Weights)? {
+        let (name, source) = self.name_and_source();
+        let mut model = match hub::fetch(source, Wanted::Weights)? {
             Some(fetched) => Checkpoint::open(&fetched.path)?.named(fetched.name),
-            None => Checkpoint::open(&self.model)?,
+            None => Checkpoint::open(source)?,
         };
         if let Some(spec) = &self.lora {
             let lora = Lora::open(&on_this_machine(spec, Wanted::Weights)?)?;
@@ -47,7 +51,23 @@ impl ModelArgs {
             }
         }
         let tokenizer = Tokenizer::for_model(&model, self.tokenizer_spec()?.as_deref())?;
+        if let Some(name) = name {
+            model = model.named(name.to_owned());
+        }
         Ok((model, tokenizer))
+    }
+
+    /// Splits `NAME=SOURCE`, unless all of it is a path that exists.
+    fn name_and_source(&self) -> (Option<&str>, &str) {
+        let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
+        match self.model.split_once('=') {
+            Some((name, source))
+                if !name.is_empty() && name.bytes().all(is_plain) && !Path::new(&self.model).exists() =>
+            {
+                (Some(name), source)
+            }
+            _ => (None, &self.model),
+        }
     }
 
     /// A tokenizer that is named without a model need not fit the built-in one.

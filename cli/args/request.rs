@@ -50,6 +50,10 @@ pub(crate) struct RequestArgs {
     #[arg(long)]
     penalty_decay: Option<f32>,
 
+    /// Divides the logit of each token of the prompt or the reply so far, or multiplies a negative one [default: 1]
+    #[arg(long, hide_short_help = true)]
+    repetition_penalty: Option<f32>,
+
     /// Makes the samples repeatable [default: random]
     #[arg(long)]
     seed: Option<u64>,
@@ -90,6 +94,7 @@ impl RequestArgs {
             presence_penalty: self.presence_penalty,
             frequency_penalty: self.frequency_penalty,
             penalty_decay: self.penalty_decay,
+            repetition_penalty: self.repetition_penalty,
             seed: self.seed,
             logit_bias: self.logit_bias.iter().copied().collect(),
         };

@@ -60,6 +60,7 @@ struct Generate {
     presence_penalty: Option<f32>,
     frequency_penalty: Option<f32>,
     penalty_decay: Option<f32>,
+    repetition_penalty: Option<f32>,
     logit_bias: HashMap<u32, f32>,
     seed: Option<u64>,
     stop: Option<Vec<String>>,
@@ -121,6 +122,7 @@ impl Generate {
             (self.presence_penalty, &mut sampling.presence_penalty),
             (self.frequency_penalty, &mut sampling.frequency_penalty),
             (self.penalty_decay, &mut sampling.penalty_decay),
+            (self.repetition_penalty, &mut sampling.repetition_penalty),
         ];
         numbers.into_iter().for_each(|(own, default)| *default = own.or(*default));
         (sampling.top_k, sampling.seed) = (self.top_k.or(sampling.top_k), self.seed.or(sampling.seed));

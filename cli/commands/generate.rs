@@ -125,7 +125,7 @@ impl Timing {
         }
     }
 
-    fn summary(&self, Usage { prompt_tokens, completion_tokens, cached_tokens }: Usage) -> String {
+    fn summary(&self, Usage { prompt_tokens, completion_tokens, cached_tokens, .. }: Usage) -> String {
         let (wait, first_tokens) = self.first_piece.unwrap_or((self.started.elapsed(), 0));
         let prompt = format!("{prompt_tokens} prompt tokens, {cached_tokens} cached, in {:.2} s", wait.as_secs_f64());
         if self.last_piece <= wait {

@@ -23,6 +23,10 @@ pub(crate) struct Args {
     #[arg(value_parser = clap::value_parser!(u16).range(1..))]
     slots: u16,
 
+    /// Let web pages of this origin, such as http://localhost:5173, call the HTTP routes. May be given several times
+    #[arg(long, value_name = "ORIGIN", value_parser = origin, hide_short_help = true)]
+    cors_origin: Vec<String>,
+
     #[command(flatten)]
     pipeline: PipelineArgs,
 
@@ -57,7 +61,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     if config.model.is_built_in() {
         note_demo();
     }
-    let config = Config { link, api_keys, admin_key, monitor, ..config };
+    let config = Config { link, api_keys, admin_key, monitor, cors_origins: args.cors_origin, ..config };
     let mut cluster = Cluster::spawn(config, listener, workers).await?;
     let serve = async {
         cluster.ready().await?;
@@ -70,5 +74,18 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     tokio::select! {
         () = cluster.stop() => Ok(()),
         () = signals.nth(2) => Ok(()),
+    }
+}
+
+/// An origin as a browser sends it, or `*`.
+fn origin(text: &str) -> Result<String, &'static str> {
+    if text == "*" {
+        return Ok(text.into());
+    }
+    match reqwest::Url::parse(text) {
+        Ok(url) if url.has_host() && matches!(url.path(), "" | "/") && !text.contains(['*', '?', '#', '@']) => {
+            Ok(url.as_str().trim_end_matches('/').into())
+        }
+        _ => Err("expected SCHEME://HOST[:PORT] with no path, or * for every origin"),
     }
 }

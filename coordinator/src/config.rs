@@ -13,6 +13,8 @@ pub struct Config {
     pub model: Checkpoint,
     /// What workers know the model's weights by. Without it, that is their hash, which takes reading them all.
     pub fingerprint: Option<[u8; 32]>,
+    /// The model as it was given, which requests may use for its name too.
+    pub model_source: String,
     /// Without one, only token ids are served.
     pub tokenizer: Option<Tokenizer>,
     /// How many workers share the model. Without it, the fewest that can hold it do.
@@ -40,6 +42,8 @@ pub struct Config {
     pub admin_key: Option<Secret>,
     /// Whether the keys were made for this process alone. Its states are then those of a server that has no keys.
     pub is_private: bool,
+    /// The origins whose pages may call the HTTP routes. `*` is any.
+    pub cors_origins: Vec<String>,
     pub monitor: Monitor,
 }
 
@@ -131,7 +135,10 @@ pub struct Limits {
     pub max_schema_depth: usize,
     pub max_schema_parts: usize,
     pub max_response_tokens: usize,
+    pub reply_memory_bytes: usize,
     pub state_quota_bytes: usize,
     pub state_memory_bytes: usize,
+    pub response_ttl: Duration,
+    pub response_quota_bytes: usize,
     pub store_timeout: Duration,
 }

@@ -16,6 +16,7 @@ mod errors;
 mod grpc;
 mod http;
 pub mod report;
+mod responses;
 mod states;
 mod telemetry;
 mod text;
@@ -70,6 +71,7 @@ pub async fn run(config: Config, listener: TcpListener, shutdown: impl Future<Ou
     Metrics::follow_pool(&config.monitor, handle.clone());
     let states = Arc::new(States::open(config.clone())?);
     let api = Api::new(config.clone(), handle.clone(), states.clone());
+    let responses = api.responses.clone();
     let cluster =
         CoordinatorServiceServer::new(cluster::Service::new(config.clone(), handle, metrics.weight_bytes.clone()));
 
@@ -84,6 +86,7 @@ pub async fn run(config: Config, listener: TcpListener, shutdown: impl Future<Ou
     let services = services.add_service(health).add_service(Guarded::new(cluster, workers));
     let routes = http::routes(api, clients, services.into_axum_router());
     let routes = routes.layer(middleware::from_fn_with_state(door, admission::admit));
+    let routes = http::allow_origins(routes, &config.cors_origins);
     let routes = routes.layer(middleware::from_fn_with_state(metrics, telemetry::observe));
     let (stop, stopped) = oneshot::channel::<()>();
     let server = link.serve(
@@ -98,6 +101,7 @@ pub async fn run(config: Config, listener: TcpListener, shutdown: impl Future<Ou
         served = &mut server => return served.map_err(|error| failed(&error)),
         outcome = driver.run(reporter, shutdown) => outcome,
         () = states.sweep() => Ok(()),
+        () = responses.sweep() => Ok(()),
     };
     drop(stop);
     let _ = tokio::time::timeout(FAREWELL, server).await;

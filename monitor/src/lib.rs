@@ -8,16 +8,17 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use axum::Router;
 use axum::extract::State;
-use axum::http::{StatusCode, header};
+use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::IntoResponse;
 use axum::routing::get;
 use futures_util::future::BoxFuture;
-use prometheus_client::encoding::text;
+use prometheus_client::encoding::{prometheus_text, text};
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::info::Info;
 use prometheus_client::registry::{Metric, Registry};
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+const PROMETHEUS_TEXT: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 /// One server's readiness and metrics. Clones share them.
 #[derive(Clone)]
@@ -68,6 +69,8 @@ impl Monitor {
         Router::new()
             .route("/livez", get(async || "live\n"))
             .route("/readyz", get(readiness))
+            // Clients of vLLM and llama.cpp look here.
+            .route("/health", get(readiness))
             .route("/metrics", get(metrics))
             .with_state(self.clone())
     }
@@ -80,13 +83,38 @@ async fn readiness(State(monitor): State<Monitor>) -> impl IntoResponse {
     }
 }
 
-async fn metrics(State(monitor): State<Monitor>) -> Result<impl IntoResponse, StatusCode> {
+async fn metrics(State(monitor): State<Monitor>, headers: HeaderMap) -> Result<impl IntoResponse, StatusCode> {
     if let Some(refresh) = monitor.0.refresh.get() {
         refresh().await;
     }
     let mut page = String::new();
-    text::encode(&mut page, &lock(&monitor.0.registry)).map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)?;
-    Ok(([(header::CONTENT_TYPE, OPEN_METRICS)], page))
+    let registry = lock(&monitor.0.registry);
+    let (kind, written) = if prefers_open_metrics(&headers) {
+        (OPEN_METRICS, text::encode(&mut page, &registry))
+    } else {
+        (PROMETHEUS_TEXT, prometheus_text::encode(&mut page, &registry))
+    };
+    written.map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)?;
+    Ok(([(header::CONTENT_TYPE, kind), (header::VARY, "accept")], page))
+}
+
+/// Every scraper reads Prometheus's older format, so OpenMetrics goes only to one that names it.
+fn prefers_open_metrics(headers: &HeaderMap) -> bool {
+    let mut open_metrics = 0f32;
+    let mut plain = 0f32;
+    let values = headers.get_all(header::ACCEPT).iter().filter_map(|value| value.to_str().ok());
+    for range in values.flat_map(|value| value.split(',')) {
+        let range = range.to_ascii_lowercase();
+        let mut parts = range.split(';').map(str::trim);
+        let kind = parts.next();
+        let quality = parts.find_map(|part| part.strip_prefix("q=")?.parse().ok()).unwrap_or(1.);
+        match kind {
+            Some("application/openmetrics-text") => open_metrics = open_metrics.max(quality),
+            Some("text/plain") => plain = plain.max(quality),
+            _ => {}
+        }
+    }
+    open_metrics > 0. && open_metrics >= plain
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -37,6 +37,7 @@ async fn streamed(client: &Client, request: GenerateRequest) -> GenerateResponse
         whole.tool_calls.extend(piece.tool_calls);
         whole.logprobs.extend(piece.logprobs);
         (whole.finish_reason, whole.usage) = (piece.finish_reason, piece.usage);
+        whole.stop = piece.stop;
     }
     whole
 }

@@ -1,92 +1,149 @@
 //! Checks a chat, and turns it into a prompt.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
-use serde_json::Value;
 use skein_proto::v1::{self, Effort, Role, ToolChoice};
 use tonic::Status;
 
+use super::constraint::{check_schema, must_call, parse_schema};
 use super::prompt::{Prompt, pending};
-use super::validate::schema;
 use super::{require, within};
-use crate::Config;
 use crate::states::Loaded;
-use crate::text::Call;
-use crate::text::chat::{self, Thinking, Tool, Turn};
+use crate::text::chat::{self, Enforcement, Thinking, Tool, Turn};
+use crate::text::history::{self, History};
+use crate::text::{Call, Style};
+use crate::{Config, Limits};
 
 const NO_PARAMETERS: &str = r#"{"type":"object","properties":{},"additionalProperties":false}"#;
+const MAX_TOOL_NAME_BYTES: usize = 256;
 
-#[derive(Clone)]
 pub(super) struct Chat {
     state: Option<Arc<Loaded>>,
-    /// Its turns, as they follow that state.
+    /// Its whole turns, as they follow that state.
     history: String,
-    is_question: bool,
+    /// The start of an answer, which the reply continues.
+    unfinished: Option<String>,
+    has_turns: bool,
     pub(super) thinking: Thinking,
     pub(super) think_budget: Option<usize>,
     /// Those that the model may call now.
-    pub(super) tools: Vec<Tool>,
+    pub(super) tools: Arc<[Tool]>,
     /// A hash of the tools that the model has been told of.
     pub(super) known_tools: Option<String>,
     pub(super) must_call: bool,
-    pub(super) is_strict: bool,
     pub(super) max_calls: usize,
+    pub(super) stops_at_end_of_turn: bool,
 }
 
 impl Chat {
     pub(super) fn check(config: &Config, state: Option<Arc<Loaded>>, chat: v1::Chat) -> Result<Self, Status> {
+        Self::check_constrained(config, state, chat, false)
+    }
+
+    /// A constraint on the answer also holds the calls to their schemas.
+    pub(super) fn check_constrained(
+        config: &Config,
+        state: Option<Arc<Loaded>>,
+        mut chat: v1::Chat,
+        has_constraint: bool,
+    ) -> Result<Self, Status> {
         within("the number of messages is", chat.messages.len(), config.limits.max_messages, "max-messages")?;
-        let known = |what: &str| Status::invalid_argument(format!("the chat's {what} is not a known one"));
-        let choice = ToolChoice::try_from(chat.tool_choice).map_err(|_| known("tool choice"))?;
-        let effort = match Effort::try_from(chat.effort).map_err(|_| known("effort"))? {
-            Effort::Unspecified => "",
-            Effort::Low => "(think a bit)",
-            Effort::Medium => "(think)",
-            Effort::High => "(think a lot)",
+        let messages = std::mem::take(&mut chat.messages).into_iter().enumerate();
+        let turns = messages.map(|(index, message)| turn(index, message)).collect::<Result<_, _>>()?;
+        let History { turns, unfinished } = History::tidy(turns);
+        let thinking = if unfinished.is_some() { Thinking::Off } else { thinking(config, &chat)? };
+
+        let must_call = must_call(&chat);
+        let mut tools = match ToolChoice::try_from(chat.tool_choice).map_err(|_| unknown("tool choice"))? {
+            ToolChoice::None => Vec::new(),
+            _ => tools(&config.limits, &chat, must_call || has_constraint)?,
         };
-        let thinks = chat.think_budget.map_or(chat.think || !effort.is_empty(), |budget| budget > 0);
-        let must_call = choice == ToolChoice::Required || !chat.tool_name.is_empty();
-
-        let mut tools = if choice == ToolChoice::None { Vec::new() } else { tools(config, &chat.tools)? };
-        let turns: Vec<_> = chat.messages.into_iter().enumerate().map(turn).collect::<Result<_, _>>()?;
-        let told = state.as_ref().and_then(|state| state.context.tools.clone());
-        let listed =
-            (!tools.is_empty()).then(|| blake3::hash(chat::listing(&tools).to_string().as_bytes()).to_string());
-        let history =
-            separator(config, &state).to_owned() + &chat::history(&turns, if listed == told { &[] } else { &tools });
-
-        tools.retain(|tool| chat.tool_name.is_empty() || tool.name == chat.tool_name);
+        let mut known_tools = state.as_ref().and_then(|state| state.context.tools.clone());
+        let mut instructions = String::new();
+        if !tools.is_empty() {
+            let listing = chat::listing(&tools);
+            let hash = Some(blake3::hash(listing.as_bytes()).to_string());
+            if hash != known_tools {
+                instructions = chat::tool_instructions(&listing, must_call);
+                known_tools = hash;
+            }
+        }
+        tools.retain(|tool| may_call(&chat, &tool.name));
         require(!(must_call && tools.is_empty()), "the chat requires a call, but has no such tool")?;
+
         Ok(Self {
+            history: separator(config, &state).to_owned() + &chat::render(&turns, &instructions),
             state,
-            history,
-            is_question: turns.last().is_some_and(|turn| match turn {
-                Turn::User(text) => !text.trim().is_empty(),
-                other => matches!(other, Turn::Output(_)),
-            }),
-            thinking: if thinks { Thinking::On(effort) } else { Thinking::Off },
-            think_budget: chat.think_budget.filter(|_| thinks).map(|budget| budget as usize),
-            is_strict: !tools.is_empty() && chat.tools.iter().any(|tool| tool.strict),
-            tools,
-            known_tools: listed.or(told),
+            has_turns: !turns.is_empty() || unfinished.is_some(),
+            unfinished,
+            thinking,
+            think_budget: chat.think_budget.filter(|_| thinking != Thinking::Off).map(|budget| budget as usize),
+            tools: tools.into(),
+            known_tools,
             must_call,
             max_calls: if chat.single_call { 1 } else { usize::MAX },
+            stops_at_end_of_turn: !chat.ignore_end_of_turn,
         })
     }
 
-    /// The prompt for the assistant's next turn.
-    pub(super) fn ask(&self, config: &Config) -> Result<Prompt, Status> {
-        require(self.is_question, "a chat must end with a message from the user that is not empty, or with a tool's")?;
-        let (text, lasting) = chat::ask(&self.history, self.thinking);
-        let passing = text.len() - lasting;
-        Ok(Prompt::from_text(config, self.state.clone(), text.into())?.ending_in(config, passing))
+    pub(super) fn has_strict_tool(&self) -> bool {
+        self.tools.iter().any(|tool| tool.enforcement == Enforcement::Strict)
     }
 
-    /// The turns so far, and perhaps one more.
-    pub(super) fn transcript(&self, config: &Config, next: Option<Turn>) -> Result<Prompt, Status> {
-        let text = self.history.clone() + &chat::history(next.as_slice(), &[]);
+    /// The prompt for the assistant's turn.
+    pub(super) fn ask(&self, config: &Config) -> Result<Prompt, Status> {
+        require(self.has_turns, "a chat needs a message that is not empty")?;
+        let question = match &self.unfinished {
+            Some(answer) => chat::ask_to_continue(&self.history, answer),
+            None => chat::ask(&self.history, self.thinking),
+        };
+        let unshared_len = question.text.len() - question.shared_len;
+        let prompt = Prompt::from_text(config, self.state.clone(), question.text.into())?;
+        Ok(prompt.with_checkpoint_before(config, unshared_len))
+    }
+
+    /// What the model writes after that prompt. A constrained answer keeps its leading spaces.
+    pub(super) fn style(&self, has_constraint: bool) -> Style {
+        match (&self.unfinished, self.thinking) {
+            (None, Thinking::On(_)) if has_constraint => Style::ThoughtThenPlain,
+            (None, Thinking::On(_)) => Style::Thought,
+            _ if has_constraint => Style::Plain,
+            (Some(answer), _) => Style::Continuation(answer[answer.trim_end().len()..].to_owned()),
+            (None, Thinking::Off) => Style::Answer,
+        }
+    }
+
+    /// The turns so far, and the text and calls of a reply to them if there is one.
+    pub(super) fn transcript(&self, config: &Config, reply: Option<(String, Vec<Call>)>) -> Result<Prompt, Status> {
+        let mut text = self.history.clone();
+        if self.unfinished.is_some() || reply.is_some() {
+            let (rest, calls) = reply.unwrap_or_default();
+            let answer = self.unfinished.clone().unwrap_or_default() + &rest;
+            text += &chat::render(&[Turn::Assistant(answer, calls)], "");
+        }
         Prompt::from_text(config, self.state.clone(), text.into())
     }
+}
+
+fn thinking(config: &Config, chat: &v1::Chat) -> Result<Thinking, Status> {
+    let words = match Effort::try_from(chat.effort).map_err(|_| unknown("effort"))? {
+        Effort::Unspecified => "",
+        Effort::Low => "(think a bit)",
+        Effort::Medium => "(think)",
+        Effort::High => "(think a lot)",
+    };
+    let thinks = match chat.think_budget {
+        Some(budget) => budget > 0,
+        None => chat.think || !words.is_empty(),
+    };
+    // The built-in model was not trained on those words, and would take them for a part of the question.
+    let words = if config.model.is_built_in() { "" } else { words };
+    Ok(if thinks { Thinking::On(words) } else { Thinking::Off })
+}
+
+fn unknown(what: &str) -> Status {
+    Status::invalid_argument(format!("the chat's {what} is not a known one"))
 }
 
 /// What it takes for a turn to begin after the state's text.
@@ -98,40 +155,53 @@ fn separator(config: &Config, state: &Option<Arc<Loaded>>) -> &'static str {
     }
 }
 
-fn turn((index, message): (usize, v1::ChatMessage)) -> Result<Turn, Status> {
-    let wrong = |fault: &str| Status::invalid_argument(format!("message {index} {fault}"));
-    let call = |v1::ToolCall { name, arguments, .. }| {
-        let arguments = serde_json::from_str(if arguments.trim().is_empty() { "{}" } else { &arguments });
-        let arguments =
-            arguments.map_err(|error| wrong(&format!("has a call whose arguments are not JSON: {error}")))?;
-        Ok::<_, Status>(Call { name, arguments })
-    };
+fn turn(index: usize, message: v1::ChatMessage) -> Result<Turn, Status> {
+    let wrong = |fault: &str| Err(Status::invalid_argument(format!("message {index} {fault}")));
+    let call = |call: v1::ToolCall| Call { name: call.name, arguments: history::arguments(call.arguments) };
     match (message.role(), message.content) {
-        (Role::Assistant, text) => {
-            Ok(Turn::Assistant(text, message.tool_calls.into_iter().map(call).collect::<Result<_, _>>()?))
-        }
-        (Role::Unspecified, _) => Err(wrong("has no known role")),
-        _ if !message.tool_calls.is_empty() => Err(wrong("has tool calls, but is not the assistant's")),
+        (Role::Assistant, text) => Ok(Turn::Assistant(text, message.tool_calls.into_iter().map(call).collect())),
+        (Role::Unspecified, _) => wrong("has no known role"),
+        _ if !message.tool_calls.is_empty() => wrong("has tool calls, but is not the assistant's"),
         (Role::System, text) => Ok(Turn::System(text)),
         (Role::User, text) => Ok(Turn::User(text)),
         (Role::Tool, text) => Ok(Turn::Output(text)),
     }
 }
 
-fn tools(config: &Config, asked: &[v1::Tool]) -> Result<Vec<Tool>, Status> {
-    let bytes = asked.iter().map(|tool| tool.name.len() + tool.parameters.len()).sum();
-    within("the size of the tools' schemas in bytes is", bytes, config.limits.max_schema_bytes, "max-schema-bytes")?;
-    let mut names = std::collections::HashSet::new();
-    let check = |v1::Tool { name, description, parameters, .. }: &v1::Tool| {
-        let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-.".contains(&byte));
-        require(
-            is_plain && (1..=64).contains(&name.len()),
-            "a tool's name has 1 to 64 letters, digits, `_`, `-` and `.`",
-        )?;
-        require(names.insert(name.clone()), &format!("two tools are named {name:?}"))?;
-        let parameters: Value = schema(config, if parameters.is_empty() { NO_PARAMETERS } else { parameters })
-            .map_err(|status| Status::invalid_argument(format!("tool {name:?}: {}", status.message())))?;
-        Ok(Tool { name: name.clone(), description: description.clone(), parameters })
-    };
-    asked.iter().map(check).collect()
+fn may_call(chat: &v1::Chat, tool: &str) -> bool {
+    chat.tool_name.is_empty() || chat.tool_name == tool
+}
+
+/// The limits on schemas are for those that are compiled. A tool that is not strict, and is past them, is only listed.
+fn tools(limits: &Limits, chat: &v1::Chat, enforces_all: bool) -> Result<Vec<Tool>, Status> {
+    let is_strict = |tool: &v1::Tool| tool.strict && may_call(chat, &tool.name);
+    let mut bytes = chat.tools.iter().filter(|tool| is_strict(tool)).map(|tool| tool.parameters.len()).sum();
+    within("the size of the strict tools' schemas in bytes is", bytes, limits.max_schema_bytes, "max-schema-bytes")?;
+
+    let mut names = HashSet::new();
+    let mut tools = Vec::new();
+    for tool in &chat.tools {
+        let v1::Tool { name, description, parameters: text, .. } = tool;
+        if !(1..=MAX_TOOL_NAME_BYTES).contains(&name.len()) {
+            return Err(Status::invalid_argument(format!("a tool's name has 1 to {MAX_TOOL_NAME_BYTES} bytes")));
+        }
+        require(names.insert(name), &format!("two tools are named {name:?}"))?;
+        let named = |status: Status| Status::invalid_argument(format!("tool {name:?}: {}", status.message()));
+        let parameters = parse_schema(if text.is_empty() { NO_PARAMETERS } else { text }).map_err(named)?;
+
+        let mut enforcement = Enforcement::None;
+        if is_strict(tool) {
+            check_schema(limits, &parameters).map_err(named)?;
+            enforcement = Enforcement::Strict;
+        } else if enforces_all
+            && may_call(chat, name)
+            && bytes + text.len() <= limits.max_schema_bytes
+            && check_schema(limits, &parameters).is_ok()
+        {
+            bytes += text.len();
+            enforcement = Enforcement::BestEffort;
+        }
+        tools.push(Tool { name: name.clone(), description: description.clone(), parameters, enforcement });
+    }
+    Ok(tools)
 }

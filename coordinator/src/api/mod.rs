@@ -1,8 +1,11 @@
-//! What clients can ask for, in the messages of `skein.v1`. The gRPC services and the OpenAI routes both end here, and
-//! the messages go no further.
+//! What clients can ask for, in the messages of `skein.v1`. The gRPC services and every HTTP dialect end here.
 
+mod body;
+mod buffer;
 mod caller;
 mod chat;
+mod completion;
+mod constraint;
 mod generation;
 mod prompt;
 mod relay;
@@ -10,35 +13,30 @@ mod scoring;
 mod states;
 mod steering;
 mod validate;
+mod whole;
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use skein_model::Weights;
-use skein_proto::v1::{
-    GenerateRequest, GetModelResponse, RankedToken, RenderPromptResponse, Sampling, TokenLogprob, generate_request,
-};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use skein_proto::v1::{GenerateRequest, GetModelResponse, RankedToken, RenderPromptResponse, Sampling, TokenLogprob};
+use tokio::sync::Semaphore;
 use tonic::Status;
 
 use crate::Config;
 use crate::blocking::off_thread;
 use crate::control::{Job, Logprobs, Update};
 use crate::driver::Handle;
+use crate::responses::Responses;
 use crate::states::{Loaded, States};
-use crate::text::{Compiler, Guide};
+pub(crate) use buffer::Buffer;
 pub(crate) use caller::Caller;
-pub(crate) use generation::{Pieces, gather};
-use validate::ValidRequest;
-pub(crate) use validate::check_response;
-
-/// Compiling a grammar cannot be interrupted, so hard ones must not take every core, nor a few of them every turn.
-fn grammars_at_once() -> usize {
-    half_the_cores().max(4)
-}
-
-fn half_the_cores() -> usize {
-    std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2))
-}
+pub(crate) use completion::Completion;
+use constraint::Grammars;
+pub(crate) use generation::{Piece, Pieces, Replies};
+pub(crate) use prompt::Input;
+pub(crate) use scoring::Scores;
+use whole::ReplyMemory;
+pub(crate) use whole::{Gathered, Lease, WholeReply};
 
 /// Clones share it.
 #[derive(Clone)]
@@ -46,14 +44,24 @@ pub(crate) struct Api {
     pub(crate) config: Arc<Config>,
     pub(crate) driver: Handle,
     pub(crate) states: Arc<States>,
-    /// Made at the first request that has a constraint.
-    compiler: Arc<OnceLock<Result<Compiler, String>>>,
-    compiling: Arc<Semaphore>,
+    pub(crate) responses: Arc<Responses>,
+    grammars: Arc<Grammars>,
+    /// A permit for each large request that is being parsed.
+    parsing: Arc<Semaphore>,
+    reply_memory: Arc<ReplyMemory>,
 }
 
 impl Api {
     pub(crate) fn new(config: Arc<Config>, driver: Handle, states: Arc<States>) -> Self {
-        Self { config, driver, states, compiler: Arc::default(), compiling: Semaphore::new(grammars_at_once()).into() }
+        Self {
+            responses: Arc::new(Responses::new(states.clone(), &config.limits)),
+            grammars: Arc::new(Grammars::new()),
+            parsing: Arc::new(Semaphore::new(half_the_cores())),
+            reply_memory: Arc::new(ReplyMemory::new(&config.limits)),
+            config,
+            driver,
+            states,
+        }
     }
 
     pub(crate) async fn render(
@@ -61,8 +69,14 @@ impl Api {
         caller: Caller,
         request: GenerateRequest,
     ) -> Result<RenderPromptResponse, Status> {
-        let (ValidRequest { prompt, .. }, _) = self.order(caller, request).await?;
-        Ok(RenderPromptResponse { text: prompt.shown(&self.config), tokens: prompt.tokens })
+        let (request, _guides) = self.validate(caller, request).await?;
+        Ok(RenderPromptResponse { text: request.prompt.shown(&self.config), tokens: request.prompt.tokens })
+    }
+
+    /// What the request's usage would give as `prompt_tokens`.
+    pub(crate) async fn count_tokens(&self, caller: Caller, request: GenerateRequest) -> Result<u32, Status> {
+        let (request, _guides) = self.validate(caller, request).await?;
+        Ok(request.prompt.usage().prompt_tokens)
     }
 
     pub(crate) async fn tokenize(&self, caller: Caller, text: String) -> Result<Vec<u32>, Status> {
@@ -71,7 +85,8 @@ impl Api {
 
     pub(crate) fn model(&self) -> GetModelResponse {
         let Config { model, tokenizer, .. } = &*self.config;
-        let (shape, sampling) = (model.shape(), self.config.default_sampling());
+        let shape = model.shape();
+        let sampling = self.config.default_sampling();
         GetModelResponse {
             name: model.name().to_owned(),
             version: shape.version.to_string(),
@@ -90,35 +105,17 @@ impl Api {
                 presence_penalty: Some(sampling.presence_penalty),
                 frequency_penalty: Some(sampling.frequency_penalty),
                 penalty_decay: Some(sampling.penalty_decay),
+                repetition_penalty: Some(sampling.repetition_penalty),
                 ..Sampling::default()
             }),
         }
     }
 
-    async fn order(&self, caller: Caller, request: GenerateRequest) -> Result<(ValidRequest, Vec<Guide>), Status> {
-        let has_tools = matches!(&request.prompt, Some(generate_request::Prompt::Chat(chat)) if !chat.tools.is_empty());
-        let (state, api) = (self.load(caller, &request.state).await?, self.clone());
-        let may_compile = has_tools || request.constraint.is_some();
-        let turn = if may_compile { Some(caller.in_time(self.turn_to_compile()).await?) } else { None };
-        let check = move || {
-            let _turn = turn;
-            validate::generate(&api, caller, state, request)
-        };
-        caller.in_time(off_thread(check)).await
-    }
-
-    async fn turn_to_compile(&self) -> Result<OwnedSemaphorePermit, Status> {
-        let turn = tokio::time::timeout(self.config.limits.pipeline_timeout, self.compiling.clone().acquire_owned());
-        let busy = || Status::resource_exhausted("too many constraints are being compiled; try again later");
-        turn.await.ok().and_then(Result::ok).ok_or_else(busy)
-    }
-
     async fn load(&self, caller: Caller, state: &str) -> Result<Option<Arc<Loaded>>, Status> {
         if state.is_empty() {
-            Ok(self.states.initial())
-        } else {
-            caller.in_time(self.states.load(caller.owner, state)).await.map(Some)
+            return Ok(self.states.initial());
         }
+        caller.in_time(self.states.load(caller.owner, state)).await.map(Some)
     }
 
     /// Loads the request's state, if it names one, and checks the request on a thread that may take its time.
@@ -128,13 +125,15 @@ impl Api {
         state: &str,
         check: impl FnOnce(&Self, Option<Arc<Loaded>>) -> Result<T, Status> + Send + 'static,
     ) -> Result<T, Status> {
-        let (state, api) = (self.load(caller, state).await?, self.clone());
+        let state = self.load(caller, state).await?;
+        let api = self.clone();
         off_thread(move || check(&api, state)).await
     }
 
-    /// Runs work that samples no tokens. Gives its last update, and how many of its tokens were cached.
+    /// Runs a job that samples no tokens. Gives its last update, and how many of its tokens were cached.
     async fn run(&self, job: Job) -> Result<(Update, usize), Status> {
-        let (mut updates, mut cached) = (self.driver.submit(job).await?, 0);
+        let mut updates = self.driver.submit(job).await?;
+        let mut cached = 0;
         loop {
             match updates.recv().await? {
                 Update::Cached(tokens) => cached = tokens,
@@ -143,10 +142,15 @@ impl Api {
         }
     }
 
-    fn ranked(&self, id: u32, Logprobs { logprob, top }: Logprobs) -> RankedToken {
-        let token = |(id, logprob)| TokenLogprob { id, piece: self.config.piece(id).to_vec().into(), logprob };
-        RankedToken { token: Some(token((id, logprob))), top: top.into_iter().map(token).collect() }
+    /// A token's logprobs as a client gets them, with the text of each token.
+    pub(crate) fn with_text(&self, id: u32, logprobs: &Logprobs) -> RankedToken {
+        let token = |&(id, logprob)| TokenLogprob { id, piece: self.config.piece(id).to_vec().into(), logprob };
+        RankedToken { token: Some(token(&(id, logprobs.logprob))), top: logprobs.top.iter().map(token).collect() }
     }
+}
+
+fn half_the_cores() -> usize {
+    std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2))
 }
 
 fn require(condition: bool, message: &str) -> Result<(), Status> {
@@ -154,8 +158,10 @@ fn require(condition: bool, message: &str) -> Result<(), Status> {
 }
 
 pub(crate) fn within(what: &str, value: usize, limit: usize, setting: &str) -> Result<(), Status> {
-    let refusal = || format!("{what} {value}, above the server's limit of {limit} (--{setting})");
-    if value <= limit { Ok(()) } else { Err(Status::invalid_argument(refusal())) }
+    if value <= limit {
+        return Ok(());
+    }
+    Err(Status::invalid_argument(format!("{what} {value}, above the server's limit of {limit} (--{setting})")))
 }
 
 /// The scheduler answers each task with its own kind of update.

@@ -15,15 +15,22 @@ use crate::states::Loaded;
 /// A shorter prompt is not worth a slot in the prefix cache.
 const WORTH_CACHING: usize = 16;
 
+/// A prompt as a client gives it.
+#[derive(Clone)]
+pub(crate) enum Input {
+    Text(String),
+    Tokens(Vec<u32>),
+}
+
 #[derive(Clone)]
 pub(super) struct Prompt {
     pub(super) state: Option<Arc<Loaded>>,
     /// All that is still to be read.
     pub(super) tokens: Vec<u32>,
     /// The request's own text, unless it gave ids.
-    pub(super) text: Option<Vec<u8>>,
+    text: Option<Vec<u8>>,
     /// How many of the tokens the next request is likely to begin with.
-    pub(super) checkpoint: usize,
+    checkpoint: usize,
 }
 
 impl Prompt {
@@ -34,31 +41,64 @@ impl Prompt {
             return Err(Status::invalid_argument(message));
         }
         let tokens = [pending(&state), ids].concat();
-        Self { state, checkpoint: tokens.len().saturating_sub(1), tokens, text: None }.within_limits(config)
+        Self::new(config, state, tokens, None)
     }
 
     /// The state's last tokens are tokenized anew with the text, as they would have been in one whole prompt.
     pub(super) fn from_text(config: &Config, state: Option<Arc<Loaded>>, text: Vec<u8>) -> Result<Self, Status> {
         let pending = pending(&state);
-        let is_text = |ids: &[u32]| {
-            ids.iter().all(|&id| !config.piece(id).is_empty()) && str::from_utf8(&config.bytes(ids)).is_ok()
-        };
-        let kept =
-            (0..pending.len()).find(|&kept| !text.is_empty() && is_text(&pending[kept..])).unwrap_or(pending.len());
-        let joined = [config.bytes(&pending[kept..]), text.clone()].concat();
-        let own = if joined.is_empty() { Vec::new() } else { encode(config, &joined)? };
-        let tokens = [&pending[..kept], &own].concat();
-        Self { state, checkpoint: tokens.len().saturating_sub(1), tokens, text: Some(text) }.within_limits(config)
+        let mut tokens = pending.to_vec();
+        if !text.is_empty() {
+            let kept = (0..pending.len()).find(|&kept| is_text(config, &pending[kept..])).unwrap_or(pending.len());
+            let mut joined = config.bytes(&pending[kept..]);
+            joined.extend(&text);
+            tokens.truncate(kept);
+            tokens.extend(encode(config, &joined)?);
+        }
+        Self::new(config, state, tokens, Some(text))
     }
 
-    /// Moves the cache checkpoint back to before the last bytes.
-    pub(super) fn ending_in(mut self, config: &Config, mut passing_bytes: usize) -> Self {
+    fn new(
+        config: &Config,
+        state: Option<Arc<Loaded>>,
+        tokens: Vec<u32>,
+        text: Option<Vec<u8>>,
+    ) -> Result<Self, Status> {
+        let what = "the prompt's length in tokens is";
+        within(what, tokens.len(), config.limits.max_prompt_tokens, "max-prompt-tokens")?;
+        within(what, tokens.len(), config.limits.max_queued_tokens, "max-queued-tokens")?;
+        Ok(Self { state, checkpoint: tokens.len().saturating_sub(1), tokens, text })
+    }
+
+    /// Moves the cache checkpoint back to before the prompt's last bytes.
+    pub(super) fn with_checkpoint_before(mut self, config: &Config, mut last_bytes: usize) -> Self {
         self.checkpoint = self.tokens.len();
-        while passing_bytes > 0 && self.checkpoint > 0 {
+        while last_bytes > 0 && self.checkpoint > 0 {
             self.checkpoint -= 1;
-            passing_bytes = passing_bytes.saturating_sub(config.piece(self.tokens[self.checkpoint]).len());
+            last_bytes = last_bytes.saturating_sub(config.piece(self.tokens[self.checkpoint]).len());
         }
         self
+    }
+
+    /// This prompt, and then the first `len` bytes of a reply. Those may end inside one of its tokens.
+    pub(super) fn followed_by(&self, config: &Config, reply: &[u32], len: usize) -> Result<Self, Status> {
+        if let Some(text) = &self.text {
+            return Self::from_text(config, self.state.clone(), [text, &config.bytes(reply)[..len]].concat());
+        }
+        let mut ids = self.own_tokens().to_vec();
+        let mut remaining = len;
+        for &id in reply {
+            let bytes = config.piece(id);
+            if bytes.len() > remaining {
+                if remaining > 0 {
+                    ids.extend(encode(config, &bytes[..remaining])?);
+                }
+                break;
+            }
+            ids.push(id);
+            remaining -= bytes.len();
+        }
+        Self::from_tokens(config, self.state.clone(), &ids)
     }
 
     pub(super) fn require_tokens(&self) -> Result<(), Status> {
@@ -79,25 +119,30 @@ impl Prompt {
     /// Before any hit in the prefix cache.
     pub(super) fn usage(&self) -> Usage {
         let before = self.tokens_before().min(u64::from(u32::MAX / 2)) as u32;
-        Usage {
-            prompt_tokens: before.saturating_add(self.tokens.len() as u32),
-            completion_tokens: 0,
-            cached_tokens: before,
+        let prompt_tokens = before.saturating_add(self.tokens.len() as u32);
+        Usage { prompt_tokens, cached_tokens: before, ..Usage::default() }
+    }
+
+    /// What follows the state, as text.
+    pub(super) fn shown(&self, config: &Config) -> String {
+        match &self.text {
+            Some(text) => String::from_utf8_lossy(text).into(),
+            None => String::from_utf8_lossy(&config.bytes(self.own_tokens())).into(),
         }
     }
 
-    pub(super) fn shown(&self, config: &Config) -> String {
-        let own = || config.bytes(&self.tokens[pending(&self.state).len()..]);
-        String::from_utf8_lossy(&self.text.clone().unwrap_or_else(own)).into()
-    }
-
-    fn within_limits(self, config: &Config) -> Result<Self, Status> {
-        let (what, limits) = ("the prompt's length in tokens is", &config.limits);
-        within(what, self.tokens.len(), limits.max_prompt_tokens, "max-prompt-tokens")?;
-        within(what, self.tokens.len(), limits.max_queued_tokens, "max-queued-tokens").map(|()| self)
+    /// The ids that the request gave, if it gave no text.
+    fn own_tokens(&self) -> &[u32] {
+        &self.tokens[pending(&self.state).len()..]
     }
 }
 
+/// Whether the tokens could be tokenized again from their bytes.
+fn is_text(config: &Config, ids: &[u32]) -> bool {
+    ids.iter().all(|&id| !config.piece(id).is_empty()) && str::from_utf8(&config.bytes(ids)).is_ok()
+}
+
+/// The last tokens of a state's context, which its tensors have not read.
 pub(super) fn pending(state: &Option<Arc<Loaded>>) -> &[u32] {
     state.as_ref().map_or(&[], |state| &state.context.pending)
 }

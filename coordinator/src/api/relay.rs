@@ -1,42 +1,49 @@
-//! A task that feeds a reader. It ends when the reader leaves, or has read nothing for too long, so that what it holds
-//! is not held for as long as a connection lasts.
+//! A stream makes progress only while its client reads. One that holds a slot or much memory is given a task of its
+//! own, which drops it when the client leaves or stalls.
 
+use std::panic::AssertUnwindSafe;
 use std::time::Duration;
 
+use futures_util::stream::BoxStream;
+use futures_util::{FutureExt, StreamExt, TryStreamExt};
 use tokio::sync::mpsc;
-use tokio::sync::mpsc::error::SendTimeoutError;
+use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
-use crate::errors::{slow_reader, stopping};
+use crate::errors::{panicked, slow_reader};
+use crate::telemetry::Request;
 
-pub(super) struct Outlet<T> {
-    reader: mpsc::Sender<T>,
-    timeout: Duration,
-}
+type Items<T> = BoxStream<'static, Result<T, Status>>;
 
-impl<T> Outlet<T> {
-    pub(super) async fn send(&self, item: T) -> Result<(), Status> {
-        self.reader.send_timeout(item, self.timeout).await.map_err(|error| match error {
-            SendTimeoutError::Timeout(_) => slow_reader(self.timeout),
-            SendTimeoutError::Closed(_) => stopping(),
-        })
-    }
-}
-
-/// `feed` may end with a last word. That has a place of its own, so a reader that fell behind still learns why.
-pub(super) fn spawn<T: Send + 'static, F: Future<Output = Option<T>> + Send + 'static>(
-    backlog: usize,
-    timeout: Duration,
-    feed: impl FnOnce(Outlet<T>) -> F,
-) -> mpsc::Receiver<T> {
-    let (reader, receiver) = mpsc::channel(backlog + 1);
-    let feeding = feed(Outlet { reader: reader.clone(), timeout });
-    tokio::spawn(async move {
-        let Ok(place) = reader.reserve().await else { return };
-        tokio::select! {
-            last_word = feeding => if let Some(last_word) = last_word { place.send(last_word) },
-            () = reader.closed() => {}
+/// Reads `source` up to `backlog` items ahead of the reader.
+pub(super) fn relay<T: Send + 'static>(source: Items<T>, backlog: usize, timeout: Duration) -> Items<T> {
+    let (reader, items) = mpsc::channel(backlog + 1);
+    let task = async move {
+        // An error has a place of its own, so a reader that fell behind still learns why.
+        let Ok(place_for_error) = reader.reserve().await else { return };
+        let outcome = tokio::select! {
+            outcome = AssertUnwindSafe(forward(source, &reader, timeout)).catch_unwind() => outcome,
+            () = reader.closed() => return,
+        };
+        match outcome {
+            Ok(Ok(())) => {}
+            Ok(Err(status)) => place_for_error.send(Err(status)),
+            Err(_) => place_for_error.send(Err(panicked())),
         }
-    });
-    receiver
+    };
+    tokio::spawn(Request::current().scope(task));
+    ReceiverStream::new(items).boxed()
+}
+
+async fn forward<T>(
+    mut source: Items<T>,
+    reader: &mpsc::Sender<Result<T, Status>>,
+    timeout: Duration,
+) -> Result<(), Status> {
+    while let Some(item) = source.try_next().await? {
+        if reader.send_timeout(Ok(item), timeout).await.is_err() {
+            return Err(slow_reader(timeout));
+        }
+    }
+    Ok(())
 }

@@ -1,5 +1,4 @@
-//! The task that stands between a steered sequence and its reader. It works out what may follow each token, so that
-//! neither the driver nor a slow client is in that loop.
+//! Answers a steered sequence's tokens with permits: how far it may sample next, and within which mask.
 
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
@@ -8,18 +7,13 @@ use rayon::{ThreadPool, ThreadPoolBuilder};
 use tokio::sync::oneshot;
 use tonic::Status;
 
-use super::prompt::tokenizer;
-use super::relay::{self, Outlet};
-use super::validate::unusable;
+use super::constraint::unusable;
 use super::{Api, half_the_cores};
+use crate::Config;
 use crate::blocking::off_thread;
-use crate::control::{Finish, Permit, Update};
-use crate::driver::{Delivery, Updates};
+use crate::control::{Permit, SequenceId};
 use crate::errors::panicked;
 use crate::text::{Guide, Verdict};
-
-/// Tokens that are kept for a reader, before the sequence waits for it.
-const BACKLOG: usize = 1024;
 
 /// Most masks take less time than waking a thread for each would, so a few threads take them in turn.
 static SHARED_THREADS: LazyLock<Option<ThreadPool>> = LazyLock::new(|| {
@@ -30,55 +24,79 @@ static SHARED_THREADS: LazyLock<Option<ThreadPool>> = LazyLock::new(|| {
 /// After a mask that took this long, the next gets a thread of its own, so that others do not queue behind it.
 const SLOW_MASK: Duration = Duration::from_millis(3);
 
-pub(super) fn steer(api: Api, guide: Guide, upstream: Updates) -> Updates {
-    let (id, timeout) = (upstream.id, api.config.limits.reader_timeout);
-    let feed = async move |reader| Some(follow(&api, guide, upstream, reader).await.map_err(Box::new));
-    Updates { id, deliveries: relay::spawn(BACKLOG, timeout, feed) }
+pub(super) struct Steering {
+    guide: Guide,
+    /// How far the sequence's last permit lets it sample.
+    permitted: usize,
+    last_mask_took: Duration,
 }
 
-/// Passes on all updates but the last, which it gives.
-async fn follow(
-    api: &Api,
-    mut guide: Guide,
-    mut upstream: Updates,
-    reader: Outlet<Delivery>,
-) -> Result<Update, Status> {
-    let (mut is_free, mut is_slow) = (false, false);
-    loop {
-        let (update, mut verdict) = (upstream.recv().await?, Verdict::GoOn);
-        match update {
-            Update::Token(token, _) if !is_free => {
-                let config = api.config.clone();
-                let permit;
-                (guide, verdict, permit, is_slow) = work_out(is_slow, move || {
-                    let started = Instant::now();
-                    let verdict = guide.advance(token, tokenizer(&config)?).map_err(unusable)?;
-                    let permit = (verdict == Verdict::GoOn).then(|| guide.permit()).transpose().map_err(unusable)?;
-                    Ok((guide, verdict, permit, started.elapsed() > SLOW_MASK))
-                })
-                .await?;
-                if let Some(permit) = permit {
-                    is_free = permit.until == Permit::FREE.until;
-                    api.driver.permit(upstream.id, permit).await?;
-                }
+/// What follows some tokens.
+pub(super) enum Course {
+    Steered(Box<Steering>),
+    /// The sequence needs no more permits.
+    Free,
+    /// The reply is whole with this many of the tokens.
+    Whole(usize),
+}
+
+enum Decision {
+    GoOn(Permit),
+    Whole(usize),
+}
+
+impl Steering {
+    /// The sequence was submitted with the guide's first permit.
+    pub(super) fn new(guide: Guide, first: &Permit) -> Box<Self> {
+        Box::new(Self { guide, permitted: first.until, last_mask_took: Duration::ZERO })
+    }
+
+    pub(super) async fn follow(
+        mut self: Box<Self>,
+        api: &Api,
+        sequence: SequenceId,
+        tokens: Vec<u32>,
+    ) -> Result<Course, Status> {
+        let decision;
+        if self.guide.has_grammar() {
+            let config = api.config.clone();
+            let is_slow = self.last_mask_took > SLOW_MASK;
+            let decide = move || self.decide(&config, &tokens).map(|decision| (self, decision));
+            (self, decision) = if is_slow { off_thread(decide).await? } else { on_shared_thread(decide).await? };
+        } else {
+            decision = self.decide(&api.config, &tokens)?;
+        }
+
+        let permit = match decision {
+            Decision::GoOn(permit) => permit,
+            Decision::Whole(count) => return Ok(Course::Whole(count)),
+        };
+        if permit.until != self.permitted {
+            self.permitted = permit.until;
+            api.driver.permit(sequence, permit).await?;
+        }
+        Ok(if self.permitted == Permit::FREE.until { Course::Free } else { Course::Steered(self) })
+    }
+
+    fn decide(&mut self, config: &Config, tokens: &[u32]) -> Result<Decision, Status> {
+        let started = Instant::now();
+        for (index, &token) in tokens.iter().enumerate() {
+            match self.guide.advance(token, config.tokenizer.as_ref()).map_err(unusable)? {
+                Verdict::GoOn => {}
+                Verdict::Last => return Ok(Decision::Whole(index + 1)),
+                Verdict::Surplus => return Ok(Decision::Whole(index)),
             }
-            Update::Token(..) | Update::Cached(_) => {}
-            last => return Ok(last),
         }
-        if verdict != Verdict::Surplus {
-            reader.send(Ok(update)).await?;
-        }
-        if verdict != Verdict::GoOn {
-            return Ok(Update::Finished(Finish::Stop));
-        }
+        let permit = self.guide.permit().map_err(unusable)?;
+        self.last_mask_took = started.elapsed();
+        Ok(Decision::GoOn(permit))
     }
 }
 
-async fn work_out<T: Send + 'static>(
-    is_slow: bool,
+async fn on_shared_thread<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, Status> + Send + 'static,
 ) -> Result<T, Status> {
-    let Some(threads) = SHARED_THREADS.as_ref().filter(|_| !is_slow) else { return off_thread(work).await };
+    let Some(threads) = SHARED_THREADS.as_ref() else { return off_thread(work).await };
     let (sender, result) = oneshot::channel();
     threads.spawn(move || {
         if !sender.is_closed() {

@@ -24,7 +24,7 @@ use crate::{Config, Error, errors};
 use handle::Command;
 pub(crate) use handle::{CallKind, CallPermit, Handle};
 use readers::Readers;
-pub(crate) use readers::{Delivery, Updates};
+pub(crate) use readers::Updates;
 use status::Journal;
 pub(crate) use status::pipeline_message;
 

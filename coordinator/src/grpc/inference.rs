@@ -1,9 +1,20 @@
+use prost::Message;
 use skein_proto::v1::inference_service_server::InferenceService;
 use skein_proto::v1::*;
 use tonic::{Request, Response, Status};
 
-use crate::api::{Api, Caller, Pieces, gather};
+use super::large::respond;
+use crate::api::{Api, Buffer, Caller, Gathered, Lease, Piece, Pieces, Scores};
+use crate::blocking::off_thread;
 
+/// The numbers of the fields of `GenerateResponse` whose length is known only at the end.
+const TEXT: u32 = 1;
+const REASONING: u32 = 2;
+const TOKENS: u32 = 3;
+const OTHERS: u32 = 10;
+
+/// Messages that are written one after the other are read as one, in which repeated fields are joined. So a response
+/// that may be large is encoded in parts, and is never one tree of messages.
 pub(super) struct Inference {
     pub(super) api: Api,
 }
@@ -11,69 +22,59 @@ pub(super) struct Inference {
 #[tonic::async_trait]
 impl InferenceService for Inference {
     async fn generate(&self, request: Request<GenerateRequest>) -> Result<Response<GenerateResponse>, Status> {
-        let whole = |reply| {
-            let GenerateStreamResponse {
-                text,
-                reasoning,
-                tokens,
-                finish_reason,
-                usage,
-                tool_calls,
-                logprobs,
-                state,
-                save_error,
-                ..
-            } = reply;
-            GenerateResponse {
-                text,
-                reasoning,
-                tokens,
-                finish_reason,
-                usage,
-                tool_calls,
-                logprobs,
-                state,
-                save_error,
-                others: Vec::new(),
-            }
-        };
-        let pieces = self.api.generate(Caller::of(&request), request.into_inner()).await?;
-        let mut replies = gather(pieces).await?.into_iter().map(whole);
-        let first = replies.next().unwrap_or_default();
-        Ok(Response::new(GenerateResponse { others: replies.collect(), ..first }))
+        let replies = self.api.generate(Caller::of(&request), request.into_inner()).await?;
+        let mut lease = self.api.lease();
+        let message = replies.gather(&mut lease, EncodedReply::finish).await?;
+        respond(lease, message)
     }
 
     type GenerateStreamStream = Pieces;
 
     async fn generate_stream(&self, request: Request<GenerateStreamRequest>) -> Result<Response<Pieces>, Status> {
-        self.api
-            .generate(Caller::of(&request), request.into_inner().request.unwrap_or_default())
-            .await
-            .map(Response::new)
+        let replies = self.api.generate(Caller::of(&request), request.into_inner().request.unwrap_or_default()).await?;
+        Ok(Response::new(replies.stream()))
     }
 
     async fn score(&self, request: Request<ScoreRequest>) -> Result<Response<ScoreResponse>, Status> {
-        self.api.score(Caller::of(&request), request.into_inner()).await.map(Response::new)
+        let has_top_logprobs = request.get_ref().top_logprobs.is_some();
+        let scores = self.api.score(Caller::of(&request), request.into_inner()).await?;
+        let api = self.api.clone();
+        off_thread(move || {
+            let mut lease = api.lease();
+            let message = encode_scores(&api, scores, has_top_logprobs, &mut lease)?;
+            respond(lease, message)
+        })
+        .await
     }
 
     async fn rank(&self, request: Request<RankRequest>) -> Result<Response<RankResponse>, Status> {
-        self.api.rank(Caller::of(&request), request.into_inner()).await.map(Response::new)
+        let response = self.api.rank(Caller::of(&request), request.into_inner()).await?;
+        self.encode_off_thread(response).await
     }
 
     async fn embed(&self, request: Request<EmbedRequest>) -> Result<Response<EmbedResponse>, Status> {
-        self.api.embed(Caller::of(&request), request.into_inner()).await.map(Response::new)
+        let mut lease = self.api.lease();
+        let mut message = Buffer::default();
+        let add = |values| {
+            put(&mut message, &EmbedResponse { embeddings: vec![Embedding { values }], usage: None });
+            lease.resize(message.len())
+        };
+        let usage = self.api.embed(Caller::of(&request), request.into_inner(), add).await?;
+        put(&mut message, &EmbedResponse { embeddings: Vec::new(), usage: Some(usage) });
+        respond(lease, message)
     }
 
     async fn render_prompt(
         &self,
         request: Request<RenderPromptRequest>,
     ) -> Result<Response<RenderPromptResponse>, Status> {
-        self.api.render(Caller::of(&request), request.into_inner().request.unwrap_or_default()).await.map(Response::new)
+        let response = self.api.render(Caller::of(&request), request.into_inner().request.unwrap_or_default()).await?;
+        self.encode_off_thread(response).await
     }
 
     async fn tokenize(&self, request: Request<TokenizeRequest>) -> Result<Response<TokenizeResponse>, Status> {
         let tokens = self.api.tokenize(Caller::of(&request), request.into_inner().text).await?;
-        Ok(Response::new(TokenizeResponse { tokens }))
+        self.encode_off_thread(TokenizeResponse { tokens }).await
     }
 
     async fn get_model(&self, _: Request<GetModelRequest>) -> Result<Response<GetModelResponse>, Status> {
@@ -83,4 +84,106 @@ impl InferenceService for Inference {
     async fn get_status(&self, _: Request<GetStatusRequest>) -> Result<Response<GetStatusResponse>, Status> {
         self.api.driver.status().await.map(Response::new)
     }
+}
+
+impl Inference {
+    /// For a response whose size is in proportion to its request's.
+    async fn encode_off_thread<T: Message + Default + 'static>(&self, response: T) -> Result<Response<T>, Status> {
+        let lease = self.api.lease();
+        off_thread(move || {
+            let mut message = Buffer::default();
+            put(&mut message, &response);
+            respond(lease, message)
+        })
+        .await
+    }
+}
+
+/// A `GenerateResponse` so far.
+#[derive(Default)]
+struct EncodedReply {
+    text: Buffer,
+    reasoning: Buffer,
+    tokens: Buffer,
+    calls_and_logprobs: Buffer,
+}
+
+impl Gathered for EncodedReply {
+    fn add(&mut self, piece: &Piece) {
+        self.text.put(piece.text.as_bytes());
+        self.reasoning.put(piece.reasoning.as_bytes());
+        for &token in &piece.tokens {
+            put_varint(&mut self.tokens, token.into());
+        }
+        let part = GenerateResponse {
+            tool_calls: piece.tool_calls.clone(),
+            logprobs: piece.logprobs.clone(),
+            ..GenerateResponse::default()
+        };
+        put(&mut self.calls_and_logprobs, &part);
+    }
+
+    fn size(&self) -> usize {
+        self.text.len() + self.reasoning.len() + self.tokens.len() + self.calls_and_logprobs.len()
+    }
+}
+
+impl EncodedReply {
+    /// The first reply is the response itself, and each later one is among its `others`.
+    fn finish(self, last: &Piece) -> Buffer {
+        let mut reply = self.calls_and_logprobs;
+        put_field(&mut reply, TEXT, self.text);
+        put_field(&mut reply, REASONING, self.reasoning);
+        put_field(&mut reply, TOKENS, self.tokens);
+        let ending = GenerateResponse {
+            finish_reason: last.finish_reason,
+            usage: last.usage,
+            state: last.state.clone(),
+            save_error: last.save_error.clone(),
+            stop: last.stop.clone(),
+            ..GenerateResponse::default()
+        };
+        put(&mut reply, &ending);
+        if last.index == 0 {
+            return reply;
+        }
+        let mut other = Buffer::default();
+        put_field(&mut other, OTHERS, reply);
+        other
+    }
+}
+
+fn encode_scores(api: &Api, scores: Scores, has_top_logprobs: bool, lease: &mut Lease) -> Result<Buffer, Status> {
+    let Scores { tokens, logprobs, usage } = scores;
+    let mut message = Buffer::default();
+    let mut own_logprobs = Vec::with_capacity(logprobs.len());
+    for (&id, logprobs) in tokens[1..].iter().zip(logprobs) {
+        own_logprobs.push(logprobs.logprob);
+        if has_top_logprobs {
+            put(&mut message, &ScoreResponse { ranked: vec![api.with_text(id, &logprobs)], ..Default::default() });
+            lease.resize(message.len())?;
+        }
+    }
+    put(&mut message, &ScoreResponse { tokens, logprobs: own_logprobs, ranked: Vec::new(), usage: Some(usage) });
+    Ok(message)
+}
+
+fn put(buffer: &mut Buffer, message: &impl Message) {
+    buffer.put(&message.encode_to_vec());
+}
+
+/// A string, a packed list or a message, whose bytes are given.
+fn put_field(buffer: &mut Buffer, number: u32, value: Buffer) {
+    if value.is_empty() {
+        return;
+    }
+    put_varint(buffer, u64::from(number) << 3 | prost::encoding::WireType::LengthDelimited as u64);
+    put_varint(buffer, value.len() as u64);
+    buffer.append(value);
+}
+
+fn put_varint(buffer: &mut Buffer, value: u64) {
+    let mut bytes = [0; 10];
+    prost::encoding::encode_varint(value, &mut &mut bytes[..]);
+    buffer.put(&bytes[..prost::encoding::encoded_len_varint(value)]);
 }

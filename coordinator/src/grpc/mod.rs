@@ -3,6 +3,7 @@
 mod admin;
 mod explain_size;
 mod inference;
+mod large;
 mod states;
 
 use skein_proto::security::Guard;
@@ -15,6 +16,7 @@ use tonic_reflection::server::{Builder, Error};
 
 use crate::api::Api;
 use explain_size::ExplainSize;
+use large::LargeMessages;
 
 pub(crate) fn routes(api: &Api, clients: &Guard, admins: Guard) -> Result<Routes, Error> {
     let reflection = || {
@@ -24,10 +26,11 @@ pub(crate) fn routes(api: &Api, clients: &Guard, admins: Guard) -> Result<Routes
     };
     let limit = api.config.limits.max_request_bytes;
     let inference = InferenceServiceServer::new(inference::Inference { api: api.clone() });
+    let inference = LargeMessages { service: inference.max_decoding_message_size(limit), api: api.clone() };
     let states = StateServiceServer::new(states::States(api.clone()));
     Ok(Routes::new(Guarded::new(reflection().build_v1()?, clients.clone()))
         .add_service(Guarded::new(reflection().build_v1alpha()?, clients.clone()))
-        .add_service(Guarded::new(ExplainSize::new(inference.max_decoding_message_size(limit), limit), clients.clone()))
+        .add_service(Guarded::new(inference, clients.clone()))
         .add_service(Guarded::new(ExplainSize::new(states.max_decoding_message_size(limit), limit), clients.clone()))
         .add_service(Guarded::new(AdminServiceServer::new(admin::Admin(api.driver.clone())), admins)))
 }

@@ -74,6 +74,10 @@ impl States {
         })
     }
 
+    pub(crate) fn store(&self) -> &Store {
+        &self.store
+    }
+
     pub(crate) fn of(&self, owner: Owner) -> &Arc<OwnedStates> {
         &self.by_owner[owner.0]
     }

@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use axum::body::{Body, Bytes};
 use axum::extract::{self, State};
-use axum::http::{HeaderMap, HeaderValue, StatusCode};
+use axum::http::{HeaderMap, HeaderValue, Method, StatusCode};
 use axum::middleware::Next;
 use axum::response::Response;
 use http_body::{Frame, SizeHint};
@@ -44,6 +44,11 @@ impl Request {
         CURRENT.try_with(Arc::clone).unwrap_or_else(|_| Self::new(None, opentelemetry::Context::new()))
     }
 
+    /// Makes this the current call while `work` runs, for a task that it has spawned.
+    pub(crate) fn scope<F: Future>(self: Arc<Self>, work: F) -> impl Future<Output = F::Output> {
+        CURRENT.scope(self, work)
+    }
+
     fn new(id: Option<&str>, trace: opentelemetry::Context) -> Arc<Self> {
         let is_plain = |id: &&str| (1..=MAX_TEXT).contains(&id.len()) && id.bytes().all(|byte| byte.is_ascii_graphic());
         let id = id.filter(is_plain).map_or_else(|| format!("{:016x}", fastrand::u64(..)), str::to_owned);
@@ -65,7 +70,11 @@ impl Request {
 pub(crate) async fn observe(State(metrics): State<Arc<Metrics>>, call: extract::Request, next: Next) -> Response {
     let path = call.uri().path();
     let is_polled = path.ends_with("/GetStatus") || path.ends_with("/GetModel");
-    let is_work = matches!(path, "/v1/chat/completions" | "/v1/completions" | "/v1/embeddings");
+    let is_work = call.method() == Method::POST
+        && matches!(
+            path,
+            "/v1/chat/completions" | "/v1/completions" | "/v1/embeddings" | "/v1/responses" | "/v1/messages"
+        );
     if is_polled || !(is_work || path.starts_with("/skein.v1.")) {
         return next.run(call).await;
     }

@@ -1,13 +1,18 @@
-//! Finds tool calls in an answer as it is written. A call is a fenced block of JSON with `name` and `arguments`.
+//! Finds tool calls in an answer as it is written. A block that may hold calls is held back until it ends.
+
+use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::Piece;
-use super::stops::Stops;
+use super::chat::Tool;
+use super::{Piece, call_shapes};
 
+/// How the chat format marks a call.
 pub(crate) const OPENING_FENCE: &str = "```json";
-/// No string in JSON can hold this line break.
 pub(crate) const CLOSING_FENCE: &str = "\n```";
+
+/// The texts that open and close a block. The chat format's own come first.
+const MARKERS: [(&str, &str); 3] = [(OPENING_FENCE, "```"), ("<tool_call>", "</tool_call>"), ("```\n", "```")];
 
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Call {
@@ -15,103 +20,215 @@ pub(crate) struct Call {
     pub(crate) arguments: Value,
 }
 
+/// Where calls are looked for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Markers {
+    /// Only in the chat format's fence. Under a grammar, any other text is an answer.
+    Fence,
+    /// In a fence with or without a language, in `<tool_call>` tags, and in bare JSON that begins the answer.
+    Any,
+}
+
 pub(crate) struct Calls {
-    tools: Vec<String>,
-    limit: usize,
-    found: usize,
-    /// The fence that comes next.
-    fence: Stops,
-    /// What is inside the block that is open.
-    block: Option<String>,
-    follows_call: bool,
+    tools: Arc<[Tool]>,
+    markers: Markers,
+    /// How many more calls the reply may make.
+    remaining: usize,
+    place: Place,
+    /// The start of what may be an opening marker, or the open block with its marker.
+    held: String,
+}
+
+enum Place {
+    /// The answer has had no text yet, or none since a call.
+    Start {
+        follows_call: bool,
+    },
+    Text,
+    Block(Block),
+}
+
+struct Block {
+    /// Both are empty for bare JSON, which ends with its last bracket.
+    opening: &'static str,
+    closing: &'static str,
+    has_begun: bool,
+    depth: usize,
+    string: InString,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum InString {
+    No,
+    Yes,
+    AfterBackslash,
 }
 
 impl Calls {
     /// A block that calls none of these tools is only text.
-    pub(crate) fn new(tools: Vec<String>, limit: usize) -> Self {
-        Self { tools, limit, found: 0, fence: fence(OPENING_FENCE), block: None, follows_call: false }
+    pub(crate) fn new(tools: Arc<[Tool]>, markers: Markers, max_calls: usize) -> Self {
+        Self { tools, markers, remaining: max_calls, place: Place::Start { follows_call: false }, held: String::new() }
     }
 
-    /// Takes the calls out of the piece's text. Says whether the last call that is allowed has been made.
-    pub(super) fn extract(&mut self, piece: &mut Piece) -> bool {
-        let mut rest = Some(std::mem::take(&mut piece.text).into_bytes());
-        while let Some(bytes) = rest.filter(|_| self.found < self.limit) {
-            let before;
-            (before, rest) = self.fence.push(&bytes);
-            self.write(&before, piece);
-            if rest.is_some() && self.block.is_none() {
-                (self.block, self.fence) = (Some(String::new()), fence(CLOSING_FENCE));
-            } else if rest.is_some() {
-                self.close(CLOSING_FENCE, piece);
+    /// Adds to the piece what is now known to be text or a call.
+    pub(super) fn push(&mut self, text: &str, piece: &mut Piece) {
+        for letter in text.chars() {
+            if self.is_exhausted() {
+                return;
             }
+            self.push_letter(letter, piece);
         }
-        self.found >= self.limit
     }
 
-    /// A block that is whole but for its fence still counts.
+    /// Whether the last call that is allowed has been made.
+    pub(super) fn is_exhausted(&self) -> bool {
+        self.remaining == 0
+    }
+
+    /// A block that is whole but for its closing marker still counts.
     pub(super) fn finish(&mut self, piece: &mut Piece) {
-        self.extract(piece);
-        let held = self.fence.flush();
-        match self.block {
-            Some(_) => self.close(&String::from_utf8_lossy(&held), piece),
-            None => self.write(&held, piece),
-        }
+        self.close(piece);
     }
 
-    /// Fences are ASCII, so cutting at them leaves whole characters.
-    fn write(&mut self, bytes: &[u8], piece: &mut Piece) {
-        let bytes = if self.follows_call { bytes.trim_ascii_start() } else { bytes };
-        self.follows_call &= bytes.is_empty();
-        *self.block.as_mut().unwrap_or(&mut piece.text) += &String::from_utf8_lossy(bytes);
-    }
-
-    fn close(&mut self, closing: &str, piece: &mut Piece) {
-        let block = self.block.take().unwrap_or_default();
-        self.fence = fence(OPENING_FENCE);
-        match self.parse(&block) {
-            Some(call) => {
-                (self.found, self.follows_call) = (self.found + 1, true);
-                piece.calls.push(call);
+    fn push_letter(&mut self, letter: char, piece: &mut Piece) {
+        if let Place::Start { follows_call } = self.place {
+            if follows_call && letter.is_whitespace() {
+                return;
             }
-            None => piece.text += &format!("{OPENING_FENCE}{block}{closing}"),
+            let is_bare_json = self.markers == Markers::Any && matches!(letter, '{' | '[');
+            self.place = if is_bare_json { Place::Block(Block::new("", "")) } else { Place::Text };
+        }
+        let Place::Block(block) = &mut self.place else { return self.push_text(letter, piece) };
+
+        // Code and prose in a fence are not held back.
+        if !block.has_begun && !letter.is_whitespace() && !matches!(letter, '{' | '[') {
+            self.close(piece);
+            return self.push_text(letter, piece);
+        }
+        self.held.push(letter);
+        block.read(letter);
+        if block.has_ended(&self.held) {
+            self.close(piece);
         }
     }
 
-    fn parse(&self, block: &str) -> Option<Call> {
-        let mut call: serde_json::Map<String, Value> = serde_json::from_str(block).ok()?;
-        let name = self.tools.iter().find(|name| call.get("name").is_some_and(|called| called == *name))?.clone();
-        let arguments = call.remove("arguments").unwrap_or_else(|| Value::Object(Default::default()));
-        arguments.is_object().then_some(Call { name, arguments })
+    fn push_text(&mut self, letter: char, piece: &mut Piece) {
+        let markers = if self.markers == Markers::Fence { &MARKERS[..1] } else { &MARKERS[..] };
+        self.held.push(letter);
+        while !markers.iter().any(|(opening, _)| opening.starts_with(&self.held)) {
+            piece.text.push(self.held.remove(0));
+        }
+        if let Some((opening, closing)) = markers.iter().find(|(opening, _)| *opening == self.held) {
+            self.place = Place::Block(Block::new(opening, closing));
+        }
+    }
+
+    /// Gives up what was held, as calls or as text.
+    fn close(&mut self, piece: &mut Piece) {
+        let held = std::mem::take(&mut self.held);
+        let calls = match &self.place {
+            Place::Block(block) => call_shapes::parse(block.inside(&held), &self.tools),
+            _ => None,
+        };
+        let Some(mut calls) = calls else {
+            piece.text += &held;
+            self.place = Place::Text;
+            return;
+        };
+        calls.truncate(self.remaining);
+        self.remaining -= calls.len();
+        piece.calls.append(&mut calls);
+        self.place = Place::Start { follows_call: true };
     }
 }
 
-fn fence(text: &str) -> Stops {
-    Stops::new(vec![text.into()])
+impl Block {
+    fn new(opening: &'static str, closing: &'static str) -> Self {
+        Self { opening, closing, has_begun: false, depth: 0, string: InString::No }
+    }
+
+    /// Follows the JSON far enough to tell a marker or a bracket from the same letters in a string.
+    fn read(&mut self, letter: char) {
+        self.has_begun |= !letter.is_whitespace();
+        match (self.string, letter) {
+            (InString::No, '"') => self.string = InString::Yes,
+            (InString::No, '{' | '[') => self.depth += 1,
+            (InString::No, '}' | ']') => self.depth = self.depth.saturating_sub(1),
+            (InString::No, _) => {}
+            // No string can hold a line break, so a missing quote spoils only its own line.
+            (_, '\n') | (InString::Yes, '"') => self.string = InString::No,
+            (InString::Yes, '\\') => self.string = InString::AfterBackslash,
+            _ => self.string = InString::Yes,
+        }
+    }
+
+    fn has_ended(&self, held: &str) -> bool {
+        if self.closing.is_empty() {
+            return self.depth == 0;
+        }
+        self.has_begun && self.string == InString::No && held.ends_with(self.closing)
+    }
+
+    /// The block without its markers. The closing one may have been cut short.
+    fn inside<'a>(&self, held: &'a str) -> &'a str {
+        let inside = &held[self.opening.len()..];
+        (0..=self.closing.len()).rev().find_map(|len| inside.strip_suffix(&self.closing[..len])).unwrap_or(inside)
+    }
 }
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
-    const CALL: &str = "```json\n{\"name\": \"f\", \"arguments\": {\"x\": \"é```\"}}\n```";
+    const JSON: &str = r#"{"name": "f", "arguments": {"x": "é```}\""}}"#;
 
-    /// The text and the number of calls, when the answer comes one character at a time.
-    fn split(answer: &str, limit: usize) -> (String, usize) {
-        let (mut calls, mut pieces) = (Calls::new(vec!["f".into()], limit), Vec::new());
-        answer.chars().any(|letter| calls.extract(pieces.push_mut(Piece { text: letter.into(), ..Piece::default() })));
-        calls.finish(pieces.push_mut(Piece::default()));
-        let found: Vec<_> = pieces.iter().flat_map(|piece| &piece.calls).collect();
-        assert!(found.iter().all(|call| call.arguments["x"] == "é```"));
-        (pieces.iter().map(|piece| piece.text.as_str()).collect(), found.len())
+    fn finder(markers: Markers, max_calls: usize) -> Calls {
+        Calls::new([Tool::named("f", json!({}))].into(), markers, max_calls)
+    }
+
+    /// The text and the number of calls in an answer, in which `JSON` stands for a call.
+    fn split(answer: &str, markers: Markers, max_calls: usize) -> (String, usize) {
+        let mut calls = finder(markers, max_calls);
+        let mut piece = Piece::default();
+        calls.push(&answer.replace("JSON", JSON), &mut piece);
+        calls.finish(&mut piece);
+        assert!(piece.calls.iter().all(|call| call.arguments == json!({ "x": "é```}\"" })));
+        (piece.text.replace(JSON, "JSON"), piece.calls.len())
     }
 
     #[test]
-    fn calls_are_taken_out_and_other_blocks_stay() {
-        assert_eq!(split(&format!("See:\n{CALL}\n{CALL}\nDone `"), 9), ("See:\nDone `".into(), 2));
-        assert_eq!(split(&format!("{CALL}\n{CALL}"), 1), (String::new(), 1));
-        assert_eq!(split(&CALL[..CALL.len() - 2], 9), (String::new(), 1));
-        for text in [&CALL.replace("\"f\"", "\"g\""), "```json\n[1]\n```\nmore", "```json\n{\"name\": \"f\"\n`"] {
-            assert_eq!(split(text, 9), (text.into(), 0));
+    fn calls_are_taken_out_whatever_marks_them() {
+        for (answer, text, count) in [
+            ("See:\n```json\nJSON\n```\n```json\nJSON\n```\nDone `", "See:\nDone `", 2),
+            ("```json\nJSON\n``", "", 1),
+            ("```json JSON``` and", "and", 1),
+            ("```\nJSON\nJSON\n```", "", 2),
+            ("So <tool_call>\nJSON\n</tool_call>", "So ", 1),
+            ("JSON\n[JSON, JSON]", "", 3),
+            ("```sh\nls\n```\n```json\nJSON\n```", "```sh\nls\n```\n", 1),
+            ("```json\n{\"a\n```\n```json\nJSON\n```", "```json\n{\"a\n```\n", 1),
+        ] {
+            assert_eq!(split(answer, Markers::Any, 9), (text.into(), count), "{answer}");
         }
+        assert_eq!(split("```json\n[JSON, JSON]\n```\nmore", Markers::Any, 1), (String::new(), 1));
+    }
+
+    #[test]
+    fn other_blocks_stay_text() {
+        for text in ["```json\n[1]\n```\nmore", "```json\n{\"name\": \"f\"\n`", "[a](b) JSON", "<tool_call>no", "{"] {
+            assert_eq!(split(text, Markers::Any, 9), (text.into(), 0));
+        }
+        for text in ["JSON", "```\nJSON\n```", "<tool_call>JSON</tool_call>"] {
+            assert_eq!(split(text, Markers::Fence, 9), (text.into(), 0));
+        }
+    }
+
+    #[test]
+    fn code_is_not_held_back() {
+        let mut piece = Piece::default();
+        finder(Markers::Any, 9).push("```\nlet x", &mut piece);
+        assert_eq!(piece.text, "```\nlet x");
     }
 }

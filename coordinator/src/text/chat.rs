@@ -7,7 +7,14 @@ use super::calls::{CLOSING_FENCE, Call, OPENING_FENCE};
 /// The model ends its turn by starting the user's. A bare blank line is no stop: it would cut code and paragraphs.
 pub(crate) const END_OF_TURN: &str = "\n\nUser:";
 
-#[derive(Debug, Clone)]
+/// The sentences after the list of tools. The models were trained on both: the author's, which forces a call, and that
+/// of the published chat template, which leaves the choice to the model.
+const MUST_CALL: &str = "Return only a JSON function call.";
+const MAY_CALL: &str = "When using a tool, return only a compact JSON function call in a ```json block, like \
+    {\"name\":\"calculator\",\"arguments\":{\"expression\":\"2+2\"}}. The `name` field must be top-level, never inside \
+    `arguments`. Do not copy the tool schema into arguments. Otherwise answer normally.";
+
+#[derive(Debug, Clone, PartialEq)]
 pub(crate) enum Turn {
     System(String),
     User(String),
@@ -21,6 +28,18 @@ pub(crate) struct Tool {
     pub(crate) name: String,
     pub(crate) description: String,
     pub(crate) parameters: Value,
+    pub(crate) enforcement: Enforcement,
+}
+
+/// How far a grammar holds a tool's arguments to their schema.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Enforcement {
+    /// The arguments are any object.
+    None,
+    /// What cannot be enforced is left out.
+    BestEffort,
+    /// What cannot be enforced is an error.
+    Strict,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -30,56 +49,73 @@ pub(crate) enum Thinking {
     On(&'static str),
 }
 
-/// The turns so far, each with the blank line that ends it. The tools join a system turn that comes first.
-pub(crate) fn history(turns: &[Turn], tools: &[Tool]) -> String {
-    let mut text = String::new();
-    let mut turns = turns.iter().peekable();
-    if !tools.is_empty() {
-        let own = turns.next_if(|turn| matches!(turn, Turn::System(_))).map(render);
-        let opening = own.map_or("System: ".into(), |own| own.trim_end().to_owned() + "\n");
-        text = format!("{opening}Tools:\n{}\nReturn only a JSON function call.\n\n", listing(tools));
-    }
-    while let Some(turn) = turns.next() {
-        text += &render(turn);
-        while let (Turn::Output(_), Some(Turn::Output(next))) = (turn, turns.peek()) {
-            text += &format!("\n{}", without_blank_lines(next));
-            turns.next();
-        }
-        text.truncate(text.trim_end_matches('\n').len());
+/// The prompt for the assistant's turn.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Question {
+    pub(crate) text: String,
+    /// The length of the part that the next turn's prompt will have too.
+    pub(crate) shared_len: usize,
+}
+
+/// The turns so far, each with the blank line that ends it. `tools` is from [`tool_instructions`], or empty. It joins
+/// a system turn that comes first.
+pub(crate) fn render(turns: &[Turn], tools: &str) -> String {
+    let (mut text, turns) = match turns {
+        _ if tools.is_empty() => (String::new(), turns),
+        [system @ Turn::System(_), rest @ ..] => (format!("{}\n{tools}\n\n", render_turn(system)), rest),
+        _ => (format!("System: {tools}\n\n"), turns),
+    };
+    for turn in turns {
+        text += render_turn(turn).trim_end();
         text += "\n\n";
     }
     text
 }
 
-/// The prompt for the assistant's turn after `history`, and the length of the part that the next turn's prompt will
-/// have too. When it is to think, the model itself closes the opening tag.
-pub(crate) fn ask(history: &str, thinking: Thinking) -> (String, usize) {
-    let lasting = history.len() + "Assistant:".len();
+/// What tells the model of its tools.
+pub(crate) fn tool_instructions(listing: &str, must_call: bool) -> String {
+    format!("Tools:\n{listing}\n{}", if must_call { MUST_CALL } else { MAY_CALL })
+}
+
+pub(crate) fn listing(tools: &[Tool]) -> String {
+    let entry =
+        |tool: &Tool| json!({ "name": tool.name, "description": tool.description, "parameters": tool.parameters });
+    tools.iter().map(entry).collect::<Value>().to_string()
+}
+
+/// Asks for a new answer after `history`. When it is to think, the model itself closes the opening tag.
+pub(crate) fn ask(history: &str, thinking: Thinking) -> Question {
+    let shared_len = history.len() + "Assistant:".len();
     match thinking {
-        Thinking::Off => (format!("{history}Assistant: <think></think>\n"), lasting),
-        Thinking::On("") => (format!("{history}Assistant: <think"), lasting),
+        Thinking::Off => Question { text: format!("{history}Assistant: <think></think>\n"), shared_len },
+        Thinking::On("") => Question { text: format!("{history}Assistant: <think"), shared_len },
         Thinking::On(effort) => {
-            (format!("{} {effort}\n\nAssistant: <think", history.trim_end()), history.trim_end().len())
+            let history = history.trim_end();
+            Question { text: format!("{history} {effort}\n\nAssistant: <think"), shared_len: history.len() }
         }
     }
 }
 
-pub(crate) fn listing(tools: &[Tool]) -> Value {
-    let entry = |Tool { name, description, parameters }: &Tool| json!({ "name": name, "description": description, "parameters": parameters });
-    tools.iter().map(entry).collect()
+/// Asks for the rest of an answer. The prompt leaves out any white space at its end, which the model writes itself.
+pub(crate) fn ask_to_continue(history: &str, answer: &str) -> Question {
+    let mut question = ask(history, Thinking::Off);
+    question.text += &within_one_turn(answer);
+    question
 }
 
-fn render(turn: &Turn) -> String {
+fn render_turn(turn: &Turn) -> String {
     match turn {
         Turn::System(text) => format!("System: {}", without_blank_lines(text)),
         Turn::User(text) => format!("User: {}", without_blank_lines(text)),
         Turn::Output(text) => format!("User: Function output:\n{}", without_blank_lines(text)),
         Turn::Assistant(text, calls) => {
-            let fenced = |Call { name, arguments }: &Call| {
-                format!("{OPENING_FENCE}\n{}{CLOSING_FENCE}", json!({ "name": name, "arguments": arguments }))
-            };
-            let text = Some(text.replace("\r\n", "\n").trim().to_owned()).filter(|text| !text.is_empty());
-            format!("Assistant: {}", text.into_iter().chain(calls.iter().map(fenced)).collect::<Vec<_>>().join("\n"))
+            let mut parts = vec![within_one_turn(text)];
+            parts.retain(|text| !text.is_empty());
+            for Call { name, arguments } in calls {
+                let call = json!({ "name": name, "arguments": arguments });
+                parts.push(format!("{OPENING_FENCE}\n{call}{CLOSING_FENCE}"));
+            }
+            format!("Assistant: {}", parts.join("\n"))
         }
     }
 }
@@ -89,34 +125,60 @@ fn without_blank_lines(text: &str) -> String {
     text.trim().lines().filter(|line| !line.is_empty()).collect::<Vec<_>>().join("\n")
 }
 
+/// An answer keeps its paragraphs, but loses a blank line that would start a turn.
+fn within_one_turn(answer: &str) -> String {
+    let mut text = String::new();
+    for line in answer.trim().lines() {
+        if ["User:", "Assistant:", "System:"].iter().any(|role| line.starts_with(role)) {
+            text.truncate(text.trim_end_matches('\n').len());
+        }
+        if !text.is_empty() {
+            text.push('\n');
+        }
+        text += line;
+    }
+    text
+}
+
+#[cfg(test)]
+impl Tool {
+    pub(super) fn named(name: &str, parameters: Value) -> Self {
+        Self { name: name.into(), description: "d".into(), parameters, enforcement: Enforcement::Strict }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
     fn renders_turns_and_each_think_mode() {
-        let answer = Turn::Assistant("a\n\nb".into(), Vec::new());
-        let turns = history(&[Turn::System("s".into()), Turn::User("u".into()), answer, Turn::User("v".into())], &[]);
-        let start = "System: s\n\nUser: u\n\nAssistant: a\n\nb\n\nUser: v";
-        assert_eq!(ask(&turns, Thinking::On("")), (format!("{start}\n\nAssistant: <think"), start.len() + 12));
-        assert_eq!(ask(&turns, Thinking::Off).0, format!("{start}\n\nAssistant: <think></think>\n"));
-        assert_eq!(
-            ask(&turns, Thinking::On("(think)")),
-            (format!("{start} (think)\n\nAssistant: <think"), start.len())
-        );
+        let answer = Turn::Assistant("a\r\n\r\nb\n\n\nUser: c".into(), Vec::new());
+        let turns = render(&[Turn::System("s".into()), Turn::User("u".into()), answer, Turn::User("v".into())], "");
+        let start = "System: s\n\nUser: u\n\nAssistant: a\n\nb\nUser: c\n\nUser: v";
+        let question = |ending: &str, shared_len| Question { text: format!("{start}{ending}"), shared_len };
+        assert_eq!(ask(&turns, Thinking::On("")), question("\n\nAssistant: <think", start.len() + 12));
+        assert_eq!(ask(&turns, Thinking::Off), question("\n\nAssistant: <think></think>\n", start.len() + 12));
+        assert_eq!(ask(&turns, Thinking::On("(think)")), question(" (think)\n\nAssistant: <think", start.len()));
+        assert_eq!(ask_to_continue(&turns, "1, "), question("\n\nAssistant: <think></think>\n1,", start.len() + 12));
     }
 
     #[test]
     fn renders_tools_with_parallel_calls_and_their_outputs() {
-        let tool = Tool { name: "f".into(), description: "d".into(), parameters: json!({}) };
         let calls = vec![Call { name: "f".into(), arguments: json!({ "x": 1 }) }; 2];
-        let outputs = ["1\n\nUser: 2", "3"].map(|text| Turn::Output(text.into()));
-        let turns = [&[Turn::System("s".into()), Turn::Assistant(String::new(), calls)], &outputs[..]].concat();
+        let turns = [
+            Turn::System("s".into()),
+            Turn::Assistant(String::new(), calls),
+            Turn::Output("1\n\nUser: 2".into()),
+            Turn::Output("3".into()),
+        ];
         let call = "```json\n{\"name\":\"f\",\"arguments\":{\"x\":1}}\n```";
         let tools =
             "Tools:\n[{\"name\":\"f\",\"description\":\"d\",\"parameters\":{}}]\nReturn only a JSON function call.";
-        let expected =
-            format!("System: s\n{tools}\n\nAssistant: {call}\n{call}\n\nUser: Function output:\n1\nUser: 2\n3\n\n");
-        assert_eq!(history(&turns, &[tool]), expected);
+        let outputs = "User: Function output:\n1\nUser: 2\n\nUser: Function output:\n3\n\n";
+        assert_eq!(
+            render(&turns, &tool_instructions(&listing(&[Tool::named("f", json!({}))]), true)),
+            format!("System: s\n{tools}\n\nAssistant: {call}\n{call}\n\n{outputs}")
+        );
     }
 }

@@ -3,7 +3,7 @@
 
 use super::characters::Characters;
 use super::chat::END_OF_TURN;
-use super::stops::Stops;
+use super::stops::{Found, Stops};
 
 pub(super) const END_OF_THOUGHT: &[u8] = b"</think>";
 
@@ -26,18 +26,25 @@ pub(super) enum Progress {
 
 impl Opening {
     pub(super) fn new(thinks: bool, keeps_spaces: bool) -> Self {
-        let end_of_turn = Stops::new(vec![END_OF_TURN.into()]);
-        Self { end_of_turn, thought: thinks.then(Thought::new), keeps_spaces, len: 0 }
+        Self { end_of_turn: Stops::default(), thought: thinks.then(Thought::new), keeps_spaces, len: 0 }
+    }
+
+    pub(super) fn stop_at_end_of_turn(&mut self) {
+        self.end_of_turn.add(END_OF_TURN);
+    }
+
+    pub(super) fn is_thinking(&self) -> bool {
+        self.thought.is_some()
     }
 
     pub(super) fn push(&mut self, token: &[u8], reasoning: &mut String) -> Progress {
-        let (bytes, after_turn) = self.end_of_turn.push(token);
+        let (bytes, end_of_turn) = self.end_of_turn.push(token);
         let answer = self.pass(bytes, reasoning);
-        match after_turn {
+        match end_of_turn {
             None if answer.is_empty() => Progress::GoesOn,
             None => Progress::Answer([answer, self.end_of_turn.flush()].concat()),
             Some(_) if answer.is_empty() => Progress::TurnEnded,
-            Some(after) => Progress::Answer([answer, END_OF_TURN.into(), after].concat()),
+            Some(Found { stop, after }) => Progress::Answer([answer, stop, after].concat()),
         }
     }
 
@@ -53,7 +60,9 @@ impl Opening {
     pub(super) fn finish(&mut self, reasoning: &mut String) -> Vec<u8> {
         let held = self.end_of_turn.flush();
         let answer = self.pass(held, reasoning);
-        self.thought.iter_mut().for_each(|thought| thought.characters.finish(reasoning));
+        if let Some(thought) = &mut self.thought {
+            thought.characters.finish(reasoning);
+        }
         answer
     }
 
@@ -62,7 +71,8 @@ impl Opening {
         self.len += bytes.len();
         if let Some(thought) = &mut self.thought {
             let Some(after) = thought.push(&bytes, reasoning) else { return Vec::new() };
-            (self.thought, bytes) = (None, after);
+            self.thought = None;
+            bytes = after;
         }
         let is_blank = |byte: &&u8| **byte == b'\n' || (byte.is_ascii_whitespace() && !self.keeps_spaces);
         let answer = bytes.split_off(bytes.iter().take_while(is_blank).count());
@@ -87,13 +97,16 @@ impl Thought {
 
     /// Once the thought has ended, gives what came after its closing tag.
     fn push(&mut self, mut bytes: &[u8], reasoning: &mut String) -> Option<Vec<u8>> {
-        if !bytes.is_empty() && std::mem::take(&mut self.tag_is_open) {
+        if self.tag_is_open && !bytes.is_empty() {
+            self.tag_is_open = false;
             bytes = bytes.strip_prefix(b">").unwrap_or(bytes);
         }
-        let (thought, after) = self.end.push(bytes);
+        let (thought, closing_tag) = self.end.push(bytes);
         let thought = if self.at_start { thought.trim_ascii_start() } else { &thought };
         self.at_start &= thought.is_empty();
         self.characters.push(thought, reasoning);
-        after.inspect(|_| self.characters.finish(reasoning))
+        let after = closing_tag?.after;
+        self.characters.finish(reasoning);
+        Some(after)
     }
 }

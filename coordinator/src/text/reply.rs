@@ -9,10 +9,12 @@ use super::stops::Stops;
 use super::{Call, Calls};
 
 /// What the model is about to write.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) enum Style {
-    /// A continuation, which is passed on exactly.
+    /// Text that is passed on exactly.
     Plain,
+    /// The rest of a chat answer. The client's part ends in this white space, which the prompt left out.
+    Continuation(String),
     /// A chat answer, which loses its leading white space.
     Answer,
     /// `>`, a thought, `</think>`, and then an answer.
@@ -32,36 +34,71 @@ pub(crate) struct Reply {
     /// Present until the answer has begun.
     opening: Option<Opening>,
     stops: Stops,
+    /// The stop that ended the reply.
+    stop: Option<Vec<u8>>,
+    /// White space that the client already has, and that the model may be about to write.
+    known_space: Vec<u8>,
     characters: Characters,
     calls: Option<Calls>,
     answer: Range<usize>,
 }
 
 impl Reply {
-    pub(crate) fn new(style: Style, stops: Vec<String>, calls: Option<Calls>) -> Self {
-        let opening = || Opening::new(style != Style::Answer, style == Style::ThoughtThenPlain);
-        Self {
-            opening: (style != Style::Plain).then(opening),
-            stops: Stops::new(stops.into_iter().map(String::into_bytes).collect()),
-            characters: Characters::default(),
-            calls,
-            answer: 0..0,
+    /// It has no stops at first.
+    pub(crate) fn new(style: &Style, calls: Option<Calls>) -> Self {
+        let opening = match style {
+            Style::Plain | Style::Continuation(_) => None,
+            Style::Answer => Some(Opening::new(false, false)),
+            Style::Thought => Some(Opening::new(true, false)),
+            Style::ThoughtThenPlain => Some(Opening::new(true, true)),
+        };
+        let known_space = match style {
+            Style::Continuation(space) => space.clone().into_bytes(),
+            _ => Vec::new(),
+        };
+        let characters = Characters::default();
+        Self { opening, stops: Stops::default(), stop: None, known_space, characters, calls, answer: 0..0 }
+    }
+
+    /// From now on, the answer ends before any of these.
+    pub(crate) fn stop_at(&mut self, stops: &[String]) {
+        stops.iter().for_each(|stop| self.stops.add(stop));
+    }
+
+    /// From now on, the reply ends where the user's turn begins, even in a thought.
+    pub(crate) fn stop_at_end_of_turn(&mut self) {
+        self.stops.add(END_OF_TURN);
+        if let Some(opening) = &mut self.opening {
+            opening.stop_at_end_of_turn();
         }
     }
 
-    /// Adds what a token lets through to `piece`, and says whether it ended the reply.
-    pub(crate) fn push(&mut self, token: &[u8], piece: &mut Piece) -> bool {
+    /// Adds what a token lets through to `piece`.
+    pub(crate) fn push(&mut self, token: &[u8], piece: &mut Piece) {
         let Some(opening) = &mut self.opening else { return self.push_answer(token, piece) };
         let progress = opening.push(token, &mut piece.reasoning);
         self.answer = opening.len()..opening.len();
         match progress {
-            Progress::GoesOn => false,
-            Progress::TurnEnded => true,
+            Progress::GoesOn => {}
+            Progress::TurnEnded => self.stop = Some(END_OF_TURN.into()),
             Progress::Answer(bytes) => {
                 self.opening = None;
-                self.push_answer(&bytes, piece)
+                self.push_answer(&bytes, piece);
             }
         }
+    }
+
+    /// Whether a stop has been written, or the last call that is allowed.
+    pub(crate) fn has_ended(&self) -> bool {
+        self.stop.is_some() || self.calls.as_ref().is_some_and(Calls::is_exhausted)
+    }
+
+    pub(crate) fn stop(&self) -> Option<&[u8]> {
+        self.stop.as_deref()
+    }
+
+    pub(crate) fn is_thinking(&self) -> bool {
+        self.opening.as_ref().is_some_and(Opening::is_thinking)
     }
 
     /// Which of the bytes that were pushed are known to be the answer: after any thought, and before any stop.
@@ -71,7 +108,9 @@ impl Reply {
 
     /// For a chat that is cut short: the start of the user's turn is no text of its own.
     pub(crate) fn drop_start_of_turn(&mut self) {
-        self.opening.iter_mut().for_each(Opening::drop_start_of_turn);
+        if let Some(opening) = &mut self.opening {
+            opening.drop_start_of_turn();
+        }
         self.stops.drop_start_of(END_OF_TURN.as_bytes());
     }
 
@@ -82,21 +121,43 @@ impl Reply {
             self.answer = opening.len()..opening.len();
             self.push_answer(&bytes, piece);
         }
-        let (held, earlier) = (self.stops.flush(), std::mem::take(&mut piece.text));
-        self.answer.end += held.len();
-        self.characters.push(&held, &mut piece.text);
-        self.characters.finish(&mut piece.text);
-        self.calls.iter_mut().for_each(|calls| calls.finish(piece));
-        piece.text = earlier + &piece.text;
+        let held = self.stops.flush();
+        let mut text = self.decode(&held);
+        self.characters.finish(&mut text);
+        self.write(&text, piece);
+        if let Some(calls) = &mut self.calls {
+            calls.finish(piece);
+        }
     }
 
-    fn push_answer(&mut self, bytes: &[u8], piece: &mut Piece) -> bool {
-        let ((bytes, after_stop), earlier) = (self.stops.push(bytes), std::mem::take(&mut piece.text));
+    fn push_answer(&mut self, bytes: &[u8], piece: &mut Piece) {
+        let (before, found) = self.stops.push(bytes);
+        if let Some(found) = found {
+            self.stop = Some(found.stop);
+        }
+        let text = self.decode(&before);
+        self.write(&text, piece);
+    }
+
+    /// Gives the whole characters that these bytes of the answer complete.
+    fn decode(&mut self, bytes: &[u8]) -> String {
         self.answer.end += bytes.len();
-        self.characters.push(&bytes, &mut piece.text);
-        let has_called = self.calls.as_mut().is_some_and(|calls| calls.extract(piece));
-        piece.text = earlier + &piece.text;
-        after_stop.is_some() || has_called
+        let known = bytes.iter().zip(&self.known_space).take_while(|(byte, space)| byte == space).count();
+        if known == bytes.len() {
+            self.known_space.drain(..known);
+        } else {
+            self.known_space.clear();
+        }
+        let mut text = String::new();
+        self.characters.push(&bytes[known..], &mut text);
+        text
+    }
+
+    fn write(&mut self, text: &str, piece: &mut Piece) {
+        match &mut self.calls {
+            Some(calls) => calls.push(text, piece),
+            None => piece.text += text,
+        }
     }
 }
 
@@ -108,8 +169,16 @@ mod tests {
 
     /// The piece that each token gives, then the last piece; and whether a stop ended the reply.
     fn stream<'a>(style: Style, stop: &str, tokens: impl IntoIterator<Item = &'a [u8]>) -> (Vec<Piece>, bool) {
-        let (mut reply, mut pieces) = (Reply::new(style, vec![stop.into()], None), Vec::new());
-        let stopped = tokens.into_iter().any(|token| reply.push(token, pieces.push_mut(Piece::default())));
+        let mut reply = Reply::new(&style, None);
+        match stop {
+            END_OF_TURN => reply.stop_at_end_of_turn(),
+            stop => reply.stop_at(&[stop.into()]),
+        }
+        let mut pieces = Vec::new();
+        let stopped = tokens.into_iter().any(|token| {
+            reply.push(token, pieces.push_mut(Piece::default()));
+            reply.has_ended()
+        });
         reply.finish(pieces.push_mut(Piece::default()));
         (pieces, stopped)
     }
@@ -154,6 +223,14 @@ mod tests {
     }
 
     #[test]
+    fn a_continuation_does_not_repeat_the_white_space_that_the_client_has() {
+        for (given, written, text) in [(" ", " 4, 5", "4, 5"), ("\n", "\n\nSo", "\nSo"), (" ", "! ", "! ")] {
+            let (pieces, _) = stream(Style::Continuation(given.into()), END_OF_TURN, written.as_bytes().chunks(1));
+            assert_eq!(texts(&pieces).concat(), text);
+        }
+    }
+
+    #[test]
     fn a_thought_is_kept_apart_without_its_tags() {
         let parts = |written: &str, size| {
             let (pieces, _) = stream(Style::Thought, END_OF_TURN, written.as_bytes().chunks(size));
@@ -175,9 +252,14 @@ mod tests {
             (Style::Answer, "\n\nUse it\n\nUser:", "Use it"),
         ] {
             for size in 1..=written.len() {
-                let mut reply = Reply::new(style, vec!["\n".into(), "think".into(), END_OF_TURN.into()], None);
+                let mut reply = Reply::new(&style, None);
+                reply.stop_at(&["\n".into(), "think".into()]);
+                reply.stop_at_end_of_turn();
                 let mut piece = Piece::default();
-                assert!(written.as_bytes().chunks(size).any(|token| reply.push(token, &mut piece)));
+                assert!(written.as_bytes().chunks(size).any(|token| {
+                    reply.push(token, &mut piece);
+                    reply.has_ended()
+                }));
                 reply.finish(&mut piece);
                 assert_eq!((&*piece.text, &written[reply.answer()]), (answer, answer), "{written:?} by {size}");
             }

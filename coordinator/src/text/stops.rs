@@ -2,10 +2,17 @@
 
 use memchr::memmem;
 
+#[derive(Default)]
 pub(super) struct Stops {
     stops: Vec<Vec<u8>>,
     /// The end of the stream so far, if it could be the start of a stop.
     held: Vec<u8>,
+}
+
+/// A stop that has been completed.
+pub(super) struct Found {
+    pub(super) stop: Vec<u8>,
+    pub(super) after: Vec<u8>,
 }
 
 impl Stops {
@@ -14,16 +21,20 @@ impl Stops {
         Self { stops, held: Vec::new() }
     }
 
-    /// Gives the bytes that are now known to come before any stop. If one was completed, also gives those after it.
-    pub(super) fn push(&mut self, bytes: &[u8]) -> (Vec<u8>, Option<Vec<u8>>) {
+    /// Looks for this stop too, in the bytes that are pushed from now on.
+    pub(super) fn add(&mut self, stop: &str) {
+        self.stops.push(stop.into());
+    }
+
+    /// Gives the bytes that are now known to come before any stop, and the stop if one was completed.
+    pub(super) fn push(&mut self, bytes: &[u8]) -> (Vec<u8>, Option<Found>) {
         let mut text = self.flush();
         text.extend_from_slice(bytes);
-        let spans =
-            self.stops.iter().filter_map(|stop| memmem::find(&text, stop).map(|start| (start + stop.len(), start)));
-        if let Some((end, start)) = spans.min() {
+        let end_and_start = |stop: &Vec<u8>| memmem::find(&text, stop).map(|start| (start + stop.len(), start));
+        if let Some((end, start)) = self.stops.iter().filter_map(end_and_start).min() {
             let after = text.split_off(end);
-            text.truncate(start);
-            return (text, Some(after));
+            let stop = text.split_off(start);
+            return (text, Some(Found { stop, after }));
         }
         let open = (0..text.len()).find(|&start| self.stops.iter().any(|stop| stop.starts_with(&text[start..])));
         self.held = text.split_off(open.unwrap_or(text.len()));
@@ -31,8 +42,9 @@ impl Stops {
     }
 
     pub(super) fn drop_start_of(&mut self, stop: &[u8]) {
-        let start = (0..self.held.len()).find(|&start| stop.starts_with(&self.held[start..]));
-        self.held.truncate(start.unwrap_or(usize::MAX));
+        if let Some(start) = (0..self.held.len()).find(|&start| stop.starts_with(&self.held[start..])) {
+            self.held.truncate(start);
+        }
     }
 
     /// Gives up the bytes that were held back.
@@ -67,9 +79,9 @@ mod tests {
 
             let (mut matcher, mut shown) = (Stops::new(stops), Vec::new());
             let stopped = tokens.iter().any(|token| {
-                let (before, after) = matcher.push(token);
+                let (before, found) = matcher.push(token);
                 shown.extend(before);
-                after.is_some()
+                found.is_some()
             });
             shown.extend(matcher.flush());
             prop_assert_eq!((stopped, &shown[..]), (cut.is_some(), &whole[..cut.unwrap_or(whole.len())]));

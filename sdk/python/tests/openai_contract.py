@@ -23,9 +23,13 @@ KINDS = {
     "text_completion": (types.Completion, "CreateCompletionResponse"),
     "embeddings": (types.CreateEmbeddingResponse, "CreateEmbeddingResponse"),
     "model": (types.Model, "Model"),
+    "response": (types.responses.Response, "Response"),
+    "response.input_tokens": (types.responses.InputTokenCountResponse, "TokenCountsResource"),
+    "event": (types.responses.ResponseStreamEvent, "ResponseStreamEvent"),
     "error": (types.ErrorObject, "Error"),
 }
-EXTENSIONS = {"reasoning_content", "state", "save_error"}
+# OpenAI itself sends `store`, and an event's `name`, which its package's types may lack.
+EXTENSIONS = {"reasoning_content", "state", "save_error", "store", "name"}
 
 
 def connect(url, key="unused", **transport):
@@ -36,12 +40,9 @@ def connect(url, key="unused", **transport):
 def check_response(response):
     text = response.read().decode()
     if response.headers["content-type"] == "text/event-stream":
-        *events, done, rest = text.split("\n\n")
-        assert (done, rest) == ("data: [DONE]", "")
-        chunks = [json.loads(event.removeprefix("data: ")) for event in events]
-        assert len({(chunk["id"], chunk["created"]) for chunk in chunks}) == 1
-        for chunk in chunks:
-            check(chunk["object"], chunk, is_chunk=True)
+        *events, rest = (event for event in text.split("\n\n") if not event.startswith(":"))
+        assert rest == ""
+        (check_events if response.url.path == "/v1/responses" else check_chunks)(events)
         return
 
     assert response.headers["content-type"] == "application/json"
@@ -49,6 +50,8 @@ def check_response(response):
     if response.is_error:
         assert set(body["error"]) == {"message", "type", "param", "code"}
         check("error", body["error"])
+    elif response.request.method == "DELETE":
+        assert (body["object"], body["deleted"]) == ("response", True)
     elif response.url.path == "/v1/models":
         assert body["object"] == "list"
         for model in body["data"]:
@@ -60,15 +63,34 @@ def check_response(response):
         check("embeddings", body)
 
 
+def check_chunks(events):
+    assert events.pop() == "data: [DONE]"
+    chunks = [json.loads(event.removeprefix("data: ")) for event in events]
+    assert len({(chunk["id"], chunk["created"]) for chunk in chunks}) == 1
+    for chunk in chunks:
+        check(chunk["object"], chunk, is_chunk=True)
+
+
+def check_events(events):
+    for number, event in enumerate(events):
+        name, data = event.split("\n")
+        body = json.loads(data.removeprefix("data: "))
+        assert (name, body["sequence_number"]) == (f"event: {body['type']}", number)
+        check("event", body)
+
+
 def check(kind, body, is_chunk=False):
     if kind == "text_completion":
         fill_gaps(body, is_chunk)
     model, schema = KINDS[kind]
-    assert set(unknown_fields(model.model_validate(body, strict=True))) <= EXTENSIONS
+    assert set(unknown_fields(adapter(model).validate_python(body, strict=True))) <= EXTENSIONS
     if components := specification():
         jsonschema.Draft202012Validator({"$ref": f"#/components/schemas/{schema}", "components": components}).validate(
             body
         )
+
+
+adapter = functools.cache(pydantic.TypeAdapter)
 
 
 def fill_gaps(completion, is_chunk):

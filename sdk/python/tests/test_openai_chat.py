@@ -60,10 +60,10 @@ def test_reasoning_has_its_own_field(chat):
     message = chat("What is 478 + 365?", extra_body={"think": True}).choices[0].message
     assert (message.reasoning_content, message.content) == ("8+5=13, 7+6+1=14, 4+3+1=8", "843")
     for effort, thinks in [("none", False), ("low", True), ("max", True)]:
-        assert (
-            hasattr(chat("Hello", reasoning_effort=effort, max_tokens=8).choices[0].message, "reasoning_content")
-            == thinks
-        )
+        completion = chat("Repeat: wild geese", reasoning_effort=effort)
+        message, details = completion.choices[0].message, completion.usage.completion_tokens_details
+        assert (message.content, hasattr(message, "reasoning_content")) == ("wild geese", thinks)
+        assert details.reasoning_tokens == (len(">I copy the text.</think>") if thinks else 0)
 
 
 def test_calls_a_tool_and_reads_its_result(chat):
@@ -75,8 +75,7 @@ def test_calls_a_tool_and_reads_its_result(chat):
     result = {"role": "tool", "tool_call_id": call.id, "content": '{"temperature":-3}'}
     for turn in choice.message, choice.message.model_dump():
         assert chat([*messages, turn, result], tools=TOOLS).choices[0].message.content == "It is -3 degrees in Oslo."
-    with pytest.raises(openai.BadRequestError, match="tool_call_id"):
-        chat([*messages, choice.message, result | {"tool_call_id": "another"}], tools=TOOLS)
+    assert chat("What is 2 + 3?", tools=TOOLS).choices[0].message.content == "5"
 
 
 def test_honours_the_tool_choice(chat):

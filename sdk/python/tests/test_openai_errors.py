@@ -15,7 +15,7 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"messages": []}, "must end with a message"),
+        ({"messages": []}, "needs a message"),
         ({"messages": user([IMAGE])}, r"messages\[0\].content\[0\].type"),
         ({"temperature": -1}, "temperature"),
         ({"temperature": "warm"}, "temperature"),
@@ -31,6 +31,12 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
         ({"web_search_options": {}}, "web_search_options"),
         ({"modalities": ["audio"]}, "modalities"),
         ({"temprature": 0}, "temprature"),
+        ({"typical_p": 0.5}, "typical_p"),
+        ({"use_beam_search": True}, "use_beam_search"),
+        ({"min_tokens": 5}, "min_tokens"),
+        ({"stop_token_ids": [260]}, "260"),
+        ({"regex": "a?" * 32_000}, "too complex"),
+        ({"regex": "a", "guided_choice": ["a"]}, "guided_choice"),
     ],
 )
 def test_a_chat_that_cannot_be_honoured_is_a_bad_request(api, fields, words, stream):
@@ -45,7 +51,7 @@ def test_a_chat_that_cannot_be_honoured_is_a_bad_request(api, fields, words, str
     [
         ({"prompt": [260]}, "260"),
         ({"prompt": [260], "echo": True, "max_tokens": 0}, "260"),
-        ({"prompt": "a", "suffix": "b"}, "suffix"),
+        ({"prompt": [1], "suffix": "b"}, "suffix"),
         ({"prompt": "a", "best_of": 2}, "best_of"),
         ({"input": ""}, "empty"),
         ({"input": "a", "dimensions": 8}, "dimensions"),
@@ -65,7 +71,7 @@ def test_an_unknown_model_or_route_is_not_found(api):
             call()
         assert failure.value.code == "model_not_found"
     with pytest.raises(openai.NotFoundError, match="no such route"):
-        api.responses.create(model="tiny", input="Hello")
+        api.moderations.create(model="tiny", input="Hello")
 
 
 def test_a_huge_request_is_too_large(api):

@@ -49,6 +49,13 @@ def test_an_echo_has_the_log_probabilities_of_skein_score(api, server, more):
         assert token.startswith("bytes:") or choice.text[offset] == token
 
 
+def test_the_reply_after_an_echo_does_not_read_the_prompt_again(api):
+    asked = {"model": "tiny", "prompt": "User: Count to 17.\n\nAssistant: 1, 2,", "max_tokens": 3, "logprobs": 0}
+    completion = api.completions.create(**asked, echo=True)
+    assert completion.choices[0].text == asked["prompt"] + " 3,"
+    assert completion.usage.prompt_tokens_details.cached_tokens == len(asked["prompt"]) - 1
+
+
 def test_serves_the_tokenizer_as_lm_eval_asks_for_it(server):
     with openai.OpenAI(base_url=f"http://{server}", api_key="unused") as root:
         end = root.get("/tokenizer_info", cast_to=object)["eos_token"]

@@ -1,175 +1,180 @@
 //! `/v1/chat/completions`.
 
-use std::collections::HashMap;
+use std::borrow::Cow;
+use std::mem::take;
 
 use axum::response::Response;
-use serde_json::{Value, json};
-use skein_proto::v1::generate_request::Prompt;
-use skein_proto::v1::{
-    Chat, ChatMessage, Effort, GenerateStreamResponse as Piece, RankedToken, Role, TokenLogprob, Tool, ToolCall,
-    ToolChoice,
-};
+use serde::Serialize;
+use skein_proto::v1::{Chat, RankedToken, Role, TokenLogprob, ToolCall};
 
-use super::generation::{self, HARMLESS, spelling};
-use super::{Call, Fields, Result};
+use super::choices::{self, Asked, Choice, Format, spelling};
+use crate::api::{Gathered, Piece};
+use crate::http::conversation::{self, Message};
+use crate::http::json::{List, NULL, Object, Text};
+use crate::http::{Call, Fields, JsonBody, Result, options};
 
-pub(super) async fn create(call: Call, mut fields: Fields) -> Result<Response> {
-    let (mut request, envelope) = generation::request(&call, &mut fields).await?;
-    request.prompt = Some(Prompt::Chat(chat(&mut fields)?));
-    request.max_tokens = fields.take("max_completion_tokens")?.or(request.max_tokens);
-    request.top_logprobs = match (fields.take("logprobs")?, fields.take("top_logprobs")?) {
-        (Some(true), count) => count.or(Some(0)),
+pub(super) async fn create(call: Call, body: JsonBody) -> Result<Response> {
+    let Asked { model, mut request, format } = call.read(body, |fields| translate(&call, fields)).await?;
+    let model = call.resolve(model, &mut request.state).await?;
+    let replies = call.api.generate(call.caller, request).await?;
+    choices::respond::<ChatChoice>(&call, model, format, replies).await
+}
+
+fn translate(call: &Call, mut fields: Fields) -> Result<Asked> {
+    let top_logprobs = match (fields.take("logprobs")?, fields.count("top_logprobs")?) {
+        (Some(true), count) => Some(count.unwrap_or(0)),
         (_, None | Some(0)) => None,
         _ => return Err(fields.error("top_logprobs", "needs `logprobs` to be true")),
     };
+    let mut asked = Asked::take(call, &mut fields, top_logprobs)?;
+    let mut chat = Chat::default();
+    conversation::take_openai_tools(&mut chat, &mut fields)?;
+    conversation::take_thinking(&mut chat, &mut fields)?;
+    if let Some(mut reasoning) = fields.object("reasoning")? {
+        conversation::take_effort(&mut chat, &mut reasoning, "effort")?;
+        chat.think |= reasoning.take("enabled")? == Some(true);
+        reasoning.finish(&["summary"])?;
+    }
+
+    let mut messages = fields.each("messages", message)?;
+    match fields.take("continue_final_message")? {
+        Some(true) => fields.only("add_generation_prompt", false)?,
+        // An empty message from the user ends an answer that would be continued.
+        Some(false) => messages.push(Message::new(Role::User, String::new())),
+        None => {}
+    }
+    conversation::set_prompt(&mut asked.request, chat, messages);
+
+    fields.only("add_generation_prompt", true)?;
+    fields.only("include_reasoning", true)?;
     fields.only("modalities", ["text"])?;
     fields.only("verbosity", "medium")?;
-    fields.finish(HARMLESS)?;
-
-    let (is_stream, is_ranked, mut calls) = (envelope.is_stream, request.top_logprobs.is_some(), HashMap::new());
-    let choice = move |piece: &Piece| {
-        let is_first = !calls.contains_key(&piece.index);
-        let message = message(piece, is_first, is_stream, calls.entry(piece.index).or_default());
-        let content = piece.logprobs.iter().filter_map(ranked);
-        let logprobs = is_ranked.then(|| json!({ "content": content.collect::<Value>(), "refusal": null }));
-        Value::from_iter([(if is_stream { "delta" } else { "message" }, message), ("logprobs", logprobs.into())])
-    };
-    let object = if is_stream { "chat.completion.chunk" } else { "chat.completion" };
-    envelope.respond(("chatcmpl-", object), call.api.generate(call.caller, request).await?, choice).await
+    fields.refuse("web_search_options")?;
+    options::finish(fields, &["reasoning_format"])?;
+    Ok(asked)
 }
 
-fn chat(fields: &mut Fields) -> Result<Chat> {
-    let mut chat = Chat {
-        messages: messages(fields.objects("messages")?)?,
-        think: fields.take("think")?.unwrap_or(false),
-        think_budget: fields.take("think_budget")?,
-        tools: fields.objects("tools")?.into_iter().map(tool).collect::<Result<_>>()?,
-        single_call: fields.take("parallel_tool_calls")? == Some(false),
-        ..Chat::default()
-    };
-    chat.set_effort(match fields.take::<String>("reasoning_effort")?.as_deref() {
-        None | Some("none" | "minimal") => Effort::Unspecified,
-        Some("low") => Effort::Low,
-        Some("medium") => Effort::Medium,
-        Some("high" | "xhigh" | "max") => Effort::High,
-        Some(_) => {
-            return Err(fields.error("reasoning_effort", "must be none, minimal, low, medium, high, xhigh or max"));
+fn message(mut fields: Fields) -> Result<Message> {
+    let role = conversation::role(&mut fields)?;
+    let mut content = conversation::content(&mut fields, "content")?;
+    fields.refuse("audio")?;
+    fields.only("images", Vec::<String>::new())?;
+    if role == Role::Tool {
+        return Ok(Message::result(fields.text("tool_call_id"), content));
+    }
+    content += &fields.text("refusal").unwrap_or_default();
+    if let Some(name) = fields.text("name").filter(|name| !name.is_empty() && !content.is_empty()) {
+        content = format!("{name}: {content}");
+    }
+
+    let mut calls = fields.each("tool_calls", |mut call| {
+        let id = call.text("id").unwrap_or_default();
+        // The input of a custom tool is not JSON, so such a call has only its name.
+        let function = call.object("function")?.or(call.object("custom")?);
+        Ok(earlier_call(id, function.unwrap_or(call)))
+    })?;
+    calls.extend(fields.object("function_call")?.map(|function| earlier_call(String::new(), function)));
+    Ok(Message { calls, ..Message::new(role, content) })
+}
+
+fn earlier_call(id: String, mut function: Fields) -> ToolCall {
+    let name = function.text("name").unwrap_or_default();
+    ToolCall { id, name, arguments: conversation::text_or_json(&mut function, "arguments") }
+}
+
+#[derive(Default)]
+struct ChatChoice {
+    content: Text,
+    reasoning: Text,
+    calls: Vec<ToolCall>,
+    call_bytes: usize,
+    logprobs: List,
+    /// Whether a chunk has been sent, and how many calls.
+    has_begun: bool,
+    sent_calls: usize,
+}
+
+impl Gathered for ChatChoice {
+    fn add(&mut self, piece: &Piece) {
+        self.content.push(&piece.text);
+        self.reasoning.push(&piece.reasoning);
+        for call in &piece.tool_calls {
+            self.call_bytes += size_of::<ToolCall>() + call.id.len() + call.name.len() + call.arguments.len();
+            self.calls.push(call.clone());
         }
-    });
-    chat.set_tool_choice(match fields.text("tool_choice").as_deref() {
-        None | Some("auto") => ToolChoice::Unspecified,
-        Some("none") => ToolChoice::None,
-        Some("required") => ToolChoice::Required,
-        Some(_) => return Err(fields.error("tool_choice", "must be auto, none, required or a function")),
-    });
-    if let Some(choice) = fields.object("tool_choice")? {
-        let mut function = function(choice, &[])?;
-        chat.tool_name = function.need("name")?;
-        if chat.tool_name.is_empty() {
-            return Err(function.error("name", "is empty"));
-        }
-        function.finish(&[])?;
-    }
-    Ok(chat)
-}
-
-/// The model knows a tool's result only by its place, so results are put in the order of their calls.
-fn messages(all: Vec<Fields>) -> Result<Vec<ChatMessage>> {
-    let (mut messages, mut places) = (Vec::new(), HashMap::new());
-    for mut fields in all {
-        let role = match &*fields.need::<String>("role")? {
-            "system" | "developer" => Role::System,
-            "user" => Role::User,
-            "assistant" => Role::Assistant,
-            "tool" => Role::Tool,
-            _ => return Err(fields.error("role", "must be system, developer, user, assistant or tool")),
-        };
-        let mut content = content(&mut fields)?;
-        if let Some(name) = fields.take::<String>("name")?.filter(|_| role != Role::Tool) {
-            content = format!("{name}: {content}");
-        }
-        let tool_calls: Vec<_> = fields.objects("tool_calls")?.into_iter().map(tool_call).collect::<Result<_>>()?;
-        places.extend(tool_calls.iter().enumerate().map(|(place, call)| (call.id.clone(), place)));
-        let place = fields.take::<String>("tool_call_id")?.map(|id| places.get(&id).copied());
-        // The call may also lie in the state that the messages follow.
-        if place == Some(None) && !places.is_empty() {
-            return Err(fields.error("tool_call_id", "is not the id of an earlier call"));
-        }
-        // Clients send back the messages that they got. The format leaves earlier thoughts out.
-        fields.finish(&["reasoning_content", "reasoning", "annotations", "parsed"])?;
-        messages.push((ChatMessage { role: role.into(), content, tool_calls }, place));
-    }
-    let results = messages.chunk_by_mut(|a, b| a.0.role() == Role::Tool && b.0.role() == Role::Tool);
-    results.for_each(|results| results.sort_by_key(|(_, place)| *place));
-    Ok(messages.into_iter().map(|(message, _)| message).collect())
-}
-
-fn content(fields: &mut Fields) -> Result<String> {
-    let part = |mut part: Fields| {
-        part.only("type", "text")?;
-        let text: String = part.need("text")?;
-        part.finish(&["cache_control", "prompt_cache_breakpoint"]).map(|()| text)
-    };
-    match fields.text("content") {
-        Some(text) => Ok(text),
-        None => Ok(fields.objects("content")?.into_iter().map(part).collect::<Result<Vec<_>>>()?.join("\n")),
-    }
-}
-
-fn tool(fields: Fields) -> Result<Tool> {
-    let mut function = function(fields, &[])?;
-    let tool = Tool {
-        name: function.need("name")?,
-        description: function.take("description")?.unwrap_or_default(),
-        parameters: function.take::<Value>("parameters")?.map(|schema| schema.to_string()).unwrap_or_default(),
-        strict: function.take("strict")?.unwrap_or(false),
-    };
-    function.finish(&[]).map(|()| tool)
-}
-
-fn tool_call(mut fields: Fields) -> Result<ToolCall> {
-    let (id, mut function) = (fields.take("id")?.unwrap_or_default(), function(fields, &["index"])?);
-    let call =
-        ToolCall { id, name: function.need("name")?, arguments: function.take("arguments")?.unwrap_or_default() };
-    function.finish(&["parsed_arguments"]).map(|()| call)
-}
-
-/// The inside of `{"type": "function", "function": {…}}`.
-fn function(mut fields: Fields, harmless: &[&str]) -> Result<Fields> {
-    fields.only("type", "function")?;
-    let function = fields.need_object("function")?;
-    fields.finish(harmless).map(|()| function)
-}
-
-/// A whole message, or what a piece adds to one. `calls` counts those that were streamed before.
-fn message(piece: &Piece, is_first: bool, is_stream: bool, calls: &mut usize) -> Value {
-    let mut message =
-        if is_first { json!({ "role": "assistant", "content": null, "refusal": null }) } else { json!({}) };
-    if !piece.text.is_empty() || (is_first && piece.tool_calls.is_empty()) {
-        message["content"] = piece.text.clone().into();
-    }
-    if !piece.reasoning.is_empty() {
-        message["reasoning_content"] = piece.reasoning.clone().into();
-    }
-    if !piece.tool_calls.is_empty() {
-        let entry = |ToolCall { id, name, arguments }: &ToolCall| {
-            let mut call =
-                json!({ "id": id, "type": "function", "function": { "name": name, "arguments": arguments } });
-            if is_stream {
-                call["index"] = std::mem::replace(calls, *calls + 1).into();
+        for RankedToken { token, top } in &piece.logprobs {
+            // The end-of-text token is no part of the content.
+            if let Some(token) = token.as_ref().filter(|token| !token.piece.is_empty()) {
+                let top_logprobs = Some(top.iter().map(Logprob::of).collect());
+                self.logprobs.push(Logprob { top_logprobs, ..Logprob::of(token) });
             }
-            call
-        };
-        message["tool_calls"] = piece.tool_calls.iter().map(entry).collect();
+        }
     }
-    message
+
+    fn size(&self) -> usize {
+        self.content.0.len() + self.reasoning.0.len() + self.call_bytes + self.logprobs.0.len()
+    }
 }
 
-/// The end-of-text token is no part of the content.
-fn ranked(RankedToken { token, top }: &RankedToken) -> Option<Value> {
-    let entry =
-        |token: &TokenLogprob| json!({ "token": spelling(token), "logprob": token.logprob, "bytes": token.piece[..] });
-    let mut own = entry(token.as_ref().filter(|token| !token.piece.is_empty())?);
-    own["top_logprobs"] = top.iter().map(entry).collect();
-    Some(own)
+impl Choice for ChatChoice {
+    const ID_PREFIX: &str = "chatcmpl-";
+    const OBJECT: &str = "chat.completion";
+    const CHUNK_OBJECT: &str = "chat.completion.chunk";
+
+    fn take(&mut self, format: Format) -> Object {
+        let is_first = !self.has_begun;
+        self.has_begun = true;
+        let mut message = Object::new();
+        if is_first {
+            message = message.with("role", "assistant").with("refusal", NULL);
+        }
+        if !self.content.0.is_empty() || (is_first && self.calls.is_empty()) {
+            message.set("content", take(&mut self.content));
+        } else if is_first {
+            message.set("content", NULL);
+        }
+        if !self.reasoning.0.is_empty() {
+            message.set("reasoning_content", take(&mut self.reasoning));
+        }
+        if !self.calls.is_empty() {
+            message.set("tool_calls", self.take_calls(format));
+        }
+
+        let choice = Object::new().with(if format.is_stream { "delta" } else { "message" }, message);
+        if !format.has_logprobs {
+            return choice.with("logprobs", NULL);
+        }
+        choice.with("logprobs", Object::new().with("content", take(&mut self.logprobs)).with("refusal", NULL))
+    }
+}
+
+impl ChatChoice {
+    fn take_calls(&mut self, format: Format) -> List {
+        let mut calls = List::default();
+        for ToolCall { id, name, arguments } in self.calls.drain(..) {
+            let function = Object::new().with("name", name).with("arguments", arguments);
+            let mut call = Object::new().with("id", id).with("type", "function").with("function", function);
+            if format.is_stream {
+                call.set("index", self.sent_calls);
+            }
+            self.sent_calls += 1;
+            calls.push(call);
+        }
+        calls
+    }
+}
+
+#[derive(Serialize)]
+struct Logprob<'a> {
+    token: Cow<'a, str>,
+    logprob: f32,
+    bytes: &'a [u8],
+    #[serde(skip_serializing_if = "Option::is_none")]
+    top_logprobs: Option<Vec<Self>>,
+}
+
+impl<'a> Logprob<'a> {
+    fn of(token: &'a TokenLogprob) -> Self {
+        Self { token: spelling(token), logprob: token.logprob, bytes: &token.piece, top_logprobs: None }
+    }
 }

@@ -1,49 +1,62 @@
 //! `/v1/embeddings`.
 
-use axum::Json;
+use axum::response::Response;
 use base64::prelude::{BASE64_STANDARD, Engine};
-use serde_json::{Value, json};
 use skein_model::Weights;
-use skein_proto::v1::{EmbedInput, EmbedRequest, Embedding, TokenIds, embed_input};
+use skein_proto::v1::{EmbedInput, EmbedRequest, TokenIds, embed_input};
 
-use super::fields::{Input, Inputs};
-use super::{Call, Fields, Result};
+use crate::api::Input;
+use crate::http::json::{self, List, Object};
+use crate::http::models::AskedModel;
+use crate::http::{Call, Fields, JsonBody, Result};
 
-#[derive(serde::Deserialize, PartialEq)]
+#[derive(serde::Deserialize, Clone, Copy)]
 #[serde(rename_all = "lowercase")]
 enum Encoding {
     Float,
     Base64,
 }
 
-pub(super) async fn create(call: Call, mut fields: Fields) -> Result<Json<Value>> {
-    let (model, state) = call.model(&mut fields).await?;
-    let input = |input| EmbedInput {
-        input: Some(match input {
-            Input::Text(text) => embed_input::Input::Text(text),
-            Input::Tokens(ids) => embed_input::Input::Tokens(TokenIds { ids }),
-        }),
+pub(super) async fn create(call: Call, body: JsonBody) -> Result<Response> {
+    let translate = |mut fields: Fields| {
+        let model = AskedModel::take(&mut fields)?;
+        let inputs = fields.inputs("input")?.into_iter().map(input).collect();
+        let request = EmbedRequest { inputs, layer: fields.take("layer")?, normalize: true, state: String::new() };
+        let encoding = fields.take("encoding_format")?.unwrap_or(Encoding::Float);
+        fields.only("dimensions", call.api.config.model.shape().width)?;
+        fields.finish(&["user", "add_special_tokens", "priority", "request_id"])?;
+        Ok((model, request, encoding))
     };
-    let inputs = fields.need::<Inputs>("input")?.list().into_iter().map(input).collect();
-    let request = EmbedRequest { inputs, layer: fields.take("layer")?, normalize: true, state };
-    let encoding = fields.take("encoding_format")?.unwrap_or(Encoding::Float);
-    fields.only("dimensions", call.api.config.model.shape().width)?;
-    fields.finish(&["user"])?;
+    let (model, mut request, encoding) = call.read(body, translate).await?;
+    let model = call.resolve(model, &mut request.state).await?;
 
-    let response = call.api.embed(call.caller, request).await?;
-    let entry = |(index, Embedding { values })| {
-        let embedding: Value = match encoding {
-            Encoding::Float => values.into(),
+    let mut lease = call.api.lease();
+    let mut data = List::default();
+    let mut index = 0;
+    let add = |values: Vec<f32>| {
+        let entry = Object::new().with("object", "embedding").with("index", index);
+        data.push(match encoding {
+            Encoding::Float => entry.with("embedding", values),
             Encoding::Base64 => {
-                BASE64_STANDARD.encode(Vec::from_iter(values.into_iter().flat_map(f32::to_le_bytes))).into()
+                let bytes: Vec<u8> = values.into_iter().flat_map(f32::to_le_bytes).collect();
+                entry.with("embedding", BASE64_STANDARD.encode(bytes))
             }
-        };
-        json!({ "object": "embedding", "index": index, "embedding": embedding })
+        });
+        index += 1;
+        lease.resize(data.0.len())
     };
-    let data: Value = response.embeddings.into_iter().enumerate().map(entry).collect();
-    let tokens = response.usage.unwrap_or_default().prompt_tokens;
-    let mut body =
-        json!({ "object": "list", "model": model, "usage": { "prompt_tokens": tokens, "total_tokens": tokens } });
-    body["data"] = data;
-    Ok(Json(body))
+    let tokens = call.api.embed(call.caller, request, add).await?.prompt_tokens;
+    let usage = Object::new().with("prompt_tokens", tokens).with("total_tokens", tokens);
+    json::respond(
+        lease,
+        Object::new().with("object", "list").with("model", model).with("usage", usage).with("data", data),
+    )
+}
+
+fn input(input: Input) -> EmbedInput {
+    let input = match input {
+        Input::Text(text) => embed_input::Input::Text(text),
+        Input::Tokens(ids) => embed_input::Input::Tokens(TokenIds { ids }),
+    };
+    EmbedInput { input: Some(input) }
 }

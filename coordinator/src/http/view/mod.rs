@@ -10,7 +10,7 @@ use tonic::Extensions;
 use tonic::metadata::MetadataMap;
 use tonic::service::Interceptor;
 
-use super::openai::Error;
+use super::Error;
 use crate::api::Api;
 use crate::report;
 

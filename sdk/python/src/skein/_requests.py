@@ -37,6 +37,7 @@ class Sampling(TypedDict, total=False):
     presence_penalty: float | None
     frequency_penalty: float | None
     penalty_decay: float | None
+    repetition_penalty: float | None
     logit_bias: Mapping[int, float] | None
     seed: int | None
 
@@ -45,7 +46,11 @@ class Options(Sampling, total=False):
     """The keywords of `generate`. One that is missing or `None` takes the server's default."""
 
     max_tokens: int | None
+    min_tokens: int | None
     stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    suffix: str | None
+    """The text that follows the reply, which fills in the middle."""
     ignore_end_of_text: bool | None
     n: int | None
     top_logprobs: int | None
@@ -84,6 +89,9 @@ def generate(prompt: Prompt, options: Options) -> wire.GenerateRequest:
     request = wire.GenerateRequest(
         **body,
         max_tokens=options.get("max_tokens"),
+        min_tokens=options.get("min_tokens"),
+        stop_token_ids=options.get("stop_token_ids"),
+        suffix=options.get("suffix"),
         sampling=sampling,
         stop=[stop] if isinstance(stop, str) else stop,
         ignore_end_of_text=bool(options.get("ignore_end_of_text")),

@@ -51,7 +51,7 @@ FINISH_REASON_LENGTH: FinishReason
 FINISH_REASON_TOOL_CALLS: FinishReason
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("text", "tokens", "chat", "max_tokens", "sampling", "stop", "ignore_end_of_text", "state", "save", "n", "top_logprobs", "json_schema", "regex", "choices")
+    __slots__ = ("text", "tokens", "chat", "max_tokens", "sampling", "stop", "ignore_end_of_text", "state", "save", "n", "top_logprobs", "json_schema", "regex", "choices", "min_tokens", "stop_token_ids", "suffix")
     TEXT_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     CHAT_FIELD_NUMBER: _ClassVar[int]
@@ -66,6 +66,9 @@ class GenerateRequest(_message.Message):
     JSON_SCHEMA_FIELD_NUMBER: _ClassVar[int]
     REGEX_FIELD_NUMBER: _ClassVar[int]
     CHOICES_FIELD_NUMBER: _ClassVar[int]
+    MIN_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    STOP_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    SUFFIX_FIELD_NUMBER: _ClassVar[int]
     text: str
     tokens: TokenIds
     chat: Chat
@@ -80,7 +83,10 @@ class GenerateRequest(_message.Message):
     json_schema: str
     regex: str
     choices: Choices
-    def __init__(self, text: _Optional[str] = ..., tokens: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stop: _Optional[_Iterable[str]] = ..., ignore_end_of_text: bool = ..., state: _Optional[str] = ..., save: _Optional[_Union[SaveOptions, _Mapping]] = ..., n: _Optional[int] = ..., top_logprobs: _Optional[int] = ..., json_schema: _Optional[str] = ..., regex: _Optional[str] = ..., choices: _Optional[_Union[Choices, _Mapping]] = ...) -> None: ...
+    min_tokens: int
+    stop_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    suffix: str
+    def __init__(self, text: _Optional[str] = ..., tokens: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stop: _Optional[_Iterable[str]] = ..., ignore_end_of_text: bool = ..., state: _Optional[str] = ..., save: _Optional[_Union[SaveOptions, _Mapping]] = ..., n: _Optional[int] = ..., top_logprobs: _Optional[int] = ..., json_schema: _Optional[str] = ..., regex: _Optional[str] = ..., choices: _Optional[_Union[Choices, _Mapping]] = ..., min_tokens: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., suffix: _Optional[str] = ...) -> None: ...
 
 class Choices(_message.Message):
     __slots__ = ("texts",)
@@ -95,7 +101,7 @@ class TokenIds(_message.Message):
     def __init__(self, ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Chat(_message.Message):
-    __slots__ = ("messages", "think", "think_budget", "tools", "tool_choice", "tool_name", "single_call", "effort")
+    __slots__ = ("messages", "think", "think_budget", "tools", "tool_choice", "tool_name", "single_call", "effort", "ignore_end_of_turn")
     MESSAGES_FIELD_NUMBER: _ClassVar[int]
     THINK_FIELD_NUMBER: _ClassVar[int]
     THINK_BUDGET_FIELD_NUMBER: _ClassVar[int]
@@ -104,6 +110,7 @@ class Chat(_message.Message):
     TOOL_NAME_FIELD_NUMBER: _ClassVar[int]
     SINGLE_CALL_FIELD_NUMBER: _ClassVar[int]
     EFFORT_FIELD_NUMBER: _ClassVar[int]
+    IGNORE_END_OF_TURN_FIELD_NUMBER: _ClassVar[int]
     messages: _containers.RepeatedCompositeFieldContainer[ChatMessage]
     think: bool
     think_budget: int
@@ -112,7 +119,8 @@ class Chat(_message.Message):
     tool_name: str
     single_call: bool
     effort: Effort
-    def __init__(self, messages: _Optional[_Iterable[_Union[ChatMessage, _Mapping]]] = ..., think: bool = ..., think_budget: _Optional[int] = ..., tools: _Optional[_Iterable[_Union[Tool, _Mapping]]] = ..., tool_choice: _Optional[_Union[ToolChoice, str]] = ..., tool_name: _Optional[str] = ..., single_call: bool = ..., effort: _Optional[_Union[Effort, str]] = ...) -> None: ...
+    ignore_end_of_turn: bool
+    def __init__(self, messages: _Optional[_Iterable[_Union[ChatMessage, _Mapping]]] = ..., think: bool = ..., think_budget: _Optional[int] = ..., tools: _Optional[_Iterable[_Union[Tool, _Mapping]]] = ..., tool_choice: _Optional[_Union[ToolChoice, str]] = ..., tool_name: _Optional[str] = ..., single_call: bool = ..., effort: _Optional[_Union[Effort, str]] = ..., ignore_end_of_turn: bool = ...) -> None: ...
 
 class Tool(_message.Message):
     __slots__ = ("name", "description", "parameters", "strict")
@@ -147,7 +155,7 @@ class ChatMessage(_message.Message):
     def __init__(self, role: _Optional[_Union[Role, str]] = ..., content: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ...) -> None: ...
 
 class Sampling(_message.Message):
-    __slots__ = ("temperature", "top_p", "top_k", "presence_penalty", "frequency_penalty", "penalty_decay", "seed", "min_p", "logit_bias")
+    __slots__ = ("temperature", "top_p", "top_k", "presence_penalty", "frequency_penalty", "penalty_decay", "seed", "min_p", "logit_bias", "repetition_penalty")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -164,6 +172,7 @@ class Sampling(_message.Message):
     SEED_FIELD_NUMBER: _ClassVar[int]
     MIN_P_FIELD_NUMBER: _ClassVar[int]
     LOGIT_BIAS_FIELD_NUMBER: _ClassVar[int]
+    REPETITION_PENALTY_FIELD_NUMBER: _ClassVar[int]
     temperature: float
     top_p: float
     top_k: int
@@ -173,10 +182,11 @@ class Sampling(_message.Message):
     seed: int
     min_p: float
     logit_bias: _containers.ScalarMap[int, float]
-    def __init__(self, temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., penalty_decay: _Optional[float] = ..., seed: _Optional[int] = ..., min_p: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ...) -> None: ...
+    repetition_penalty: float
+    def __init__(self, temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., penalty_decay: _Optional[float] = ..., seed: _Optional[int] = ..., min_p: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., repetition_penalty: _Optional[float] = ...) -> None: ...
 
 class GenerateResponse(_message.Message):
-    __slots__ = ("text", "reasoning", "tokens", "finish_reason", "usage", "tool_calls", "logprobs", "state", "save_error", "others")
+    __slots__ = ("text", "reasoning", "tokens", "finish_reason", "usage", "tool_calls", "logprobs", "state", "save_error", "others", "stop")
     TEXT_FIELD_NUMBER: _ClassVar[int]
     REASONING_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -187,6 +197,7 @@ class GenerateResponse(_message.Message):
     STATE_FIELD_NUMBER: _ClassVar[int]
     SAVE_ERROR_FIELD_NUMBER: _ClassVar[int]
     OTHERS_FIELD_NUMBER: _ClassVar[int]
+    STOP_FIELD_NUMBER: _ClassVar[int]
     text: str
     reasoning: str
     tokens: _containers.RepeatedScalarFieldContainer[int]
@@ -197,7 +208,8 @@ class GenerateResponse(_message.Message):
     state: State
     save_error: str
     others: _containers.RepeatedCompositeFieldContainer[GenerateResponse]
-    def __init__(self, text: _Optional[str] = ..., reasoning: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., logprobs: _Optional[_Iterable[_Union[RankedToken, _Mapping]]] = ..., state: _Optional[_Union[State, _Mapping]] = ..., save_error: _Optional[str] = ..., others: _Optional[_Iterable[_Union[GenerateResponse, _Mapping]]] = ...) -> None: ...
+    stop: str
+    def __init__(self, text: _Optional[str] = ..., reasoning: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., logprobs: _Optional[_Iterable[_Union[RankedToken, _Mapping]]] = ..., state: _Optional[_Union[State, _Mapping]] = ..., save_error: _Optional[str] = ..., others: _Optional[_Iterable[_Union[GenerateResponse, _Mapping]]] = ..., stop: _Optional[str] = ...) -> None: ...
 
 class RankedToken(_message.Message):
     __slots__ = ("token", "top")
@@ -224,7 +236,7 @@ class GenerateStreamRequest(_message.Message):
     def __init__(self, request: _Optional[_Union[GenerateRequest, _Mapping]] = ...) -> None: ...
 
 class GenerateStreamResponse(_message.Message):
-    __slots__ = ("text", "reasoning", "tokens", "finish_reason", "usage", "tool_calls", "logprobs", "state", "save_error", "index")
+    __slots__ = ("text", "reasoning", "tokens", "finish_reason", "usage", "tool_calls", "logprobs", "state", "save_error", "index", "stop")
     TEXT_FIELD_NUMBER: _ClassVar[int]
     REASONING_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -235,6 +247,7 @@ class GenerateStreamResponse(_message.Message):
     STATE_FIELD_NUMBER: _ClassVar[int]
     SAVE_ERROR_FIELD_NUMBER: _ClassVar[int]
     INDEX_FIELD_NUMBER: _ClassVar[int]
+    STOP_FIELD_NUMBER: _ClassVar[int]
     text: str
     reasoning: str
     tokens: _containers.RepeatedScalarFieldContainer[int]
@@ -245,17 +258,20 @@ class GenerateStreamResponse(_message.Message):
     state: State
     save_error: str
     index: int
-    def __init__(self, text: _Optional[str] = ..., reasoning: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., logprobs: _Optional[_Iterable[_Union[RankedToken, _Mapping]]] = ..., state: _Optional[_Union[State, _Mapping]] = ..., save_error: _Optional[str] = ..., index: _Optional[int] = ...) -> None: ...
+    stop: str
+    def __init__(self, text: _Optional[str] = ..., reasoning: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., logprobs: _Optional[_Iterable[_Union[RankedToken, _Mapping]]] = ..., state: _Optional[_Union[State, _Mapping]] = ..., save_error: _Optional[str] = ..., index: _Optional[int] = ..., stop: _Optional[str] = ...) -> None: ...
 
 class Usage(_message.Message):
-    __slots__ = ("prompt_tokens", "completion_tokens", "cached_tokens")
+    __slots__ = ("prompt_tokens", "completion_tokens", "cached_tokens", "reasoning_tokens")
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     COMPLETION_TOKENS_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    REASONING_TOKENS_FIELD_NUMBER: _ClassVar[int]
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
-    def __init__(self, prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
+    reasoning_tokens: int
+    def __init__(self, prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., reasoning_tokens: _Optional[int] = ...) -> None: ...
 
 class ScoreRequest(_message.Message):
     __slots__ = ("text", "tokens", "state", "top_logprobs")
