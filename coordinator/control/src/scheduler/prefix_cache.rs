@@ -91,7 +91,7 @@ impl PrefixCache {
         if !positions.remove(&running.sent()) {
             return;
         }
-        let prefix = &sequence.skippable()[..running.sent()];
+        let prefix = &sequence.cacheable()[..running.sent()];
         if let Some(slot) = slots.take().or_else(|| self.index.evict()) {
             slots.copy(slot, running.slot());
             self.index.keep(sequence.scope(), prefix, slot);
@@ -105,7 +105,7 @@ impl PrefixCache {
     pub(super) fn cancel_pending(&mut self, sequence: &Sequence) {
         let Some(positions) = self.pending.remove(&sequence.id()) else { return };
         for position in positions {
-            self.index.remove(sequence.scope(), &sequence.skippable()[..position]);
+            self.index.remove(sequence.scope(), &sequence.cacheable()[..position]);
         }
         self.release_followers(sequence.id());
     }
@@ -119,7 +119,7 @@ impl PrefixCache {
 
     /// Drops every kept prefix of a sequence whose logits were not finite. The fault may lie in any of those states.
     pub(super) fn purge(&mut self, sequence: &Sequence, slots: &mut SlotTable) {
-        let mut tokens = sequence.skippable();
+        let mut tokens = sequence.cacheable();
         while let Some((len, checkpoint)) = self.index.longest(sequence.scope(), tokens) {
             if let Checkpoint::Kept { slot, .. } = checkpoint {
                 self.index.remove(sequence.scope(), &tokens[..len]);
@@ -133,7 +133,7 @@ impl PrefixCache {
     /// Makes the checkpoint that the sequence can use the last to be evicted.
     pub(super) fn touch(&mut self, sequence: &Sequence) {
         if let Some((len, Checkpoint::Kept { slot, .. })) = self.index.longest(sequence.scope(), sequence.skippable()) {
-            self.index.keep(sequence.scope(), &sequence.skippable()[..len], slot);
+            self.index.keep(sequence.scope(), &sequence.cacheable()[..len], slot);
         }
     }
 
@@ -167,7 +167,7 @@ impl PrefixCache {
 
     /// A sequence that is paused gets no checkpoint, since others would wait for it.
     fn expect(&mut self, sequence: &Sequence, position: usize) {
-        let prefix = &sequence.skippable()[..position];
+        let prefix = &sequence.cacheable()[..position];
         if self.is_enabled && !sequence.is_paused() && !self.index.contains(sequence.scope(), prefix) {
             self.index.expect(sequence.scope(), prefix, sequence.id());
             self.pending.entry(sequence.id()).or_default().insert(position);

@@ -160,9 +160,18 @@ impl Sequence {
         &self.tokens[..len]
     }
 
+    /// The longest prefix whose state the sequence could leave in the cache. Scoring skips little, but takes in every
+    /// token before its last.
+    pub(super) fn cacheable(&self) -> &[u32] {
+        match self.task {
+            Task::Score { .. } => &self.tokens[..self.prompt_len - 1],
+            _ => self.skippable(),
+        }
+    }
+
     /// Where the job asked for a cache checkpoint.
     pub(super) fn checkpoint(&self) -> Option<usize> {
-        self.checkpoint.map(|position| position.min(self.skippable().len()))
+        self.checkpoint.map(|position| position.min(self.cacheable().len()))
     }
 
     pub(super) fn scope(&self) -> Scope {
