@@ -27,7 +27,10 @@ pub(super) struct Costs {
     question_seconds: f64,
     /// Tokens a second, from the first request to the last token.
     grpc: f64,
+    /// Those of `/v1/completions`, `/v1/responses` and `/v1/messages`.
     http: f64,
+    responses: f64,
+    messages: f64,
     schema: f64,
 }
 
@@ -41,21 +44,29 @@ impl Load {
             }
         };
         let http = reqwest::Client::builder().no_proxy().build()?;
-        let post = |index| {
-            let body = json!({
-                "prompt": prompt(index, 8, self.vocab), "max_tokens": REPLY_TOKENS, "top_p": SAMPLING.top_p,
-                "seed": index, "ignore_eos": true, "stream": true,
-            });
-            read_http(
-                http.post(format!("http://{}/v1/completions", cluster.address()))
-                    .bearer_auth(cluster.key())
-                    .json(&body),
-            )
+        let post = |route: &str, index: usize, mut body: Value, cut_off: &'static str| {
+            body["max_tokens"] = REPLY_TOKENS.into();
+            body["top_p"] = SAMPLING.top_p.into();
+            body["seed"] = index.into();
+            body["ignore_eos"] = true.into();
+            body["stream"] = true.into();
+            let url = format!("http://{}/v1/{route}", cluster.address());
+            read_http(http.post(url).bearer_auth(cluster.key()).json(&body), cut_off)
+        };
+        let completion = |index| {
+            post("completions", index, json!({ "prompt": prompt(index, 8, self.vocab) }), r#""finish_reason":"length""#)
+        };
+        let response = |index| post("responses", index, json!({ "input": "Hi" }), "event: response.incomplete");
+        let message = |index| {
+            let body = json!({ "messages": [{ "role": "user", "content": "Hi" }] });
+            post("messages", index, body, r#""stop_reason":"max_tokens""#)
         };
         Ok(Costs {
             question_seconds: self.question(runs).await?,
             grpc: rate(runs, grpc(None)).await?,
-            http: rate(runs, post).await?,
+            http: rate(runs, completion).await?,
+            responses: rate(runs, response).await?,
+            messages: rate(runs, message).await?,
             schema: rate(runs, grpc(Some(Constraint::JsonSchema(SCHEMA.into())))).await?,
         })
     }
@@ -100,27 +111,36 @@ async fn read_grpc(client: Client, request: GenerateRequest) -> Result<()> {
     Ok(())
 }
 
-async fn read_http(request: reqwest::RequestBuilder) -> Result<()> {
+/// `cut_off` is how the route says that a reply has reached its length.
+async fn read_http(request: reqwest::RequestBuilder, cut_off: &str) -> Result<()> {
     let events = request.send().await?.error_for_status()?.text().await?;
-    ensure!(events.contains(r#""finish_reason":"length""#), "a reply over HTTP ended early");
+    ensure!(events.contains(cut_off), "a reply over HTTP ended early");
     Ok(())
 }
 
 impl Costs {
     pub(super) fn to_json(&self) -> Value {
-        json!({ "question_seconds": self.question_seconds, "grpc": self.grpc, "http": self.http, "schema": self.schema })
+        json!({
+            "question_seconds": self.question_seconds, "grpc": self.grpc, "http": self.http,
+            "responses": self.responses, "messages": self.messages, "schema": self.schema,
+        })
     }
 }
 
 impl fmt::Display for Costs {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { question_seconds, grpc, http, schema } = self;
+        let Self { question_seconds, grpc, http, responses, messages, schema } = self;
         writeln!(
             f,
             "A question on {DOCUMENT_TOKENS} stored tokens: {:.1} ms to the first token",
             1e3 * question_seconds
         )?;
-        let [http, schema] = [http, schema].map(|rate| format!("{rate:.0} ({:.0}%)", 100. * rate / grpc));
-        writeln!(f, "{STREAMS} streams: {grpc:.0} tokens a second by gRPC, {http} by HTTP, {schema} with a JSON schema")
+        let [http, responses, messages, schema] =
+            [http, responses, messages, schema].map(|rate| format!("{rate:.0} ({:.0}%)", 100. * rate / grpc));
+        writeln!(
+            f,
+            "{STREAMS} streams: {grpc:.0} tokens a second by gRPC, {http} by HTTP, {schema} with a JSON schema"
+        )?;
+        writeln!(f, "The same by /v1/responses: {responses}, and by /v1/messages: {messages}")
     }
 }
