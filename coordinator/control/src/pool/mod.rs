@@ -136,7 +136,7 @@ impl Pool {
             match placement {
                 Ok(Some(placement)) => {
                     for (worker, layers) in &placement.stages {
-                        out.info(format!("worker {} gets layers {layers:?}", self.members.name(*worker)));
+                        out.info(format!("worker {} gets {}", self.members.name(*worker), describe_layers(layers)));
                     }
                     let capacity = self.members.capacity(&placement);
                     self.pipelines.insert(out.new_id(), Pipeline::new(placement.stages.into(), capacity, now));
@@ -237,7 +237,8 @@ impl Pool {
         let mut gone = None;
         if let Some(culprit) = culprit {
             let (worker, layers) = &pipeline.stages()[culprit.stage];
-            self.last_failure = format!("worker {} (layers {layers:?}) failed: {cause}", self.members.name(*worker));
+            self.last_failure =
+                format!("worker {} ({}) failed: {cause}", self.members.name(*worker), describe_layers(layers));
             self.blame.note_culprit(pipeline.stages(), culprit, now);
             if culprit.fault == Fault::Gone {
                 gone = Some(*worker);
@@ -330,5 +331,13 @@ impl Pool {
 
     fn plan_by(&mut self, time: Instant) {
         self.plan_at = Some(self.plan_at.map_or(time, |due| due.min(time)));
+    }
+}
+
+/// People read a range with both of its ends.
+fn describe_layers(layers: &std::ops::Range<usize>) -> String {
+    match layers.len() {
+        1 => format!("layer {}", layers.start),
+        _ => format!("layers {}-{}", layers.start, layers.end - 1),
     }
 }

@@ -1,99 +1,131 @@
 // Draws the pool, from the coordinator's status, once a second.
 
-import { byId, call, element } from "./common.js";
+import { byId, call, element, keyed, update } from "./common.js";
 
 const INTERVAL_MS = 1000;
 const TIMEOUT_MS = 5000;
+const FIGURES = ["tokens a second", "slots in use", "waiting", "failovers"];
 
 /** The last count of generated tokens, and when it was read. */
 let previous = null;
-
-async function refresh() {
-  try {
-    const response = await call("view/status", { signal: AbortSignal.timeout(TIMEOUT_MS) });
-    if (response.status === 401) return askForKey();
-    if (!response.ok) throw new Error(response.statusText);
-    draw(await response.json());
-  } catch {
-    setState("the coordinator does not answer", "bad");
-  }
-  setTimeout(refresh, INTERVAL_MS);
-}
-
-function askForKey() {
-  setState("locked", "");
-  byId("refusal").textContent = sessionStorage.getItem("key") ? "That key is wrong." : "";
-  byId("figures").replaceChildren();
-  document.querySelector("main").hidden = true;
-  byId("login").hidden = false;
-  byId("key").focus();
-}
+/** Ends the loop that is polling. */
+let polling = new AbortController();
 
 byId("login").addEventListener("submit", (event) => {
   event.preventDefault();
   sessionStorage.setItem("key", byId("key").value.trim());
   byId("login").reset();
   byId("login").hidden = true;
-  refresh();
+  poll();
 });
+
+byId("forget").addEventListener("click", () => askForKey(""));
+
+async function poll() {
+  polling = new AbortController();
+  const { signal } = polling;
+  while (!signal.aborted) {
+    const status = await fetchStatus().catch(() => "silent");
+    if (signal.aborted) return;
+    if (status === "locked") return askForKey(sessionStorage.getItem("key") ? "That key is wrong." : "");
+    if (status === "silent") drawSilence();
+    else draw(status);
+    await new Promise((resolve) => setTimeout(resolve, INTERVAL_MS));
+  }
+}
+
+async function fetchStatus() {
+  const response = await call("view/status", { signal: AbortSignal.timeout(TIMEOUT_MS) });
+  if (response.status === 401) return "locked";
+  return response.ok ? await response.json() : "silent";
+}
+
+function askForKey(refusal) {
+  polling.abort();
+  sessionStorage.removeItem("key");
+  clearPool();
+  setState("locked", "", "");
+  for (const id of ["figures", "events", "model"]) update(byId(id), []);
+  byId("refusal").textContent = refusal;
+  document.querySelector("main").hidden = true;
+  byId("forget").hidden = true;
+  byId("login").hidden = false;
+  byId("key").focus();
+}
+
+/** Nothing that was true a moment ago may pass for the present. The events stay, since each has its time. */
+function drawSilence() {
+  document.querySelector("main").hidden = false;
+  clearPool();
+  setState("no answer", "bad", "The coordinator does not answer. This page keeps trying.");
+  drawFigures(FIGURES.map(() => "–"));
+}
+
+function clearPool() {
+  previous = null;
+  update(byId("pipelines"), []);
+  update(byId("spares"), []);
+}
 
 function draw(status) {
   const workers = new Map(status.workers.map((worker) => [worker.id, worker]));
   const placed = new Set(status.pipelines.flatMap((pipeline) => pipeline.stages.map((stage) => stage.worker)));
-  const spares = status.workers.filter((worker) => !placed.has(worker.id));
+  const spares = status.workers.filter((worker) => !placed.has(worker.id)).map((worker) => drawWorker(worker));
 
   document.querySelector("main").hidden = false;
-  byId("model").textContent = status.model;
-  const progress = status.slots > 0 ? ` (${percent(status.loaded)})` : "";
-  setState(status.ready ? "ready" : `not ready: ${status.detail}${progress}`, status.ready ? "good" : "bad");
-  update("figures", [
-    figure("tokens a second", tokenRate(status.totals.generated_tokens).toLocaleString()),
-    figure("slots in use", `${status.running} / ${status.slots}`),
-    figure("waiting", status.waiting),
-    figure("failovers", status.totals.failovers),
-  ]);
-  update("pipelines", status.pipelines.map((pipeline, index) => drawPipeline(pipeline, index, workers)));
-  update("spares", spares.length ? [card(["Spare workers"], spares.map((worker) => drawWorker(worker)))] : []);
-  update("events", status.events.toReversed().map(drawEvent));
+  byId("forget").hidden = !sessionStorage.getItem("key");
+  update(byId("model"), [new Text(status.model)]);
+  if (status.ready) {
+    setState("ready", "good", "");
+  } else {
+    const progress = status.slots > 0 ? ` (${percent(status.loaded)})` : "";
+    setState("not ready", "bad", `Not ready: ${status.detail}${progress}`);
+  }
+  const rate = tokenRate(status.totals.generated_tokens).toLocaleString();
+  drawFigures([rate, `${status.running} / ${status.slots}`, status.waiting, status.totals.failovers]);
+  update(byId("pipelines"), status.pipelines.map((pipeline, index) => drawPipeline(pipeline, index, workers)));
+  update(byId("spares"), spares.length ? [card(["Spare workers"], spares)] : []);
+  update(byId("events"), status.events.toReversed().map(drawEvent));
 }
 
-/** Leaves alone what has not changed, so that text can be selected. */
-function update(id, children) {
-  const old = byId(id).children;
-  if (old.length !== children.length || children.some((child, index) => !child.isEqualNode(old[index]))) {
-    byId(id).replaceChildren(...children);
-  }
+function drawFigures(values) {
+  const figure = (name, index) => element("div", "", element("dt", "", name), element("dd", "", values[index]));
+  update(byId("figures"), FIGURES.map(figure));
 }
 
 function drawPipeline(pipeline, index, workers) {
-  const stages = pipeline.stages.map((stage) => drawWorker(workers.get(stage.worker), stage));
+  const stages = pipeline.stages.map((stage) => {
+    const isBottleneck = stage.bottleneck && !pipeline.idle;
+    return drawWorker(workers.get(stage.worker), stage, isBottleneck);
+  });
   const title = [`Pipeline ${index + 1}`, tag(pipeline.state, pipeline.state === "serving" ? "good" : "slow")];
   const drawn = card([...title, element("small", "", `${pipeline.slots} slots; ${pipeline.reason}`)], stages);
   drawn.classList.add("pipeline");
   return drawn;
 }
 
-function drawWorker(worker, stage) {
-  return element(
+function drawWorker(worker, stage = null, isBottleneck = false) {
+  const heading = element("h3", "", stage ? layers(...stage.layers) : "Idle");
+  if (worker.draining) heading.append(tag("draining", "bad"));
+  else if (isBottleneck) heading.append(tag("bottleneck", "slow"));
+  const bytes = stage?.bytes ?? 0;
+  const drawn = element(
     "li",
-    stage?.bottleneck ? "worker bottleneck" : "worker",
-    element(
-      "h3",
-      "",
-      stage ? `Layers ${stage.layers[0]}..${stage.layers[1]}` : "Idle",
-      worker.draining ? tag("draining", "bad") : stage?.bottleneck ? tag("bottleneck", "slow") : null,
-    ),
+    isBottleneck ? "worker bottleneck" : "worker",
+    heading,
     element("p", "name", worker.id),
     element("p", "", `${worker.backend}: ${worker.device}`),
     element("p", "", worker.address),
     stage ? meter("busy", stage.busy, percent(stage.busy)) : null,
-    meter("memory", (stage?.bytes ?? 0) / worker.memory_bytes, `${size(stage?.bytes ?? 0)} of ${size(worker.memory_bytes)}`),
+    meter("memory", bytes / worker.memory_bytes, `${size(bytes)} of ${size(worker.memory_bytes)}`),
   );
+  return keyed(worker.id, drawn);
 }
 
 function drawEvent({ time, text, is_warning }) {
   const clock = new Date(1000 * time).toLocaleTimeString([], { hourCycle: "h23" });
-  return element("li", is_warning ? "warning" : "", element("time", "", clock), element("span", "", text));
+  const drawn = element("li", is_warning ? "warning" : "", element("time", "", clock), element("span", "", text));
+  return keyed(`${time} ${text}`, drawn);
 }
 
 function meter(label, share, text) {
@@ -102,23 +134,28 @@ function meter(label, share, text) {
 }
 
 function tokenRate(count) {
-  const [before, now] = [previous, performance.now()];
-  previous = { count, now };
-  return before && count >= before.count ? Math.round((1000 * (count - before.count)) / (now - before.now)) : 0;
+  const before = previous;
+  previous = { count, time: performance.now() };
+  if (!before || count < before.count) return 0;
+  return Math.round((1000 * (count - before.count)) / (previous.time - before.time));
 }
 
-function setState(text, mood) {
-  const state = byId("state");
-  if (state.textContent !== text) Object.assign(state, { textContent: text, className: `tag ${mood}` });
+/** The header has only a word or two, so that its height never changes. */
+function setState(word, mood, detail) {
+  byId("state").className = `tag ${mood}`;
+  update(byId("state"), [new Text(word)]);
+  byId("detail").hidden = !detail;
+  update(byId("detail"), [new Text(detail)]);
 }
 
 function size(bytes) {
   return bytes >= 2 ** 30 ? `${(bytes / 2 ** 30).toFixed(1)} GiB` : `${Math.round(bytes / 2 ** 20)} MiB`;
 }
 
+/** The status gives a range without its end, and people read one with both. */
+const layers = (first, end) => (end - first === 1 ? `Layer ${first}` : `Layers ${first}–${end - 1}`);
 const card = (title, workers) => element("div", "card", element("h2", "", ...title), element("ol", "workers", ...workers));
-const figure = (name, value) => element("div", "", element("dt", "", name), element("dd", "", value));
 const tag = (text, mood) => element("span", `tag ${mood}`, text);
 const percent = (share) => `${Math.round(100 * share)}%`;
 
-refresh();
+poll();
