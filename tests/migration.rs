@@ -58,3 +58,15 @@ async fn sigterm_hands_a_stage_to_a_spare_and_then_to_a_new_split() {
     let totals = status.totals.unwrap();
     assert_eq!((status.pipelines[0].stages.len(), totals.moved_states, totals.replayed_tokens), (3, 2, 0));
 }
+
+#[tokio::test]
+async fn a_worker_is_drained_by_its_given_name_unless_another_has_it_too() {
+    let mut pool = Pool::start(2, &[], &["--worker-name", "snow-goose"]).await;
+    let mut brant = pool.server.worker(&["--worker-name", "brant"]);
+    pool.until("it has joined", |status| status.workers.len() == 3).await;
+    let drain = |name| run(&["drain", name, "--server", &pool.server.address]);
+    assert_mentions(drain("snow-goose").error(), &["2 workers are named"]);
+    assert_mentions(drain("snow").error(), &["no worker"]);
+    assert!(drain("brant").succeeded && brant.exit().await);
+    assert!(pool.workers.iter_mut().all(|worker| worker.child.try_wait().unwrap().is_none()));
+}
