@@ -217,7 +217,8 @@ mod tests {
     #[test]
     fn every_command_has_a_page_that_names_only_its_options() {
         for command in crate::Cli::command().get_subcommands() {
-            let page = PAGES.iter().find(|page| page.command == command.get_name()).expect(command.get_name());
+            let name = command.get_name();
+            let page = PAGES.iter().find(|page| page.command == name).unwrap_or_else(|| panic!("{name} has no page"));
             for (id, _) in page.options {
                 assert!(command.get_arguments().any(|option| option.get_id() == id), "{} has no {id}", page.command);
             }

@@ -191,7 +191,8 @@ fn a_server_that_lacks_tls_or_a_good_certificate_is_named() {
     let pems = Pems::new(|_| {});
     assert_mentions(status(&Server::start(&["serve"]).address, &pems.trust()).error(), &["speak TLS", "--tls-ca"]);
 
-    let faults: [(fn(&mut CertificateParams), &str); 3] = [
+    type Fault = fn(&mut CertificateParams);
+    let faults: [(Fault, &str); 3] = [
         (|certificate| certificate.not_after = rcgen::date_time_ymd(2001, 1, 1), "has expired"),
         (|certificate| certificate.is_ca = IsCa::Ca(BasicConstraints::Unconstrained), "CA:FALSE"),
         (|certificate| certificate.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth], "serverAuth"),
