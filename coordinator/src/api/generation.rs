@@ -163,6 +163,10 @@ impl Generation {
                     self.save_if_asked(&mut piece).await;
                 }
             }
+            // Logprobs are most of what a piece costs to encode, so they count towards this task's turn.
+            for _ in &piece.logprobs {
+                tokio::task::coop::consume_budget().await;
+            }
             if piece.usage.is_some() || !piece.tokens.is_empty() {
                 return Ok(Some((piece, self)));
             }

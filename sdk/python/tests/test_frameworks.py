@@ -1,6 +1,7 @@
 """Popular frameworks at their defaults: each streams, runs a tool loop, and gets structured output."""
 
 import asyncio
+import gc
 import json
 import os
 import subprocess
@@ -21,6 +22,9 @@ os.environ |= {
     "OTEL_SDK_DISABLED": "true",
     "DO_NOT_TRACK": "1",
 }
+
+# The frameworks warn of their own affairs, such as the connections that they leave open.
+pytestmark = pytest.mark.filterwarnings("ignore")
 
 COUNT = "Count to 10."
 OSLO = "What is the weather in Oslo?"
@@ -61,6 +65,8 @@ def settings(server, monkeypatch):
     monkeypatch.setenv("ANTHROPIC_BASE_URL", f"http://{server}")
     monkeypatch.setenv("ANTHROPIC_API_KEY", "unused")
     yield
+    # Later, what they have left open would warn in another test.
+    gc.collect()
     assert not refused_hosts
 
 
