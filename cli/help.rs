@@ -23,7 +23,7 @@ const TOKENS: (&str, &str) = ("tokens", "Token ids instead of text, such as 1,2,
 const STATE: (&str, &str) = ("state", "Start from a stored or tuned state");
 const MAX_TOKENS: (&str, &str) = ("max_tokens", "The most tokens to generate");
 const TEMPERATURE: (&str, &str) = ("temperature", "0 takes the most likely token");
-const QUANT: (&str, &str) = ("quant", "Hold the weights in int8 or nf4");
+const QUANT: (&str, &str) = ("quant", "Hold the weights in int8, nf4 or fp8");
 const BACKEND: (&str, &str) = ("backend", "auto, cuda, wgpu or cpu");
 
 const PAGES: &[Page] = &[

@@ -1,5 +1,7 @@
 //! Every back end against the plain reference, in the batches that choose each of its kernels.
 
+use std::sync::OnceLock;
+
 use skein_model::engine::{Capacity, Command, Engine, Logprobs, Output, OutputKind, Plan, Row, RowOutput, Step};
 use skein_model::quant::Rounded;
 use skein_model::reference::{self, relative_error};
@@ -8,9 +10,9 @@ use skein_model::{Checkpoint, DType, Quant, Shape, Version, Weights};
 use skein_sdk::v1::{ScoreRequest, TokenIds, score_request};
 use skein_worker::{BackendChoice, Device};
 
-use crate::support::device;
 use crate::support::models::{changed, changed_tiny, ids, path, tiny};
 use crate::support::process::serve;
+use crate::support::{assert_mentions, device};
 
 on_every_backend!(
     ragged_batches_match,
@@ -18,13 +20,16 @@ on_every_backend!(
     long_rows_pass_their_state_on,
     older_versions_match,
     quantised_matrices_match,
-    quantising_barely_moves_the_loss,
+    quantising_barely_moves_the_predictions,
+    fp8_survives_an_outlier_or_is_refused,
     every_stage_quantises,
     a_copied_slot_scores_like_its_source + wgpu,
     hidden_vectors_are_the_residual_stream + wgpu,
     a_huge_residual_stays_finite + wgpu,
     a_slot_that_was_not_finite_is_clean_after_a_reset + wgpu,
+    a_large_batch_leaves_the_states_of_small_ones,
     f16_state_holds_over_a_long_context,
+    quantised_paths_hold_over_a_long_context,
 );
 
 fn load(device: &Device, model: &Checkpoint, slots: usize, state: Option<DType>) -> Box<dyn Engine> {
@@ -56,9 +61,13 @@ fn tolerance(device: &Device) -> f64 {
     if device.backend() == "cpu" { 2e-5 } else { 5e-3 }
 }
 
-/// The CPU gives quantised matrices 16-bit inputs, where the reference has f32.
-fn quantised_tolerance(device: &Device) -> f64 {
-    tolerance(device).max(2e-4)
+/// The reference gives quantised matrices f32 inputs. The CPU gives them 16 bits, and FP8 gives them 8.
+fn quantised_tolerance(device: &Device, quant: Quant) -> f64 {
+    if quant == Quant::Fp8 { 2e-2 } else { tolerance(device).max(2e-4) }
+}
+
+fn formats(device: &Device) -> Vec<Quant> {
+    [Quant::Int8, Quant::Nf4].into_iter().chain(device.has_fp8().then_some(Quant::Fp8)).collect()
 }
 
 /// Each batch is the lengths of its rows. It runs as a step, and then every row decodes twice.
@@ -97,7 +106,7 @@ fn check_batches(
         .iter()
         .zip(expected)
         .map(|((rows, row, logits), expected)| (rows, row, relative_error(logits, &expected[0])));
-    let limit = if quant.is_some() { quantised_tolerance(device) } else { tolerance(device) };
+    let limit = quant.map_or(tolerance(device), |quant| quantised_tolerance(device, quant));
     let wrong: Vec<_> = errors.filter(|(.., error)| error.is_nan() || *error > limit).collect();
     assert!(wrong.is_empty(), "{:?}, {quant:?}, (rows in the batch, row, error): {wrong:?}", model.shape());
 }
@@ -192,11 +201,14 @@ fn rwkv_5_1_is_5_2_with_equal_channels() {
 
 /// The reference gets the rounded weights, so this measures the kernels and not the format.
 async fn quantised_matrices_match(device: Device) {
-    for quant in [Quant::Int8, Quant::Nf4] {
-        // The rows of this RWKV-6's channel mix end within a block.
-        for model in [fixture("v6"), random(&device, Version::V7, 2560)] {
+    for quant in formats(&device) {
+        // The rows of this RWKV-6's channel mix end within a block. Its weights are too wild for FP8's inputs.
+        let older = if quant == Quant::Fp8 { random(&device, Version::V6, 320) } else { fixture("v6") };
+        for model in [older, random(&device, Version::V7, 2560)] {
             let mut batches = small_batches();
-            batches.extend((device.backend() != "cpu").then(|| vec![1, 500, 1]));
+            if device.backend() != "cpu" {
+                batches.extend([vec![1; 50], vec![1; 130], vec![1, 500, 1], vec![4; 200]]);
+            }
             check_batches(&device, &model, None, Some(quant), &batches);
         }
     }
@@ -216,7 +228,7 @@ async fn every_stage_quantises(device: Device) {
         let input = Some(score_request::Input::Tokens(TokenIds { ids: tokens.clone() }));
         let logprobs =
             scores.push_mut(client.score(ScoreRequest { input, ..Default::default() }).await.unwrap().logprobs);
-        assert!(relative_error(logprobs, &expected) <= quantised_tolerance(&device));
+        assert!(relative_error(logprobs, &expected) <= quantised_tolerance(&device, Quant::Nf4));
     }
     assert!(scores[0] == scores[1] || device.backend() != "cpu", "the CPU is not exact");
 }
@@ -241,12 +253,61 @@ fn prose(length: usize) -> Vec<u32> {
     text
 }
 
-async fn quantising_barely_moves_the_loss(device: Device) {
-    let prose = prose(2048);
-    let loss = |quant| mean_loss(&mut *load_quantised(&device, &tiny(), 1, None, quant), &prose, 128, 1);
-    let [plain, int8, nf4] = [None, Some(Quant::Int8), Some(Quant::Nf4)].map(loss);
-    println!("the mean loss of {plain:.4} moved by {:.1e} with int8, and {:.1e} with nf4", int8 - plain, nf4 - plain);
-    assert!(int8 != plain && (int8 - plain).abs() <= 0.002 && nf4 != int8 && (nf4 - plain).abs() <= 0.05);
+/// The logprob of every id, after each token of the text.
+fn predictions(engine: &mut dyn Engine, text: &[u32]) -> Vec<Vec<f64>> {
+    let (vocab, mut predictions) = (tiny().shape().vocab, Vec::new());
+    for tokens in text.chunks(128) {
+        let output = engine.run(&step([(0, tokens.to_vec(), OutputKind::Logits)]), &[]).unwrap();
+        for logits in output.rows[0].values().chunks(vocab) {
+            let total = logits.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln();
+            predictions.push(logits.iter().map(|&logit| f64::from(logit) - total).collect());
+        }
+    }
+    predictions
+}
+
+/// This prints the figures of docs/models.md.
+async fn quantising_barely_moves_the_predictions(device: Device) {
+    let prose = prose(4096);
+    let predict = |quant| predictions(&mut *load_quantised(&device, &tiny(), 1, None, quant), &prose);
+    let best = |logprobs: &[f64]| (0..logprobs.len()).max_by(|&a, &b| logprobs[a].total_cmp(&logprobs[b]));
+    let (plain, share) = (predict(None), 1. / (prose.len() - 1) as f64);
+    for quant in formats(&device) {
+        let (mut divergence, mut agreement, mut loss) = (0., 0., 0.);
+        for ((plain, rounded), &next) in plain.iter().zip(predict(Some(quant))).zip(&prose[1..]) {
+            divergence += share * plain.iter().zip(&rounded).map(|(p, q)| p.exp() * (p - q)).sum::<f64>();
+            agreement += share * f64::from(best(plain) == best(&rounded));
+            loss += share * (plain[next as usize] - rounded[next as usize]);
+        }
+        println!("{quant}: KL divergence {divergence:.5}, top-1 agreement {agreement:.4}, mean loss {loss:+.4}");
+        let (most_divergence, most_loss) = match quant {
+            Quant::Int8 => (0.001, 0.002),
+            Quant::Fp8 => (0.012, 0.02),
+            Quant::Nf4 => (0.05, 0.05),
+        };
+        assert!(divergence > 0. && divergence <= most_divergence && loss.abs() <= most_loss);
+    }
+}
+
+async fn fp8_survives_an_outlier_or_is_refused(device: Device) {
+    // One channel of every input of the time mix, and of the channel mix's key.
+    let file = changed_tiny(|name, values| {
+        if name.ends_with("ln1.bias") || name.ends_with("ln2.bias") {
+            values[3] = 1000.;
+        }
+    });
+    let model = Checkpoint::open(path(&file)).unwrap();
+    let plan = Plan::new(*model.shape(), 0..model.shape().layers, device.max_step()).unwrap();
+    let loaded = device.load(plan.with_quant(Some(Quant::Fp8)), None, &model);
+    if !device.has_fp8() {
+        return assert_mentions(&loaded.err().unwrap().to_string(), &["fp8", "use --quant int8"]);
+    }
+    let mut engine = loaded.unwrap();
+    for text in ["It is a truth universally acknowledged", ","] {
+        let output = engine.run(&step([(0, ids(text), OutputKind::Logits)]), &[]).unwrap();
+        let logits = output.rows[0].values();
+        assert!(!logits.is_empty() && logits.iter().all(|logit| logit.is_finite()));
+    }
 }
 
 /// Its low-rank matrices and its vectors count too.
@@ -352,17 +413,89 @@ async fn a_slot_that_was_not_finite_is_clean_after_a_reset(device: Device) {
     }
 }
 
-async fn f16_state_holds_over_a_long_context(device: Device) {
-    let text: Vec<u32> = ids(include_str!("../model/tiny/README.md")).into_iter().cycle().take(16_385).collect();
-    let mean_loss = |device: &Device, state, chunk, streams| {
-        mean_loss(&mut *load(device, &tiny(), streams, Some(state)), &text, chunk, streams)
+/// CUDA defers the state writes of a large batch. After each number of steps, some more slots are read, copied,
+/// overwritten, emptied and given a prompt, which so meets every length of their logs.
+async fn a_large_batch_leaves_the_states_of_small_ones(device: Device) {
+    const SLOTS: usize = 120;
+    const USES: usize = 9;
+    let token = |slot: usize, round: usize| mix((round * SLOTS + slot) as u32) % 256;
+    let layers = tiny().shape().layers;
+    let read_state = |engine: &mut dyn Engine, slot: usize| -> Vec<_> {
+        (0..layers).map(|layer| engine.read_state(slot as u32, layer).unwrap()).collect()
     };
-    static EXACT: std::sync::OnceLock<f64> = std::sync::OnceLock::new();
-    let exact = *EXACT.get_or_init(|| mean_loss(&self::device(BackendChoice::Cpu), DType::F32, 128, 1));
+    let states_with = |batch: usize| {
+        let mut engine = load(&device, &tiny(), SLOTS, None);
+        let mut states = Vec::new();
+        for round in 0..12 {
+            let [read, source, copy, moved, emptied, prompted, alone, idle, _]: [usize; USES] =
+                std::array::from_fn(|index| USES * round + index);
+            let rows = (0..SLOTS).filter(|&slot| slot != alone && slot != idle).map(|slot| {
+                let len = if slot == prompted { 3 } else { 1 };
+                (slot, vec![token(slot, round); len], OutputKind::Nothing)
+            });
+            for rows in rows.collect::<Vec<_>>().chunks(batch) {
+                engine.run(&step(rows.to_vec()), &[]).unwrap();
+            }
+            let commands =
+                vec![Command::Copy { slot: copy as u32, from: source as u32 }, Command::Reset { slot: emptied as u32 }];
+            engine.run(&Step { commands, ..step([(alone, vec![7], OutputKind::Nothing)]) }, &[]).unwrap();
+            let state = read_state(&mut *engine, read);
+            for (layer, tensors) in state.iter().enumerate() {
+                engine.write_state(moved as u32, layer, tensors).unwrap();
+            }
+            if round % 2 == 0 {
+                assert_eq!(read_state(&mut *engine, moved), state);
+                assert_eq!(read_state(&mut *engine, copy), read_state(&mut *engine, source));
+            }
+            states.push(state);
+        }
+        states.extend((0..SLOTS).map(|slot| read_state(&mut *engine, slot)));
+        states
+    };
+    for (index, (large, small)) in states_with(SLOTS).iter().zip(states_with(16)).enumerate() {
+        for (large, small) in large.iter().flatten().zip(small.iter().flatten()) {
+            let (name, large, small) = (&large.desc().name, large.to_f32(), small.to_f32());
+            let error = relative_error(&large, &small);
+            assert!(large == small || error <= tolerance(&device), "{name} of state {index}: {error}");
+        }
+    }
+}
+
+/// Each path is a size of chunk and a number of streams. Its mean loss over 16,384 tokens must stay that close to the
+/// CPU's with f32 state and the same rounded weights.
+fn check_long_context(device: &Device, quant: Option<Quant>, paths: &[(usize, usize)], limit: f64) {
+    let text: Vec<u32> = ids(include_str!("../model/tiny/README.md")).into_iter().cycle().take(16_385).collect();
+    static EXACT: [OnceLock<f64>; 4] = [const { OnceLock::new() }; 4];
+    let exact = *EXACT[quant.map_or(3, |quant| quant as usize)].get_or_init(|| {
+        let (cpu, model) = (self::device(BackendChoice::Cpu), tiny());
+        let plan = Plan::new(*model.shape(), 0..model.shape().layers, cpu.max_step()).unwrap();
+        mean_loss(&mut *cpu.load(plan, Some(DType::F32), &Rounded(&model, quant)).unwrap(), &text, 128, 1)
+    });
+    let check = |&(chunk, streams): &(usize, usize)| {
+        let mut engine = load_quantised(device, &tiny(), streams, Some(DType::F16), quant);
+        let drift = (mean_loss(&mut *engine, &text, chunk, streams) - exact).abs();
+        println!("{quant:?}, chunks of {chunk}, {streams} streams: the mean loss of {exact:.4} moved by {drift:.1e}");
+        assert!(drift < limit);
+    };
+    std::thread::scope(|scope| {
+        for path in paths {
+            scope.spawn(|| check(path));
+        }
+    });
+}
+
+async fn f16_state_holds_over_a_long_context(device: Device) {
     let paths: &[_] = if device.backend() == "cpu" { &[(8, 1)] } else { &[(1, 1), (1, 8), (1, 32), (1024, 1)] };
-    for &(chunk, streams) in paths {
-        let drift = (mean_loss(&device, DType::F16, chunk, streams) - exact).abs();
-        println!("chunks of {chunk}, {streams} streams: the mean loss of {exact:.4} moved by {drift:.1e}");
-        assert!(drift < 0.002);
+    check_long_context(&device, None, paths, 0.002);
+}
+
+async fn quantised_paths_hold_over_a_long_context(device: Device) {
+    if device.backend() == "cpu" {
+        return check_long_context(&device, Some(Quant::Int8), &[(128, 1)], 0.002);
+    }
+    for quant in formats(&device) {
+        // The CPU has no FP8 inputs to compare with, so theirs is the limit of the format.
+        let limit = if quant == Quant::Fp8 { 0.012 } else { 0.002 };
+        check_long_context(&device, Some(quant), &[(1, 1), (1, 32), (1024, 1)], limit);
     }
 }

@@ -17,7 +17,7 @@ use skein_model::{Checkpoint, DType, Quant};
 use skein_monitor::Monitor;
 use skein_proto::transport::Link;
 use skein_sdk::Client;
-use skein_worker::{BackendChoice, Device, Simulation};
+use skein_worker::{BackendChoice, CudaKernels, Device, Simulation};
 
 use crate::local::{Cluster, Workers};
 use crate::output;
@@ -41,6 +41,10 @@ pub(crate) struct DeviceArgs {
     #[arg(long, value_enum, default_value_t = Backend::Auto)]
     backend: Backend,
 
+    /// Keep CUDA to the instructions and shared memory of a class of card: A100 (sm80) or RTX 50 (sm120)
+    #[arg(long, value_enum, value_name = "CLASS", default_value_t = KernelClass::Auto, hide_short_help = true)]
+    cuda_kernels: KernelClass,
+
     /// The index of the GPU
     #[arg(long, value_name = "N", default_value_t = 0)]
     device: usize,
@@ -62,12 +66,21 @@ enum Backend {
     Cpu,
 }
 
+#[derive(Clone, Copy, ValueEnum)]
+enum KernelClass {
+    Auto,
+    Sm80,
+    Sm120,
+}
+
 impl DeviceArgs {
     /// Opens the device, and says how many bytes each of that many workers gets.
     pub(crate) fn open(&self, workers: usize) -> Result<(Device, u64)> {
+        let kernels = self.cuda_kernels();
         let choice = match self.backend {
-            Backend::Auto => BackendChoice::Auto,
-            Backend::Cuda => BackendChoice::Cuda,
+            Backend::Auto if kernels == CudaKernels::Auto => BackendChoice::Auto,
+            // Whoever names a class of CUDA kernels does not mean another back end.
+            Backend::Auto | Backend::Cuda => BackendChoice::Cuda(kernels),
             Backend::Wgpu => BackendChoice::WGPU,
             Backend::Cpu => BackendChoice::Cpu,
         };
@@ -88,7 +101,19 @@ impl DeviceArgs {
     fn flags(&self, device: &Device) -> Vec<String> {
         match &self.simulate {
             Some(times) => vec![format!("--simulate={times}")],
-            None => vec![format!("--backend={}", device.backend()), format!("--device={}", self.device)],
+            None => vec![
+                format!("--backend={}", device.backend()),
+                format!("--device={}", self.device),
+                format!("--cuda-kernels={}", self.cuda_kernels()),
+            ],
+        }
+    }
+
+    fn cuda_kernels(&self) -> CudaKernels {
+        match self.cuda_kernels {
+            KernelClass::Auto => CudaKernels::Auto,
+            KernelClass::Sm80 => CudaKernels::Sm80,
+            KernelClass::Sm120 => CudaKernels::Sm120,
         }
     }
 }
@@ -136,6 +161,7 @@ enum QuantFormat {
     None,
     Int8,
     Nf4,
+    Fp8,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -183,6 +209,7 @@ impl PipelineArgs {
             Some(QuantFormat::None) => None,
             Some(QuantFormat::Int8) => Some(Quant::Int8),
             Some(QuantFormat::Nf4) => Some(Quant::Nf4),
+            Some(QuantFormat::Fp8) => Some(Quant::Fp8),
             // Its blocks are read as f32, which a CPU would keep, at several times the file's size.
             None if model.is_quantised() => {
                 output::note("The GGUF is quantised, so it is held in int8. --quant none keeps its exact values.");

@@ -4,7 +4,7 @@
 use anyhow::{Result, ensure};
 use skein_model::engine::{Engine, Output, OutputKind, Row, RowOutput, Step};
 use skein_model::quant::Rounded;
-use skein_model::{DType, Weights, reference};
+use skein_model::{DType, Quant, Weights, reference};
 
 use super::engine::begin;
 use super::{Case, Rig, prompt};
@@ -43,6 +43,8 @@ impl Rig {
             (true, None) => 2e-5,
             // Quantised matrices get 16-bit inputs.
             (true, Some(_)) => 2e-4,
+            // FP8 rounds their inputs too, which the reference does not.
+            (false, Some(Quant::Fp8)) => 2e-2,
             (false, _) => 5e-3,
         };
         let mut expected_logits = expected.logits.iter();

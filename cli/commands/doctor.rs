@@ -16,7 +16,7 @@ pub(crate) struct Args {
 
 /// A back end that is absent is only reported. One that is present and gives wrong results is a failure.
 pub(crate) fn run(args: Args) -> Result<()> {
-    let cards = (0..Device::cuda_count().max(1)).map(|index| ("cuda", BackendChoice::Cuda, index));
+    let cards = (0..Device::cuda_count().max(1)).map(|index| ("cuda", BackendChoice::Cuda(Default::default()), index));
     let adapters = (0..Device::wgpu_count().max(1)).map(|index| ("wgpu", BackendChoice::WGPU, index));
     let mut findings = Vec::new();
     for (backend, choice, index) in cards.chain(adapters).chain([("cpu", BackendChoice::Cpu, 0)]) {

@@ -15,6 +15,7 @@ use skein_model::engine::{Capacity, Costs, Engine, Footprint, Plan, Processor, S
 use skein_model::{DType, Quant, Result, Shape, Weights};
 
 use cpu::Cpu;
+pub use cuda::CudaKernels;
 use cuda::{Cuda, Gpu};
 use simulated::Simulated;
 pub use simulated::Simulation;
@@ -33,9 +34,9 @@ impl Host {
 pub struct Card(Arc<Gpu>);
 
 impl Card {
-    /// Compiles the kernels, unless they are cached. `portable` keeps to those that every card has.
-    pub fn open(index: usize, portable: bool) -> Result<Self> {
-        Gpu::open(index, portable).map(|gpu| Self(Arc::new(gpu)))
+    /// Compiles the kernels, unless they are cached.
+    pub fn open(index: usize, kernels: CudaKernels) -> Result<Self> {
+        Gpu::open(index, kernels).map(|gpu| Self(Arc::new(gpu)))
     }
 
     pub fn count() -> usize {
@@ -80,6 +81,10 @@ impl Processor for Card {
         "cuda"
     }
 
+    fn has_fp8(&self) -> bool {
+        self.0.has_fp8()
+    }
+
     fn free_memory(&self) -> Result<Option<u64>> {
         self.0.memory().map(|(free, _)| Some(free))
     }
@@ -110,6 +115,10 @@ impl Processor for Card {
 impl Processor for Simulation {
     fn backend(&self) -> &'static str {
         "simulated"
+    }
+
+    fn has_fp8(&self) -> bool {
+        true
     }
 
     fn free_memory(&self) -> Result<Option<u64>> {

@@ -69,5 +69,5 @@ fn cpu_has_an_rms_norm_and_a_checked_lookup() {
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_has_an_rms_norm_and_a_checked_lookup() {
-    check_operations(Cuda::new(Arc::new(Gpu::open(0, false).unwrap()), &plan(), DType::F16).unwrap());
+    check_operations(Cuda::new(Arc::new(Gpu::open(0, CudaKernels::Auto).unwrap()), &plan(), DType::F16).unwrap());
 }

@@ -2,6 +2,7 @@
 //!
 //! A row is cut into blocks of [`BLOCK`] inputs, and its last block is padded with zeros. A block has one f16 scale,
 //! its weight of the largest magnitude. A weight is a code for a level from -1 to 1: `weight = scale · level(code)`.
+//! With FP8, all the blocks of a row have the same scale, so that tensor cores can sum a whole row before it is applied.
 
 use std::fmt;
 use std::ops::Range;
@@ -29,30 +30,36 @@ pub const NF4_LEVELS: [f32; 16] = {
     levels
 };
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+/// The largest value of FP8.
+pub const FP8_MAX: f32 = 448.;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Quant {
     /// A code is a signed byte, and its level is `code / 127`.
     Int8,
     /// A code is an index into [`NF4_LEVELS`]. Two share a byte, the earlier one in the low half.
     Nf4,
+    /// A code is an E4M3 float, and its level is `code / 448`. A back end may round the inputs to FP8 too, with a scale
+    /// for each token.
+    Fp8,
 }
 
 impl Quant {
     /// The format of the named tensor in a model that is quantised this way. The embedding and the low-rank matrices
-    /// have none, and the head, whose errors reach the logits undamped, is never below int8.
+    /// have none. The head's errors reach the logits undamped, so it is never below int8, and never FP8.
     pub fn of(self, name: &str) -> Option<Self> {
         const LARGE: [&str; 5] =
             [".receptance.weight", ".key.weight", ".value.weight", ".gate.weight", ".output.weight"];
         match layer_of(name) {
             Some(_) => LARGE.iter().any(|end| name.ends_with(end)).then_some(self),
-            None => (name == "head.weight").then_some(Self::Int8),
+            None => (name == "head.weight" && self != Self::Fp8).then_some(Self::Int8),
         }
     }
 
     /// The bytes of one block's codes.
     pub const fn block_bytes(self) -> usize {
         match self {
-            Self::Int8 => BLOCK,
+            Self::Int8 | Self::Fp8 => BLOCK,
             Self::Nf4 => BLOCK / 2,
         }
     }
@@ -73,20 +80,18 @@ impl Quant {
         encoded.enumerate().with_min_len(16).try_for_each(|(row, (codes, scales))| {
             let mut weights = matrix.rows(row..row + 1)?.to_f32();
             weights.resize(blocks * BLOCK, 0.);
+            let row_scale = (self == Self::Fp8).then(|| scale_of(&weights));
             let codes = codes.chunks_mut(self.block_bytes());
-            for ((weights, codes), scale) in weights.as_chunks().0.iter().zip(codes).zip(scales) {
-                *scale = self.encode_block(weights, codes);
+            for ((weights, codes), scale) in weights.as_chunks::<BLOCK>().0.iter().zip(codes).zip(scales) {
+                *scale = row_scale.unwrap_or_else(|| scale_of(weights));
+                self.encode_block(weights, *scale, codes);
             }
             Ok(())
         })?;
         Ok(Quantised { quant: self, rows, columns, codes, scales })
     }
 
-    fn encode_block(self, weights: &[f32; BLOCK], codes: &mut [u8]) -> f16 {
-        // With the sign moved to the lowest bit, floats order by magnitude as integers do, and NaN comes last.
-        let largest = weights.iter().fold(0, |largest, weight| weight.to_bits().rotate_left(1).max(largest));
-        let largest = f32::from_bits(largest.rotate_right(1));
-        let scale = if largest.is_finite() { f16::from_f32(largest.clamp(-65_504., 65_504.)) } else { f16::NAN };
+    fn encode_block(self, weights: &[f32; BLOCK], scale: f16, codes: &mut [u8]) {
         let inverse = if scale.to_f32().abs() > 0. { scale.to_f32().recip() } else { 0. };
         match self {
             Self::Int8 => {
@@ -101,9 +106,42 @@ impl Quant {
                 }
                 codes.iter_mut().zip(nearest.as_chunks().0).for_each(|(byte, [a, b])| *byte = (a | b << 4) as u8);
             }
+            Self::Fp8 => {
+                for (byte, weight) in codes.iter_mut().zip(weights) {
+                    *byte = fp8_code(weight * inverse * FP8_MAX);
+                }
+            }
         }
-        scale
     }
+}
+
+/// The weight of the largest magnitude, or NaN if one is not finite.
+fn scale_of(weights: &[f32]) -> f16 {
+    // With the sign moved to the lowest bit, floats order by magnitude as integers do, and NaN comes last.
+    let largest = weights.iter().fold(0, |largest, weight| weight.to_bits().rotate_left(1).max(largest));
+    let largest = f32::from_bits(largest.rotate_right(1));
+    if largest.is_finite() { f16::from_f32(largest.clamp(-65_504., 65_504.)) } else { f16::NAN }
+}
+
+/// The nearest E4M3 float, with ties to even. It is always finite.
+#[inline]
+pub fn fp8_code(value: f32) -> u8 {
+    let magnitude = value.abs().min(FP8_MAX);
+    let bits = magnitude.to_bits();
+    let code = if magnitude < 1. / 64. {
+        // Subnormals count in steps of 2⁻⁹, and adding 2²³ leaves the nearest count in the lowest bits.
+        (magnitude * 512. + 8_388_608.).to_bits()
+    } else {
+        // Three bits of the mantissa stay, and the exponent's bias goes from 127 to 7.
+        ((bits + 0x7_ffff + (bits >> 20 & 1)) >> 20) - (120 << 3)
+    };
+    code as u8 | (value.to_bits() >> 24) as u8 & 0x80
+}
+
+pub fn fp8_value(code: u8) -> f32 {
+    // As the upper bits of an f16, whose exponent has one more bit, the code stands for 2⁻⁸ of its value.
+    let code = u16::from(code);
+    f16::from_bits((code & 0x80) << 8 | (code & 0x7f) << 7).to_f32() * 256.
 }
 
 impl fmt::Display for Quant {
@@ -111,6 +149,7 @@ impl fmt::Display for Quant {
         f.pad(match self {
             Self::Int8 => "int8",
             Self::Nf4 => "nf4",
+            Self::Fp8 => "fp8",
         })
     }
 }
@@ -136,7 +175,7 @@ impl Quantised {
     pub fn code(&self, row: usize, column: usize) -> u8 {
         let index = row * self.blocks() * BLOCK + column;
         match self.quant {
-            Quant::Int8 => self.codes[index],
+            Quant::Int8 | Quant::Fp8 => self.codes[index],
             Quant::Nf4 => self.codes[index / 2] >> (index % 2 * 4) & 15,
         }
     }
@@ -147,6 +186,7 @@ impl Quantised {
             let level = match self.quant {
                 Quant::Int8 => f32::from(self.code(row, column).cast_signed()) / 127.,
                 Quant::Nf4 => NF4_LEVELS[usize::from(self.code(row, column))],
+                Quant::Fp8 => fp8_value(self.code(row, column)) / FP8_MAX,
             };
             self.scales[row * self.blocks() + column / BLOCK].to_f32() * level
         };
@@ -195,7 +235,8 @@ mod tests {
     fn each_weight_gets_its_nearest_level() {
         let weights: Vec<f32> = (0..3 * 200).map(|index| (index as f32).sin() * (index / 50) as f32).collect();
         let int8_levels: Vec<f32> = (-127..=127).map(|code| code as f32 / 127.).collect();
-        for (quant, levels) in [(Quant::Int8, &int8_levels[..]), (Quant::Nf4, &NF4_LEVELS)] {
+        let fp8_levels: Vec<f32> = (0..=255).map(|code| fp8_value(code) / FP8_MAX).filter(|l| l.abs() <= 1.).collect();
+        for (quant, levels) in [(Quant::Int8, &int8_levels[..]), (Quant::Nf4, &NF4_LEVELS), (Quant::Fp8, &fp8_levels)] {
             let encoded = encode(quant, 3, &weights);
             for (index, (weight, rounded)) in weights.iter().zip(encoded.to_f32()).enumerate() {
                 let scale = encoded.scales[index / 200 * 4 + index % 200 / BLOCK].to_f32();
@@ -206,8 +247,21 @@ mod tests {
     }
 
     #[test]
+    fn fp8_is_e4m3_with_one_scale_for_a_row() {
+        let known = [(0., 0), (1. / 512., 1), (1. / 64., 8), (1., 0x38), (-1.125, 0xb9), (448., 0x7e)];
+        for (value, code) in known {
+            assert_eq!((fp8_code(value), fp8_value(code)), (code, value));
+        }
+        assert_eq!([1.0625, 1.1875, 1e9].map(fp8_code), [0x38, 0x3a, 0x7e]);
+
+        let weights: Vec<f32> = (0..2 * 128).map(|index| index as f32).collect();
+        assert_eq!(encode(Quant::Fp8, 2, &weights).scales, [127., 127., 255., 255.].map(f16::from_f32));
+        assert_eq!(Quant::Fp8.of("head.weight"), None);
+    }
+
+    #[test]
     fn zeros_stay_zero_and_damage_stays_visible() {
-        for quant in [Quant::Int8, Quant::Nf4] {
+        for quant in [Quant::Int8, Quant::Nf4, Quant::Fp8] {
             let rounded = encode(quant, 4, &[0., 0., 1e-30, 0., 1., f32::NAN, f32::INFINITY, 1.]).to_f32();
             assert!(rounded[..4] == [0.; 4] && rounded[4..].iter().all(|weight| weight.is_nan()), "{rounded:?}");
         }

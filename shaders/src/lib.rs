@@ -63,7 +63,13 @@ impl Processor for Gpu {
         }
         check_shape(shape)?;
         let scratch = if self.features.f16 { scratch::<true> } else { scratch::<false> };
-        Ok(Costs { matrix_value: 2, wkv_value: state.size(), sampler: Sampler::packed_bytes(shape.vocab), scratch })
+        Ok(Costs {
+            matrix_value: 2,
+            wkv_value: state.size(),
+            wkv_log: 0,
+            sampler: Sampler::packed_bytes(shape.vocab),
+            scratch,
+        })
     }
 
     fn load(self: Arc<Self>, plan: Plan, state: DType, weights: &dyn Weights) -> Result<Box<dyn Engine>> {

@@ -18,7 +18,7 @@ use skein_worker::{BackendChoice, Device};
 macro_rules! on_every_backend {
     ($($check:ident $(+ $wgpu:ident)?),+ $(,)?) => {$(
         mod $check {
-            use skein_worker::{BackendChoice, WgpuPath};
+            use skein_worker::{BackendChoice, CudaKernels, WgpuPath};
             use crate::support::{device, on_gpu};
 
             #[tokio::test(flavor = "multi_thread")]
@@ -33,8 +33,10 @@ macro_rules! on_every_backend {
             })?
 
             on_every_backend!(@gpu $check:
-                gpu = BackendChoice::Cuda,
-                gpu_portable = BackendChoice::PortableCuda,
+                gpu = BackendChoice::Cuda(CudaKernels::Auto),
+                gpu_sm75 = BackendChoice::Cuda(CudaKernels::Sm75),
+                gpu_sm80 = BackendChoice::Cuda(CudaKernels::Sm80),
+                gpu_sm120 = BackendChoice::Cuda(CudaKernels::Sm120),
                 gpu_wgpu_portable = on_gpu(WgpuPath::Portable),
                 gpu_wgpu_f16 = on_gpu(WgpuPath::F16),
                 gpu_wgpu_subgroups = on_gpu(WgpuPath::Subgroups),

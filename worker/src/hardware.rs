@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use skein_kernels::{Card, Host, Simulation};
+use skein_kernels::{Card, CudaKernels, Host, Simulation};
 use skein_model::engine::{Capacity, Engine, Footprint, Plan, Processor};
 use skein_model::{DType, Error, Quant, Result, Shape, Weights};
 use skein_shaders::{Gpu, Options};
@@ -15,9 +15,7 @@ pub struct Device(Arc<dyn Processor>);
 pub enum BackendChoice {
     /// CUDA if it works, then a GPU through WGPU, and otherwise the CPU. Each step down comes with a warning.
     Auto,
-    Cuda,
-    /// CUDA with only the kernels that every card has, so that one Hopper card can test them too.
-    PortableCuda,
+    Cuda(CudaKernels),
     Wgpu(Options),
     Cpu,
 }
@@ -32,15 +30,14 @@ impl Device {
     pub fn open(choice: BackendChoice, index: usize) -> Result<Self> {
         match choice {
             BackendChoice::Auto => Self::best(index),
-            BackendChoice::Cuda => Card::open(index, false).map(Self::new),
-            BackendChoice::PortableCuda => Card::open(index, true).map(Self::new),
+            BackendChoice::Cuda(kernels) => Card::open(index, kernels).map(Self::new),
             BackendChoice::Wgpu(options) => Gpu::open(index, options).map(Self::new),
             BackendChoice::Cpu => Ok(Self::new(Host)),
         }
     }
 
     fn best(index: usize) -> Result<Self> {
-        let no_cuda = match Card::open(index, false) {
+        let no_cuda = match Card::open(index, CudaKernels::Auto) {
             Ok(card) => return Ok(Self::new(card)),
             Err(why) => why,
         };
@@ -109,12 +106,29 @@ impl Device {
         quant: Option<Quant>,
         state: Option<DType>,
     ) -> Result<Footprint> {
+        self.check_quant(quant)?;
         let costs = self.0.costs(&shape, stored, state.unwrap_or(self.0.state_dtype()))?;
         Footprint::new(shape, quant, self.max_step(), &costs)
     }
 
     /// The engine belongs to the calling thread.
     pub fn load(&self, plan: Plan, state: Option<DType>, weights: &dyn Weights) -> Result<Box<dyn Engine>> {
+        self.check_quant(plan.quant())?;
         self.0.clone().load(plan, state.unwrap_or(self.0.state_dtype()), weights)
+    }
+
+    pub fn has_fp8(&self) -> bool {
+        self.0.has_fp8()
+    }
+
+    fn check_quant(&self, quant: Option<Quant>) -> Result<()> {
+        if quant == Some(Quant::Fp8) && !self.has_fp8() {
+            return Err(Error::Invalid(format!(
+                "--quant fp8 needs the CUDA kernels for compute capability 8.9 or later (Ada, Hopper or Blackwell), \
+                 and this worker runs on {} without them; use --quant int8",
+                self.name()
+            )));
+        }
+        Ok(())
     }
 }

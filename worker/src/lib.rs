@@ -21,7 +21,7 @@ mod weights;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use skein_kernels::Simulation;
+pub use skein_kernels::{CudaKernels, Simulation};
 use skein_monitor::Monitor;
 use skein_proto::cluster::coordinator_service_client::CoordinatorServiceClient;
 use skein_proto::cluster::worker_service_server::WorkerServiceServer;

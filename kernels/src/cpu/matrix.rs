@@ -163,7 +163,7 @@ fn pack_codes(panel: &mut [u8], first_output: usize, rows: &Quantised, is_sparse
             for input in 0..TILE {
                 let at = if is_sparse { input * TILE + output } else { (input / 2 * TILE + output) * 2 + input % 2 };
                 match rows.quant {
-                    Quant::Int8 => codes[at] = from[input],
+                    Quant::Int8 | Quant::Fp8 => codes[at] = from[input],
                     Quant::Nf4 => {
                         codes[at / 64 * 32 + at % 32] |= (from[input / 2] >> (input % 2 * 4) & 15) << (at % 64 / 32 * 4)
                     }

@@ -220,7 +220,13 @@ pub(crate) fn costs(shape: &Shape, stored: DType, state: DType) -> Costs {
         layout.buffers.iter().map(|buffer| 2 * 4 * buffer.width * layout.capacity.rows(buffer.per)).sum()
     };
     // A sampler counts the distinct tokens of one reply.
-    Costs { matrix_value: stored.size(), wkv_value: state.size(), sampler: 16 * shape.vocab.min(4096), scratch }
+    Costs {
+        matrix_value: stored.size(),
+        wkv_value: state.size(),
+        wkv_log: 0,
+        sampler: 16 * shape.vocab.min(4096),
+        scratch,
+    }
 }
 
 pub(crate) fn name() -> String {

@@ -12,72 +12,98 @@ use std::{env, fs, ptr};
 use cudarc::nvrtc::{result, sys};
 use rayon::prelude::*;
 use skein_model::quant::NF4_CODES;
-use skein_model::{Error, Result};
+use skein_model::{Error, Quant, Result};
 
+use super::class::Abilities;
+use super::logs::LOG_ENTRIES;
 use super::ops::{HEADERS, SOURCES, Source};
 
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Target {
-    /// 75 for compute capability 7.5.
+    /// The card's own compute capability: 75 for 7.5.
     pub(super) capability: usize,
-    /// Use only what the oldest supported card has.
-    pub(super) portable: bool,
+    pub(super) abilities: Abilities,
+}
+
+/// A source, for one format of matrix.
+#[derive(Clone, Copy)]
+pub(super) struct Unit {
+    pub(super) source: &'static Source,
+    pub(super) quant: Option<Quant>,
+}
+
+/// The machine code of every unit that the target can run. NVRTC must be loaded.
+pub(super) fn all(target: Target) -> Result<Vec<(Unit, Vec<u8>)>> {
+    let folder = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|folder| folder.is_absolute());
+    let folder = folder.or_else(|| Some(env::home_dir()?.join(".cache"))).map(|cache| cache.join("skein/kernels"));
+    let cached = |unit: Unit| {
+        let key = hash(&(unit.text(), HEADERS, target.options(unit), nvrtc_version()));
+        let path = folder.as_ref().map(|folder| folder.join(format!("{}-{key:016x}.bin", unit.source.file)));
+        if let Some(cubin) = path.as_deref().and_then(read) {
+            return Ok((unit, cubin));
+        }
+        let (cubin, _) = compile(unit, target)?;
+        if let Some(Err(error)) = path.map(|path| write(&path, &cubin)) {
+            tracing::info!("cannot cache the kernels of {}: {error}", unit.source.file);
+        }
+        Ok((unit, cubin))
+    };
+    target.units().into_par_iter().with_max_len(1).map(cached).collect()
 }
 
 impl Target {
-    pub(super) fn is_hopper(self) -> bool {
-        self.capability == 90 && !self.portable
+    fn units(self) -> Vec<Unit> {
+        let mut units = Vec::new();
+        for source in SOURCES.iter().filter(|source| (source.runs_on)(self.abilities)) {
+            let formats = source.formats.iter().filter(|&&quant| quant != Some(Quant::Fp8) || self.abilities.has_fp8());
+            units.extend(formats.map(|&quant| Unit { source, quant }));
+        }
+        units
     }
 
-    fn sources(self) -> impl ParallelIterator<Item = &'static Source> {
-        SOURCES.par_iter().filter(move |source| self.is_hopper() || !source.needs_hopper)
-    }
-
-    fn options(self) -> Vec<String> {
-        let [low, high]: [u64; 2] = bytemuck::cast(NF4_CODES);
+    fn options(self, unit: Unit) -> Vec<String> {
+        let [low, high]: [u64; 2] = bytemuck::cast(NF4_CODES.map(i8::unsigned_abs));
+        let format = unit.quant.map_or("F16".into(), |quant| quant.to_string().to_uppercase());
         vec![
-            format!("--gpu-architecture=sm_{}{}", self.capability, if self.is_hopper() { "a" } else { "" }),
-            format!("-DHOPPER={}", u8::from(self.is_hopper())),
-            format!("-DPORTABLE={}", u8::from(self.portable)),
+            format!("--gpu-architecture=sm_{}{}", self.capability, if self.abilities.has_wgmma() { "a" } else { "" }),
+            format!("-DSM={}", self.abilities.sm),
+            format!("-DSHARED_BYTES={}", self.abilities.shared_bytes),
+            format!("-DMATRIX_FORMAT={format}"),
+            format!("-DIS_QUANTISED={}", u8::from(unit.quant.is_some())),
+            format!("-DLOG_ENTRIES={LOG_ENTRIES}"),
             format!("-DNF4_LOW={low:#x}ull"),
             format!("-DNF4_HIGH={high:#x}ull"),
             "--std=c++17".into(),
             "--device-as-default-execution-space".into(),
             "--ftz=true".into(),
             "--prec-div=false".into(),
+            "--ptxas-options=--warn-on-spills".into(),
         ]
     }
 }
 
-/// The machine code of every source that the target can run. NVRTC must be loaded.
-pub(super) fn all(target: Target) -> Result<Vec<(&'static Source, Vec<u8>)>> {
-    let folder = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|folder| folder.is_absolute());
-    let folder = folder.or_else(|| Some(env::home_dir()?.join(".cache"))).map(|cache| cache.join("skein/kernels"));
-    let cached = |source: &'static Source| {
-        let key = hash(&(source.text, HEADERS, target.options(), nvrtc_version()));
-        let path = folder.as_ref().map(|folder| folder.join(format!("{}-{key:016x}.bin", source.file)));
-        if let Some(cubin) = path.as_deref().and_then(read) {
-            return Ok((source, cubin));
+impl Unit {
+    /// The source, and then a check that each kernel is there and takes what its launcher passes.
+    fn text(self) -> String {
+        let mut text = format!("#include \"common.cuh\"\n#line 1\n{}", self.source.text);
+        for (kernel, bytes) in self.source.kernels {
+            text += &format!("static_assert(sizeof(parameter_of({kernel})) == {bytes}, \"{kernel}'s launcher\");\n");
         }
-        let cubin = compile(source, target)?;
-        if let Some(Err(error)) = path.map(|path| write(&path, &cubin)) {
-            tracing::info!("cannot cache the kernels of {}: {error}", source.file);
-        }
-        Ok((source, cubin))
-    };
-    target.sources().map(cached).collect()
+        text
+    }
 }
 
-fn compile(source: &Source, target: Target) -> Result<Vec<u8>> {
+/// The machine code, and the compiler's warnings.
+fn compile(unit: Unit, target: Target) -> Result<(Vec<u8>, String)> {
     let c_string = |text: &str| CString::new(text).unwrap_or_default();
-    let (text, name) = (c_string(&format!("#include \"common.cuh\"\n#line 1\n{}", source.text)), c_string(source.file));
+    let (text, name) = (c_string(&unit.text()), c_string(unit.source.file));
     let (names, texts) = (HEADERS.map(|(name, _)| c_string(name)), HEADERS.map(|(_, text)| c_string(text)));
     let (names, texts) = (names.each_ref().map(|name| name.as_ptr()), texts.each_ref().map(|text| text.as_ptr()));
     let failed = |cause: String| {
         let (major, minor) = nvrtc_version();
         Error::Failed(format!(
             "NVRTC {major}.{minor} cannot compile {} for sm_{}: {cause}",
-            source.file, target.capability
+            unit.source.file, target.capability
         ))
     };
 
@@ -94,7 +120,7 @@ fn compile(source: &Source, target: Target) -> Result<Vec<u8>> {
         )
         .result()
         .map_err(|error| failed(error.to_string()))?;
-        let cubin = result::compile_program(program, &target.options()).and_then(|()| {
+        let cubin = result::compile_program(program, &target.options(unit)).and_then(|()| {
             let mut size = 0;
             sys::nvrtcGetCUBINSize(program, &mut size).result()?;
             let mut cubin = vec![0u8; size];
@@ -103,7 +129,11 @@ fn compile(source: &Source, target: Target) -> Result<Vec<u8>> {
         let log = result::get_program_log(program).unwrap_or_default();
         let _ = result::destroy_program(program);
         let log = CStr::from_bytes_until_nul(bytemuck::cast_slice(&log)).unwrap_or_default().to_string_lossy();
-        cubin.map_err(|error| failed(if log.is_empty() { error.to_string() } else { log.trim().to_owned() }))
+        match cubin {
+            Ok(cubin) => Ok((cubin, log.trim().to_owned())),
+            Err(error) if log.is_empty() => Err(failed(error.to_string())),
+            Err(_) => Err(failed(log.trim().to_owned())),
+        }
     }
 }
 
@@ -137,28 +167,30 @@ fn hash(value: &impl Hash) -> u64 {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::cuda::CudaKernels;
     use crate::cuda::libraries::NVRTC;
 
     #[test]
-    fn every_kernel_compiles_for_the_oldest_card_and_for_hopper() {
+    fn every_kernel_compiles_for_every_card_and_spills_no_register() {
         if !NVRTC.load(13) {
             assert!(env::var_os("SKEIN_TEST_NO_SKIPS").is_none(), "NVRTC cannot be found");
             let _ = writeln!(io::stderr(), "SKIPPED: compiling the kernels needs `pip install nvidia-cuda-nvrtc-cu12`");
             return;
         }
-        for capability in [75, 86, 90] {
-            let target = Target { capability, portable: false };
-            target.sources().for_each(|source| {
-                let cubin = compile(source, target).unwrap_or_else(|error| panic!("{error}"));
-                for kernel in source.kernels {
-                    let section = format!(".text.{kernel}\0");
-                    assert!(
-                        cubin.windows(section.len()).any(|bytes| bytes == section.as_bytes()),
-                        "{kernel} is missing"
-                    );
-                }
-            });
+        let mut work = Vec::new();
+        let cards = [(75, 64), (80, 163), (86, 99), (89, 99), (90, 227), (100, 227), (120, 99)];
+        for (capability, shared_kibibytes) in cards {
+            let abilities = Abilities::new(capability, 100, shared_kibibytes << 10, CudaKernels::Auto).unwrap();
+            let target = Target { capability, abilities };
+            work.extend(target.units().into_iter().map(|unit| (unit, target)));
         }
+        // The compiler also reports warp-group matmuls that it had to run one at a time.
+        let complaint = |(unit, target): (Unit, Target)| {
+            let (_, warnings) = compile(unit, target).unwrap_or_else(|error| panic!("{error}"));
+            (!warnings.is_empty()).then(|| format!("sm_{}, {:?}: {warnings}", target.capability, unit.quant))
+        };
+        let complaints: Vec<String> = work.into_par_iter().with_max_len(1).filter_map(complaint).collect();
+        assert!(complaints.is_empty(), "{}", complaints.join("\n"));
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! Owners of the driver's objects. They use the context that is bound to their thread, and never leave that thread.
 //!
-//! Device addresses are plain numbers here. Keeping them inside their allocations is the launchers' batch.
+//! Device addresses are plain numbers here. Keeping them inside their allocations is the launchers' job.
 
 use std::cell::Cell;
 use std::ffi::c_void;
@@ -95,7 +95,7 @@ pub(super) struct Grid {
     pub(super) blocks: [usize; 3],
     pub(super) threads: usize,
     pub(super) shared_bytes: usize,
-    /// How many blocks along x run together, and can reach each other's shared memory. Only Hopper takes more than 1.
+    /// How many blocks along x run together, and can reach each other's shared memory. More than 1 needs clusters.
     pub(super) cluster: usize,
 }
 
@@ -196,9 +196,17 @@ impl Stream {
         call!(cuGraphLaunch(graph.0, self.fenced()))
     }
 
+    /// Makes the next kernel start only when all before it have finished.
+    ///
+    /// A multiprocessor divides its memory between shared memory and L1 only while it is idle. So a kernel that overlaps
+    /// a large matmul has hardly any L1, where its loads would wait for their data, and cannot keep memory busy.
+    pub(super) fn fence(&self) {
+        self.follows_kernel.set(false);
+    }
+
     /// The handle, for work that the next kernel must not overlap.
     pub(super) fn fenced(&self) -> sys::CUstream {
-        self.follows_kernel.set(false);
+        self.fence();
         self.handle
     }
 }

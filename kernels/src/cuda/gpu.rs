@@ -6,25 +6,20 @@ use std::ptr;
 
 use cudarc::cublaslt::{result as lt, sys as sys_lt};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUfunction_attribute as KernelAttribute};
-use skein_model::{Error, Result};
+use skein_model::{Error, Quant, Result};
 
-use super::compile::{self, Target};
+use super::class::{Abilities, CudaKernels};
+use super::compile::{self, Target, Unit};
 use super::driver::{Kernel, call};
 use super::libraries;
 use super::ops::blas_error;
 
-/// What a kernel with dynamic shared memory may also have of the static kind.
-const STATIC_SHARED_BYTES: usize = 1024;
-
 pub(crate) struct Gpu {
     pub(crate) name: String,
-    pub(super) is_hopper: bool,
-    pub(super) multiprocessors: usize,
-    /// The most dynamic shared memory that a block can have.
-    pub(super) shared_bytes: usize,
+    pub(super) abilities: Abilities,
     /// One for all engines: destroying a handle waits for the whole card, which breaks a graph that is being recorded.
     pub(super) blas: sys_lt::cublasLtHandle_t,
-    kernels: HashMap<&'static str, Kernel>,
+    kernels: HashMap<(&'static str, Option<Quant>), Kernel>,
     modules: Vec<sys::CUmodule>,
     device: sys::CUdevice,
     context: sys::CUcontext,
@@ -36,7 +31,7 @@ unsafe impl Send for Gpu {}
 unsafe impl Sync for Gpu {}
 
 impl Gpu {
-    pub(crate) fn open(index: usize, portable: bool) -> Result<Self> {
+    pub(crate) fn open(index: usize, class: CudaKernels) -> Result<Self> {
         let count = Self::count()?;
         if index >= count {
             return Err(Error::Invalid(format!("there is no GPU {index}: this machine has {count}, numbered from 0")));
@@ -52,20 +47,15 @@ impl Gpu {
         };
         let major = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
         let minor = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
-        if (major, minor) < (7, 5) {
-            return Err(Error::Invalid(format!(
-                "the {name} has compute capability {major}.{minor}, and Skein needs 7.5"
-            )));
-        }
+        let capability = 10 * major + minor;
+        let multiprocessors = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
+        let shared_bytes = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?;
+        let abilities = Abilities::new(capability, multiprocessors, shared_bytes, class)?;
         libraries::load(driver_version / 1000)?;
 
-        let target = Target { capability: 10 * major + minor, portable };
         let mut gpu = Self {
             name,
-            is_hopper: target.is_hopper(),
-            multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
-            shared_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?
-                - STATIC_SHARED_BYTES,
+            abilities,
             blas: ptr::null_mut(),
             kernels: HashMap::new(),
             modules: Vec::new(),
@@ -73,7 +63,7 @@ impl Gpu {
             context: ptr::null_mut(),
         };
         call!(cuDevicePrimaryCtxRetain(&mut gpu.context, device))?;
-        gpu.load_kernels(target)?;
+        gpu.load_kernels(Target { capability, abilities })?;
         gpu.blas = lt::create_handle().map_err(blas_error)?;
         Ok(gpu)
     }
@@ -100,24 +90,34 @@ impl Gpu {
         call!(cuMemGetInfo_v2(&mut free, &mut total)).map(|()| (free as u64, total as u64))
     }
 
+    pub(crate) fn has_fp8(&self) -> bool {
+        self.abilities.has_fp8()
+    }
+
     pub(super) fn kernel(&self, name: &str) -> Result<Kernel> {
-        self.kernels.get(name).copied().ok_or_else(|| Error::Failed(format!("the CUDA back end has no kernel {name}")))
+        self.kernel_for(name, None)
+    }
+
+    /// A kernel as it was compiled for that format of matrix.
+    pub(super) fn kernel_for(&self, name: &str, quant: Option<Quant>) -> Result<Kernel> {
+        let kernel = self.kernels.get(&(name, quant)).copied();
+        kernel.ok_or_else(|| Error::Failed(format!("the CUDA back end has no kernel {name} for {quant:?}")))
     }
 
     fn load_kernels(&mut self, target: Target) -> Result<()> {
         self.bind()?;
-        for (source, cubin) in compile::all(target)? {
+        for (Unit { source, quant }, cubin) in compile::all(target)? {
             let mut module = ptr::null_mut();
             call!(cuModuleLoadData(&mut module, cubin.as_ptr().cast()))?;
             self.modules.push(module);
-            for &name in source.kernels {
+            for &(name, _) in source.kernels {
                 let (mut kernel, symbol) = (ptr::null_mut(), CString::new(name).unwrap_or_default());
                 call!(cuModuleGetFunction(&mut kernel, module, symbol.as_ptr()))?;
                 if source.has_dynamic_shared {
                     let limit = KernelAttribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-                    call!(cuFuncSetAttribute(kernel, limit, self.shared_bytes as i32))?;
+                    call!(cuFuncSetAttribute(kernel, limit, self.abilities.shared_bytes as i32))?;
                 }
-                self.kernels.insert(name, Kernel(kernel));
+                self.kernels.insert((name, quant), Kernel(kernel));
             }
         }
         Ok(())

@@ -1,96 +1,80 @@
 //! A matrix in device memory.
 
-use half::f16;
-use rayon::prelude::*;
-use skein_model::engine::MatrixUse;
-use skein_model::quant::{BLOCK, Quantised};
-use skein_model::{MatrixSource, Quant, Result};
+use skein_model::quant::BLOCK;
+use skein_model::{Quant, Result};
 
-use super::driver::{Address, Memory, Stream};
+use super::driver::{Address, Memory};
+use super::tiles::{BAND, tile_bytes};
 
-/// A row for each output and a column for each input: f16 weights, or else codes and then their scales.
+/// f16 weights, or else the tiles of `tiles.rs`.
 pub(crate) struct Matrix {
-    address: Address,
-    _owned: Option<Memory>,
+    memory: Memory,
+    pub(super) form: Form,
+}
+
+/// A matrix has a row for each output and a column for each input.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Form {
     pub(super) rows: usize,
     pub(super) columns: usize,
-    /// Stored transposed, scales too, so that the weights of an input that is zero can be skipped.
+    /// Whether each input's weights lie together, so that those of an input that is zero can be skipped.
     pub(super) by_input: bool,
     pub(super) quant: Option<Quant>,
 }
 
 impl Matrix {
     /// Its memory is not filled yet.
-    pub(super) fn new(
-        &MatrixSource { rows, columns, .. }: &MatrixSource<'_>,
-        usage: MatrixUse,
-        quant: Option<Quant>,
-    ) -> Result<Self> {
-        let matrix = Self { address: 0, _owned: None, rows, columns, by_input: usage == MatrixUse::SparseInput, quant };
-        Memory::new(matrix.bytes()).map(|memory| Self { address: memory.address(), _owned: Some(memory), ..matrix })
-    }
-
-    /// The same matrix in f16, in memory that another owns.
-    pub(super) fn plain_at(&self, address: Address) -> Self {
-        Self { address, _owned: None, quant: None, ..*self }
+    pub(super) fn new(form: Form) -> Result<Self> {
+        Ok(Self { memory: Memory::new(form.bytes())?, form })
     }
 
     pub(super) fn address(&self) -> Address {
-        self.address
-    }
-
-    fn bytes(&self) -> usize {
-        self.quant.map_or(2 * self.rows * self.columns, |quant| quant.bytes(self.rows, self.columns))
-    }
-
-    /// Where a quantised matrix's codes end.
-    pub(super) fn scales(&self) -> Address {
-        self.address + (self.bytes() - 2 * self.rows * self.columns.div_ceil(BLOCK)) as u64
-    }
-
-    pub(super) fn stored_shape(&self) -> [usize; 2] {
-        if self.by_input { [self.columns, self.rows] } else { [self.rows, self.columns] }
-    }
-
-    /// Quantises on the host, so that every back end gets the same codes.
-    pub(super) fn quantise(&self, stream: &Stream, source: &MatrixSource<'_>, quant: Quant) -> Result<()> {
-        let (mut pieces, blocks) = (Vec::new(), self.columns.div_ceil(BLOCK));
-        for piece in source.pieces() {
-            let (rows, piece) = piece?;
-            let piece = quant.encode(&piece)?;
-            if self.by_input {
-                pieces.push(piece);
-            } else {
-                stream.upload(self.address + (rows.start * blocks * quant.block_bytes()) as u64, &piece.codes)?;
-                stream.upload(self.scales() + (2 * rows.start * blocks) as u64, &piece.scales)?;
-            }
-        }
-        if self.by_input {
-            let (codes, scales) = transpose(&pieces, quant, self.rows, blocks);
-            stream.upload(self.address, &codes)?;
-            stream.upload(self.scales(), &scales)?;
-        }
-        Ok(())
+        self.memory.address()
     }
 }
 
-/// The codes `[input, row]` and the scales `[block, row]` of pieces that lie one below the other.
-fn transpose(pieces: &[Quantised], quant: Quant, rows: usize, blocks: usize) -> (Vec<u8>, Vec<f16>) {
-    let (mut codes, mut scales) = (vec![0; blocks * rows * quant.block_bytes()], vec![f16::ZERO; blocks * rows]);
-    let by_block = codes.par_chunks_mut(rows * quant.block_bytes()).zip(scales.par_chunks_mut(rows));
-    by_block.enumerate().for_each(|(block, (codes, scales))| {
-        for (row, (piece, within)) in
-            pieces.iter().flat_map(|piece| (0..piece.rows).map(move |row| (piece, row))).enumerate()
-        {
-            scales[row] = piece.scales[within * blocks + block];
-            for input in 0..BLOCK {
-                let (code, at) = (piece.code(within, block * BLOCK + input), input * rows + row);
-                match quant {
-                    Quant::Int8 => codes[at] = code,
-                    Quant::Nf4 => codes[at / 2] |= code << (at % 2 * 4),
-                }
-            }
+impl Form {
+    pub(super) fn bytes(self) -> usize {
+        match self.quant {
+            None => 2 * self.rows * self.columns,
+            Some(quant) => self.rows.div_ceil(BAND) * self.blocks() * tile_bytes(quant),
         }
-    });
-    (codes, scales)
+    }
+
+    /// The tensor-core kernels take 128 bytes of each token's inputs in a step.
+    pub(super) fn steps(self) -> usize {
+        self.columns.div_ceil(BLOCK * self.step_blocks())
+    }
+
+    /// The blocks of each row, padded to whole steps.
+    pub(super) fn blocks(self) -> usize {
+        self.steps() * self.step_blocks()
+    }
+
+    /// The bytes that a step takes of that many rows, which for a quantised matrix are one band.
+    pub(super) fn step_bytes(self, rows: usize) -> usize {
+        match self.quant {
+            None => 2 * BLOCK * rows,
+            Some(quant) => self.step_blocks() * tile_bytes(quant),
+        }
+    }
+
+    fn step_blocks(self) -> usize {
+        if self.quant == Some(Quant::Fp8) { 2 } else { 1 }
+    }
+
+    /// `Format` in quant.cuh.
+    pub(super) fn format_code(self) -> u32 {
+        match self.quant {
+            None => 0,
+            Some(Quant::Int8) => 1,
+            Some(Quant::Nf4) => 2,
+            Some(Quant::Fp8) => 3,
+        }
+    }
+
+    /// The lines and their length, for an f16 matrix.
+    pub(super) fn stored_shape(self) -> [usize; 2] {
+        if self.by_input { [self.columns, self.rows] } else { [self.rows, self.columns] }
+    }
 }

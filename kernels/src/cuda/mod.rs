@@ -4,15 +4,20 @@
 //! tokens is padded to a bucket, whose launches are recorded once as a graph and then replayed.
 #![allow(unsafe_code)]
 
+mod class;
 mod compile;
 mod driver;
 mod gpu;
+#[cfg(test)]
+mod harness;
 mod libraries;
+mod logs;
 mod matrix;
 mod ops;
 mod scratch;
 mod slots;
 mod tables;
+mod tiles;
 mod transfers;
 
 use std::collections::HashMap;
@@ -25,9 +30,11 @@ use skein_model::engine::{
 use skein_model::sampling::Sampler;
 use skein_model::{DType, Error, MatrixSource, Quant, Result, Shape, Version};
 
+pub use class::CudaKernels;
 use driver::{Graph, Memory, Stream};
 pub(crate) use gpu::Gpu;
-use matrix::Matrix;
+use logs::Logs;
+use matrix::{Form, Matrix};
 use ops::{Multiplier, Recurrence, Uploader};
 use scratch::Scratch;
 use slots::Slots;
@@ -47,6 +54,7 @@ pub(crate) struct Cuda {
     graphs: HashMap<(usize, usize, Option<usize>), Graph>,
     scratch: Scratch,
     slots: Slots,
+    logs: Logs,
     tables: Tables,
     transfers: Transfers,
     multiplier: Multiplier,
@@ -60,11 +68,12 @@ impl Cuda {
     pub(crate) fn new(gpu: Arc<Gpu>, plan: &Plan, state: DType) -> Result<Self> {
         check_shape(plan.shape())?;
         gpu.bind()?;
-        let (layout, stream) = (plan.layout(), Stream::new(gpu.is_hopper)?);
+        let (layout, stream) = (plan.layout(), Stream::new(gpu.abilities.overlaps_launches())?);
         Ok(Self {
             graphs: HashMap::new(),
             scratch: Scratch::new(layout, &stream)?,
             slots: Slots::new(plan, state, &stream)?,
+            logs: Logs::new(plan, state)?,
             tables: Tables::new(layout, Recurrence::piece_tokens(&gpu))?,
             transfers: Transfers::new(Self::DEPTH, layout)?,
             multiplier: Multiplier::new(layout)?,
@@ -100,9 +109,10 @@ impl Backend for Cuda {
     }
 
     fn load_matrix(&mut self, source: &MatrixSource<'_>, usage: MatrixUse, quant: Option<Quant>) -> Result<Matrix> {
-        let matrix = Matrix::new(source, usage, quant)?;
+        let by_input = usage == MatrixUse::SparseInput;
+        let matrix = Matrix::new(Form { rows: source.rows, columns: source.columns, by_input, quant })?;
         if let Some(quant) = quant {
-            matrix.quantise(&self.stream, source, quant)?;
+            tiles::upload(&self.stream, &matrix, quant, source.pieces().map(|piece| Ok(piece?.1)))?;
         } else {
             let uploader = self.uploader.take().map_or_else(Uploader::new, Ok)?;
             self.uploader.insert(uploader).fill(&self.gpu, &self.stream, source, &matrix)?;
@@ -118,10 +128,13 @@ impl Backend for Cuda {
     }
 
     fn reset(&mut self, slot: usize) -> Result<()> {
+        self.logs.take(slot);
         self.slots.fill(&self.gpu, &self.stream, slot, None)
     }
 
     fn copy(&mut self, slot: usize, from: usize) -> Result<()> {
+        ops::merge_logs(self, &[from])?;
+        self.logs.take(slot);
         self.slots.fill(&self.gpu, &self.stream, slot, Some(from))
     }
 
@@ -130,10 +143,12 @@ impl Backend for Cuda {
     }
 
     fn read_field(&mut self, slot: usize, field: Field) -> Result<Vec<f32>> {
+        ops::merge_logs(self, &[slot])?;
         self.slots.read(&self.stream, slot, field)
     }
 
     fn write_field(&mut self, slot: usize, field: Field, values: &[f32]) -> Result<()> {
+        ops::merge_logs(self, &[slot])?;
         self.slots.write(&self.stream, slot, field, values)
     }
 
@@ -142,7 +157,10 @@ impl Backend for Cuda {
             self.stream.drain()?;
             self.uploader = None;
         }
-        self.transfers.begin(batch, &self.stream, &mut self.tables, &self.scratch)?;
+        let (deferred, direct) = self.logs.split(&batch.step.rows);
+        ops::merge_logs(self, &direct)?;
+        self.transfers.begin(batch, &self.stream, &mut self.tables, &self.scratch, self.logs.lengths())?;
+        self.logs.advance(&deferred);
         if self.tables.runs.len == 0 { self.replay(batch.tap, pass) } else { pass(self) }?;
         self.transfers.end(&self.stream, &self.scratch)
     }
@@ -198,8 +216,14 @@ impl Backend for Cuda {
 
 pub(crate) fn costs(shape: &Shape, state: DType) -> Result<Costs> {
     check_shape(shape)?;
-    let scratch = |layout: &Layout| Scratch::bytes(layout) + Multiplier::widened_bytes(layout) + OVERHEAD_BYTES;
-    Ok(Costs { matrix_value: 2, wkv_value: state.size(), sampler: Sampler::packed_bytes(shape.vocab), scratch })
+    let scratch = |layout: &Layout| Scratch::bytes(layout) + Multiplier::bytes(layout) + OVERHEAD_BYTES;
+    Ok(Costs {
+        matrix_value: 2,
+        wkv_value: state.size(),
+        wkv_log: Logs::slot_bytes(shape, state),
+        sampler: Sampler::packed_bytes(shape.vocab),
+        scratch,
+    })
 }
 
 /// Every published model passes.

@@ -13,11 +13,13 @@ use super::driver::{Address, Grid, Memory, Stream};
 
 pub(super) struct Slots {
     states: Memory,
-    layers: usize,
+    pub(super) layers: usize,
     slots: usize,
     /// Of one slot in one layer.
     state_bytes: usize,
     offsets: Vec<usize>,
+    /// The first layer's matrix-valued state, if the model has one.
+    pub(super) first_wkv: Option<Field>,
     pub(super) wkv_dtype: DType,
     samplers: Memory,
     sampler_bytes: usize,
@@ -29,6 +31,15 @@ pub(super) struct Slots {
 pub(super) struct Strided {
     base: Address,
     stride: u64,
+}
+
+/// The parameter of fill.cu.
+#[repr(C)]
+pub(super) struct Fill {
+    to: Address,
+    from: Address,
+    layer_stride: u64,
+    bytes: u64,
 }
 
 impl Slots {
@@ -48,11 +59,16 @@ impl Slots {
             stream.zero(memory.address(), bytes * slots).map(|()| memory)
         };
         let (states, samplers) = (zeroed(layers * state_bytes)?, zeroed(sampler_bytes)?);
-        Ok(Self { states, layers, slots, state_bytes, offsets, wkv_dtype, samplers, sampler_bytes })
+        let first_wkv = layout.fields.iter().copied().find(|field| field.is_wkv);
+        Ok(Self { states, layers, slots, state_bytes, offsets, first_wkv, wkv_dtype, samplers, sampler_bytes })
     }
 
     pub(super) fn field(&self, field: Field) -> Strided {
         Strided { base: self.states.address() + self.offsets[field.id] as u64, stride: self.state_bytes as u64 }
+    }
+
+    pub(super) fn layer_stride(&self) -> u64 {
+        (self.slots * self.state_bytes) as u64
     }
 
     pub(super) fn samplers(&self) -> Strided {
@@ -63,10 +79,11 @@ impl Slots {
     pub(super) fn fill(&self, gpu: &Gpu, stream: &Stream, slot: usize, from: Option<usize>) -> Result<()> {
         let bytes = self.state_bytes as u64;
         let first_layer = |slot: usize| self.states.address() + slot as u64 * bytes;
-        let parameter = [first_layer(slot), from.map_or(0, first_layer), self.slots as u64 * bytes, bytes];
+        let parameter =
+            Fill { to: first_layer(slot), from: from.map_or(0, first_layer), layer_stride: self.layer_stride(), bytes };
         let grid = Grid { blocks: [self.state_bytes.div_ceil(16 * 256), self.layers, 1], ..Grid::new(1, 256) };
         // The kernel does not await its inputs, so it must not overlap the step before.
-        stream.fenced();
+        stream.fence();
         stream.launch(gpu.kernel("fill")?, grid, &parameter)
     }
 
@@ -98,6 +115,10 @@ impl Slots {
 }
 
 impl Strided {
+    pub(super) fn new(base: Address, stride: usize) -> Self {
+        Self { base, stride: stride as u64 }
+    }
+
     fn at(self, slot: usize) -> Address {
         self.base + slot as u64 * self.stride
     }

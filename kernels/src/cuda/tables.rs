@@ -75,14 +75,16 @@ impl Tables {
         (Rows { pieces: self.singles.address, tokens: self.tokens.address }, self.singles.len + self.runs.len)
     }
 
-    pub(super) fn pack(&mut self, batch: &Batch<'_>, results: Address) -> Vec<Entry> {
+    /// `logged` has the length of each slot's log.
+    pub(super) fn pack(&mut self, batch: &Batch<'_>, results: Address, logged: &[u8]) -> Vec<Entry> {
         let (mut tokens, mut singles, mut runs) = (Vec::<Entry>::new(), Vec::new(), Vec::new());
         for row in &batch.step.rows {
             let first = tokens.len();
             let pieces = (0..row.len).step_by(self.piece_tokens as usize).map(|offset| {
                 let len = self.piece_tokens.min(row.len - offset);
                 let (follows, continues) = (offset > 0, offset + len < row.len);
-                [first as u32 + offset, row.slot, len, u32::from_le_bytes([follows.into(), continues.into(), 0, 0])]
+                let flags = [follows.into(), continues.into(), logged[row.slot as usize], 0];
+                [first as u32 + offset, row.slot, len, u32::from_le_bytes(flags)]
             });
             if row.len == 1 { &mut singles } else { &mut runs }.extend(pieces);
             tokens.extend(

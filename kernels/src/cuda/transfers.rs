@@ -48,9 +48,10 @@ impl Transfers {
         stream: &Stream,
         tables: &mut Tables,
         scratch: &Scratch,
+        logged: &[u8],
     ) -> Result<()> {
         let lane = self.idle.last_mut().ok_or_else(no_lane)?;
-        let packed = tables.pack(batch, lane.results.address());
+        let packed = tables.pack(batch, lane.results.address(), logged);
         let packed: &[u8] = bytemuck::cast_slice(&packed);
         lane.tables.bytes()[..packed.len()].copy_from_slice(packed);
         stream.copy(tables.address(), lane.tables.address(), packed.len())?;

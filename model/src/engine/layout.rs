@@ -8,8 +8,8 @@ pub struct Layout {
     pub capacity: Capacity,
     /// The vocabulary's size, if this stage samples.
     pub sampled_vocab: Option<usize>,
-    /// The most quantised weights in one call of [`super::Backend::multiply`] within a layer.
-    pub quantised_group: usize,
+    /// The most inputs of FP8 matrices that a token has in one call of [`super::Backend::multiply`].
+    pub fp8_inputs: usize,
     pub buffers: Vec<Buffer>,
     pub fields: Vec<Field>,
 }

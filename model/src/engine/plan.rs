@@ -31,8 +31,7 @@ impl Plan {
             "a stage has 1 to 65,535 slots, tokens and logit rows, not {capacity:?}"
         );
         let sampled_vocab = (layers.end == shape.layers).then_some(shape.vocab);
-        let mut layout =
-            Layout { capacity, sampled_vocab, quantised_group: 0, buffers: Vec::new(), fields: Vec::new() };
+        let mut layout = Layout { capacity, sampled_vocab, fp8_inputs: 0, buffers: Vec::new(), fields: Vec::new() };
         let scratch = Scratch::plan(&shape, &mut layout);
         let mut field = |(_, axes): (String, Vec<usize>)| layout.add_field(axes.iter().product(), axes.len() > 1);
         let states = layers.clone().map(|layer| shape.state_tensors(layer).into_iter().map(&mut field).collect());
@@ -42,9 +41,9 @@ impl Plan {
     /// The same stage, with its large matrices quantised as they load.
     pub fn with_quant(self, quant: Option<Quant>) -> Self {
         let Shape { width, hidden, .. } = self.shape;
-        // A time mix has up to four square matrices on its way in, and a channel mix its key and one.
-        let quantised_group = quant.map_or(0, |_| width * (4 * width).max(hidden + width));
-        Self { quant, layout: Layout { quantised_group, ..self.layout }, ..self }
+        // A time mix has up to four square matrices on its way in.
+        let fp8_inputs = if quant == Some(Quant::Fp8) { hidden.max(4 * width) } else { 0 };
+        Self { quant, layout: Layout { fp8_inputs, ..self.layout }, ..self }
     }
 
     /// The same stage, with another number of slots.
@@ -98,6 +97,8 @@ pub struct Costs {
     /// Of a matrix that is not quantised.
     pub matrix_value: usize,
     pub wkv_value: usize,
+    /// What one slot needs in one layer beside its state, so that writes of the state can be deferred.
+    pub wkv_log: usize,
     /// One slot's sampler.
     pub sampler: usize,
     /// The buffers of a layout, and all else that grows with neither layers nor slots.
@@ -131,7 +132,7 @@ impl Footprint {
             embedding: bytes(shape.embedding_tensors()),
             layer: bytes(shape.layer_tensors(last)),
             head: bytes(shape.head_tensors()),
-            layer_state: state.sum::<usize>() as u64,
+            layer_state: (state.sum::<usize>() + costs.wkv_log) as u64,
             sampler: costs.sampler as u64,
             scratch: (costs.scratch)(&layout) as u64,
         })

@@ -11,6 +11,11 @@ pub trait Processor: Display + Send + Sync {
     /// As `--backend` spells it.
     fn backend(&self) -> &'static str;
 
+    /// Whether it can run [`crate::Quant::Fp8`].
+    fn has_fp8(&self) -> bool {
+        false
+    }
+
     /// The free bytes of its own memory, unless it uses the host's.
     fn free_memory(&self) -> Result<Option<u64>>;
 

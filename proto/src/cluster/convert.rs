@@ -245,6 +245,7 @@ impl From<Option<model::Quant>> for Quant {
             None => Self::Unspecified,
             Some(model::Quant::Int8) => Self::Int8,
             Some(model::Quant::Nf4) => Self::Nf4,
+            Some(model::Quant::Fp8) => Self::Fp8,
         }
     }
 }
@@ -255,6 +256,7 @@ impl Quant {
             Self::Unspecified => None,
             Self::Int8 => Some(model::Quant::Int8),
             Self::Nf4 => Some(model::Quant::Nf4),
+            Self::Fp8 => Some(model::Quant::Fp8),
         }
     }
 }

@@ -17,6 +17,6 @@ KERNEL activate_in_place(Activate p) {
     if (p.activation == SILU)
         EACH(i, 8) values[i] *= sigmoid(values[i]);
     else
-        activate(p.activation, values);
+        activate(p.activation, values.at);
     store8(p.values + 8 * index, values);
 }

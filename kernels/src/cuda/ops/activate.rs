@@ -7,7 +7,7 @@ use crate::cuda::driver::{Address, Grid};
 use crate::cuda::scratch::stride;
 
 #[repr(C)]
-struct Activate {
+pub(super) struct Activate {
     values: Address,
     eights: u32,
     activation: u32,

@@ -1,4 +1,4 @@
-//! Large matmuls through cuBLASLt, followed by activate.cu. Each shape is planned once.
+//! Large matmuls through cuBLASLt, which has no activations. Each shape is planned once.
 //!
 //! cuBLASLt is column-major, so it sees `outputᵀ [rows, tokens] = matrix [rows, k] · inputᵀ [k, tokens]`.
 
@@ -12,7 +12,6 @@ use cudarc::cublaslt::result::{self as lt, CublasError};
 use cudarc::cublaslt::sys::{self, cudaDataType_t as Type};
 use skein_model::{Error, Result};
 
-use super::activate;
 use super::multiply::Matmul;
 use crate::cuda::Cuda;
 use crate::cuda::driver::{Address, Memory};
@@ -44,11 +43,11 @@ impl Blas {
     pub(super) fn launch(&self, cuda: &Cuda, matmul: &Matmul<'_>, tokens: usize) -> Result<()> {
         let &Matmul { matrix, input, output, .. } = matmul;
         let problem = Problem {
-            rows: matrix.rows as u64,
-            k: matrix.columns as u64,
+            rows: matrix.form.rows as u64,
+            k: matrix.form.columns as u64,
             tokens: tokens as u64,
             stride: stride(output) as u64,
-            by_input: matrix.by_input,
+            by_input: matrix.form.by_input,
             is_f32: is_f32(output),
         };
         let mut plans = self.plans.borrow_mut();
@@ -80,8 +79,7 @@ impl Blas {
                 cuda.stream.fenced().cast(),
             )
         };
-        launched.map_err(blas_error)?;
-        activate::launch(cuda, matmul, tokens)
+        launched.map_err(blas_error)
     }
 }
 

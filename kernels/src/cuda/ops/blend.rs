@@ -7,7 +7,7 @@ use crate::cuda::driver::{Address, Grid};
 const PARTS: usize = 5;
 
 #[repr(C)]
-struct Blend {
+pub(super) struct Blend {
     now: Address,
     before: Address,
     parts: [[Address; 3]; PARTS],

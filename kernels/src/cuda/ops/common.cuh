@@ -1,6 +1,7 @@
 // What all kernels share. NVRTC has no CUDA headers, so f16 and the tensor cores are reached through PTX.
 //
-// Each kernel takes one struct, which its launcher mirrors. HOPPER selects instructions that only those cards have.
+// Each kernel takes one struct, which its launcher mirrors. SM is the compute capability whose instructions may be
+// used, which is the card's own unless `--cuda-kernels` names a lesser class.
 
 typedef unsigned int u32;
 typedef unsigned long long u64;
@@ -8,6 +9,9 @@ typedef unsigned short f16;
 
 #define DEVICE static __device__ __forceinline__
 #define KERNEL extern "C" __global__ void
+
+// For the checks that compile.rs appends to each source.
+template <typename Parameter> Parameter parameter_of(void kernel(Parameter));
 
 constexpr u32 WHOLE_WARP = 0xffffffff;
 #define NAN __int_as_float(0x7fffffff)
@@ -19,8 +23,9 @@ struct alignas(16) Token {
 };  // `offset` and `len` place it in its row
 struct alignas(16) Row {
     u32 first, slot, len;
-    bool follows, continues;
-};  // A long row comes in pieces.
+    bool follows, continues;  // A long row comes in pieces.
+    unsigned char logged;     // How many tokens the slot's log holds, if the row's state write is deferred.
+};
 struct alignas(16) LogitRow {
     u32 token, slot;
     unsigned short output, top_logprobs;
@@ -55,13 +60,13 @@ struct Slots {
 // Launches overlap. A kernel lets the next one start, loads what no earlier kernel of the step writes (weights,
 // tables and its own state), and only then awaits its inputs. It writes nothing before that.
 DEVICE void let_next_start() {
-#if HOPPER
+#if SM >= 90
     asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
 DEVICE void await_inputs() {
-#if HOPPER
+#if SM >= 90
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
@@ -69,7 +74,7 @@ DEVICE void await_inputs() {
 // f16 pairs. Values beyond f16's range become its largest, and NaN stays NaN.
 DEVICE u32 pack(float low, float high) {
     u32 pair;
-#if HOPPER
+#if SM >= 80
     asm("cvt.rn.satfinite.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
 #else
     auto clamp = [](float x) { return fabsf(x) > 65504.f ? copysignf(65504.f, x) : x; };
@@ -125,7 +130,7 @@ constexpr u64 EVICT_NORMAL = 0x1000000000000000, EVICT_FIRST = 0x12f000000000000
 // It is not `ld.global.nc`, which the compiler would move down past `await_inputs`.
 DEVICE uint4 stream8(const f16* from) {
     uint4 x;
-#if HOPPER
+#if SM >= 90
     asm volatile("ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
                  : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
                  : "l"(from), "l"(EVICT_FIRST)
@@ -141,22 +146,59 @@ DEVICE uint4 stream8(const f16* from) {
 
 DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
-// Like `stream8`, but into shared memory, where the thread finds them after `await_staged`. Writes zeros if they do not
-// exist.
-DEVICE void stage8(void* to, const f16* from, bool exists) {
-#if HOPPER
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(shared_address(to)),
-                 "l"(from), "r"(exists ? 16 : 0), "l"(EVICT_FIRST)
-                 : "memory");
+// Copies eight values into shared memory, where the thread finds them after `await_staged`, or zeros if they do not
+// exist. IS_STREAMED treats the caches as `stream8` does.
+template <bool IS_STREAMED = true> DEVICE void stage8(void* to, const f16* from, bool exists) {
+#if SM >= 80
+    if constexpr (IS_STREAMED && SM >= 90)
+        asm volatile(
+            "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(shared_address(to)),
+            "l"(from), "r"(exists ? 16 : 0), "l"(EVICT_FIRST)
+            : "memory");
+    else
+        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+                     "r"(exists ? 16 : 0)
+                     : "memory");
 #else
     *(uint4*)to = exists ? *(const uint4*)from : uint4{};
 #endif
 }
 
 DEVICE void await_staged() {
-#if HOPPER
+#if SM >= 80
     asm volatile("cp.async.wait_all;" ::: "memory");
 #endif
+}
+
+// Makes a group of what the thread has staged since the last one.
+DEVICE void close_staged_group() {
+#if SM >= 80
+    asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits for all but the thread's last PENDING groups.
+template <int PENDING> DEVICE void await_staged_groups() {
+#if SM >= 80
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+#endif
+}
+
+// Loads four 8 × 8 matrices of 16-bit values. Each eight lanes name the rows of one, and lane 4g + t gets its values
+// (g, 2t) and (g, 2t + 1), or those of its transpose.
+template <bool TRANSPOSED> DEVICE uint4 load_matrices(const void* row) {
+    uint4 x;
+    if constexpr (TRANSPOSED)
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
+                     : "r"(shared_address(row))
+                     : "memory");
+    else
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
+                     : "r"(shared_address(row))
+                     : "memory");
+    return x;
 }
 
 // Waits for `threads` threads at one of the block's sixteen barriers. Barrier 0 is __syncthreads.
@@ -171,7 +213,7 @@ template <int LANES = 32> DEVICE float lane_sum(float x) {
 
 // sums[16, 8] += a[16, 16] · b[8, 16]ᵀ on the tensor cores, in the register layout of PTX's mma.m16n8k16.
 DEVICE void mma(float* sums, uint4 a, u32 b0, u32 b1) {
-#if __CUDA_ARCH__ >= 800 && !PORTABLE
+#if SM >= 80
     asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
         : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
         : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
@@ -188,17 +230,20 @@ DEVICE float sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(-x)); }
 // Only activate.cu has SILU, which keeps it out of the epilogues that RWKV-7 runs.
 enum Activation : u32 { NONE, TANH, SIGMOID, RELU_SQUARED, SILU };
 
-DEVICE float activate(Activation activation, float x) {
-    if (activation == NONE) return x;
-    if (activation == RELU_SQUARED) return x < 0.f ? 0.f : x * x;
-    return activation == TANH ? 2.f * sigmoid(2.f * x) - 1.f : sigmoid(x);
+template <int COUNT> DEVICE void activate(Activation activation, float (&values)[COUNT]) {
+    if (activation == RELU_SQUARED) {
+        EACH(i, COUNT) values[i] = values[i] < 0.f ? 0.f : values[i] * values[i];
+    } else if (activation != NONE) {
+        // tanh(x) = 2 σ(2x) - 1
+        float gain = activation == TANH ? 2.f : 1.f;
+        EACH(i, COUNT) values[i] = gain * sigmoid(gain * values[i]) - (gain - 1.f);
+    }
 }
 
-DEVICE void activate(Activation activation, Eight& values) {
-    if (activation == RELU_SQUARED)
-        EACH(i, 8) values[i] = activate(RELU_SQUARED, values[i]);
-    else if (activation != NONE)
-        EACH(i, 8) values[i] = activate(activation, values[i]);
+DEVICE float activate(Activation activation, float x) {
+    float values[] = {x};
+    activate(activation, values);
+    return values[0];
 }
 
 // Where a matmul goes: `output[token, row] = activation(sum)`. The stride is a multiple of 8.
@@ -208,3 +253,10 @@ struct Target {
     Activation activation;
     u32 rows;
 };
+
+// The matmul of a group to which that block belongs.
+template <typename Group> DEVICE const auto& find_matmul(const Group& group, u32 block) {
+    u32 index = 0;
+    while (index + 1 < group.count && block >= group.matmuls[index + 1].first_block) ++index;
+    return group.matmuls[index];
+}

@@ -12,7 +12,7 @@ pub(in crate::cuda) struct Uploader {
 }
 
 #[repr(C)]
-struct Convert {
+pub(super) struct Convert {
     piece: Address,
     matrix: Address,
     values: u32,
@@ -54,8 +54,8 @@ impl Uploader {
                 values: values as u32,
                 columns: columns as u32,
                 first_row: piece_rows.start as u32,
-                row_stride: if matrix.by_input { 1 } else { columns as u32 },
-                column_stride: if matrix.by_input { rows as u32 } else { 1 },
+                row_stride: if matrix.form.by_input { 1 } else { columns as u32 },
+                column_stride: if matrix.form.by_input { rows as u32 } else { 1 },
                 dtype: match piece.desc().dtype {
                     DType::F32 => 0,
                     DType::F16 => 1,

@@ -6,7 +6,7 @@ use crate::cuda::slots::Strided;
 use crate::cuda::{Cuda, Matrix};
 
 #[repr(C)]
-struct Embed {
+pub(super) struct Embed {
     tokens: Address,
     table: Address,
     output: Address,
@@ -21,8 +21,8 @@ pub(in crate::cuda) fn embed(cuda: &Cuda, table: &Matrix, output: Buffer) -> Res
         table: table.address(),
         output: cuda.scratch.address(output),
         samplers: cuda.slots.samplers(),
-        vocab: table.rows as u32,
-        width: table.columns as u32,
+        vocab: table.form.rows as u32,
+        width: table.form.columns as u32,
     };
     cuda.stream.launch(cuda.gpu.kernel("embed")?, Grid::new(cuda.tables.tokens.len, 256), &parameter)
 }

@@ -5,7 +5,7 @@ use crate::cuda::Cuda;
 use crate::cuda::driver::{Address, Grid};
 
 #[repr(C)]
-struct Gate {
+pub(super) struct Gate {
     delta: Address,
     gate: Address,
     parts: u32,

@@ -1,4 +1,4 @@
-// output[token, row] = activation(Σ input[token, k] · matrix[row, k]), for a group of matrices. Hopper only.
+// output[token, row] = activation(Σ input[token, k] · matrix[row, k]), for a group of f16 matrices. Hopper only.
 //
 // Weights take the 64-row side of the tensor cores and tokens the side whose size is free, so a small batch wastes
 // little. A block has N tokens, and 64 rows for each of its one or two warp groups. One more warp feeds them through a
@@ -59,19 +59,19 @@ DEVICE void feed(const Ring& ring, const Matmul& matmul, u32 first_row, u32 firs
 template <int N, bool BY_INPUT> DEVICE void accumulate(const Ring& ring, u32 group, u32 steps, float (&sums)[N / 2]) {
     for (u32 step = 0, stage = 0, lap = 0, previous = 0; step < steps; ++step) {
         barrier_wait(ring.full + stage, lap % 2);
-        products_begin();
+        wgmma_begin();
         EACH(i, 4) {
             u64 weights = describe_tile(ring.weights(stage, group) + i * (BY_INPUT ? 16 * 128 : 32));
-            product_async<BY_INPUT>(sums, weights, describe_tile(ring.inputs(stage) + i * 32));
+            wgmma<BY_INPUT>(sums, weights, describe_tile(ring.inputs(stage) + i * 32));
         }
-        products_commit();
-        products_wait<1>();
+        wgmma_commit();
+        wgmma_wait<1>();
         if (step > 0 && threadIdx.x % 32 == 0) barrier_arrive(ring.empty + previous);
         previous = stage;
         if (++stage == ring.stages) stage = 0, ++lap;
     }
-    products_wait<0>();
-    EACH(i, N / 2) asm volatile("" : "+f"(sums[i])::"memory");
+    wgmma_wait<0>();
+    pin(sums);
 }
 
 template <int N, bool BY_INPUT> DEVICE void gemm(const Gemm& p) {
@@ -82,9 +82,7 @@ template <int N, bool BY_INPUT> DEVICE void gemm(const Gemm& p) {
     char* tiles = shared + -shared_address(shared) % 1024;
     Ring ring = {full, empty, shared_address(tiles), p.stages, groups, groups * WEIGHT_TILE_BYTES + N * 128};
 
-    u32 index = 0;
-    while (index + 1 < p.count && blockIdx.y >= p.matmuls[index + 1].first_block) ++index;
-    const Matmul& matmul = p.matmuls[index];
+    const Matmul& matmul = find_matmul(p, blockIdx.y);
     u32 first_row = (blockIdx.y - matmul.first_block) * 64 * groups, first_token = blockIdx.x * N;
     u32 all_steps = (matmul.k + 63) / 64, first_step = all_steps * blockIdx.z / gridDim.z;
     u32 steps = all_steps * (blockIdx.z + 1) / gridDim.z - first_step;
@@ -115,7 +113,7 @@ template <int N, bool BY_INPUT> DEVICE void gemm(const Gemm& p) {
     if (row >= target.rows) return;
     for (u32 token = thread / 8; token < tokens; token += 16) {
         Eight values = load8(turned + token * SUMS_STRIDE + thread % 8 * 8);
-        activate(target.activation, values);
+        activate(target.activation, values.at);
         u64 at = ((u64)blockIdx.z * p.tokens + first_token + token) * target.stride + row;
         target.is_f32 ? store8((float*)target.output + at, values) : store8((f16*)target.output + at, values);
     }

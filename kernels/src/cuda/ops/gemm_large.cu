@@ -59,14 +59,14 @@ DEVICE void accumulate(Shared& shared, u32 steps, u32& turn, float (&sums)[TILE 
         u32 inputs = shared_address(shared.inputs[stage][threadIdx.x / 128 * 64]);
         u32 weights = shared_address(shared.weights[stage]);
         barrier_wait(shared.full + stage, turn / STAGES % 2);
-        products_begin();
-        EACH(i, 4) product_async<false>(sums, describe_tile(inputs + 32 * i), describe_tile(weights + 32 * i));
-        products_commit();
-        products_wait<0>();
+        wgmma_begin();
+        EACH(i, 4) wgmma<false>(sums, describe_tile(inputs + 32 * i), describe_tile(weights + 32 * i));
+        wgmma_commit();
+        wgmma_wait<0>();
         // A stage is empty once both blocks have read it.
         if (threadIdx.x % 128 < 2) barrier_arrive_at(shared.empty + stage, threadIdx.x % 128);
     }
-    EACH(i, TILE / 2) asm volatile("" : "+f"(sums[i])::"memory");
+    pin(sums);
 }
 
 // A warp has 16 tokens, which leave in boxes of 64 rows.
@@ -79,7 +79,7 @@ DEVICE void send(Shared& shared, const Matmul& matmul, u32 first_row, u32 first_
         EACH(j, 4) {
             Eight x;
             EACH(i, 8) x[i] = sums[32 * box + 8 * j + i];
-            activate(matmul.activation, x);
+            activate(matmul.activation, x.at);
             store_fragments(&outbox[lane % 16][((2 * j + lane / 16) ^ lane % 8) * 8], x);
         }
         show_to_copy_engine();

@@ -1,17 +1,16 @@
 use skein_model::Result;
 use skein_model::engine::Buffer;
 
-use super::multiply::{self, MAX_MATMULS, activation_code};
-use super::tensor_map::TensorMap;
+use super::multiply::{self, MAX_MATMULS, activation_code, fused_activation};
+use super::tensor_map::{ALIGNMENT, TensorMap};
 use crate::cuda::Cuda;
+use crate::cuda::class::Abilities;
 use crate::cuda::driver::Grid;
-use crate::cuda::scratch::is_f32;
 
 // These mirror gemm_large.cu.
-const TILE: usize = 256;
+pub(super) const TILE: usize = 256;
 const THREADS: usize = 288;
 const SHARED_BYTES: usize = 229_440;
-const ALIGNMENT: usize = 1024;
 
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
@@ -26,19 +25,11 @@ struct Matmul {
 
 #[repr(C)]
 #[derive(Default)]
-struct GemmLarge {
+pub(super) struct GemmLarge {
     matmuls: [Matmul; MAX_MATMULS],
     count: u32,
     token_tiles: u32,
     tiles: u32,
-}
-
-/// Whether the kernel can take these matmuls, and their tiles keep most of the card busy.
-pub(super) fn suits(cuda: &Cuda, matmuls: &[multiply::Matmul<'_>], tokens: usize) -> bool {
-    let fits = |matmul: &multiply::Matmul<'_>| !matmul.matrix.by_input && !is_f32(matmul.output);
-    let row_tiles: usize = matmuls.iter().map(|matmul| matmul.matrix.rows.div_ceil(TILE)).sum();
-    let room = (row_tiles * tokens.div_ceil(TILE)).next_multiple_of(pairs(cuda)) * TILE;
-    cuda.gpu.is_hopper && matmuls.iter().all(fits) && 100 * row_tiles * tokens >= 60 * room
 }
 
 pub(super) fn launch(cuda: &Cuda, matmuls: &[multiply::Matmul<'_>], tokens: usize) -> Result<()> {
@@ -46,22 +37,23 @@ pub(super) fn launch(cuda: &Cuda, matmuls: &[multiply::Matmul<'_>], tokens: usiz
     let map = |buffer: Buffer, box_rows| maps.of_buffer(&cuda.scratch, buffer, box_rows);
     let mut parameter =
         GemmLarge { count: matmuls.len() as u32, token_tiles: token_tiles as u32, ..Default::default() };
-    for (index, &multiply::Matmul { matrix, input, output, activation }) in matmuls.iter().enumerate() {
+    for (index, matmul) in matmuls.iter().enumerate() {
+        let &multiply::Matmul { matrix, input, output, .. } = matmul;
         parameter.matmuls[index] = Matmul {
             matrix: maps.of_matrix(matrix, TILE / 2)?,
             input: map(input, TILE / 2)?,
             output: map(output, 16)?,
-            activation: activation_code(activation),
-            steps: matrix.columns.div_ceil(64) as u32,
+            activation: activation_code(fused_activation(matmul)),
+            steps: matrix.form.steps() as u32,
             first_tile: parameter.tiles,
         };
-        parameter.tiles += (token_tiles * matrix.rows.div_ceil(TILE)) as u32;
+        parameter.tiles += (token_tiles * matrix.form.rows.div_ceil(TILE)) as u32;
     }
-    let blocks = 2 * pairs(cuda).min(parameter.tiles as usize);
+    let blocks = 2 * pairs(cuda.gpu.abilities).min(parameter.tiles as usize);
     let grid = Grid { shared_bytes: SHARED_BYTES + ALIGNMENT, cluster: 2, ..Grid::new(blocks, THREADS) };
     cuda.stream.launch(cuda.gpu.kernel("gemm_large")?, grid, &parameter)
 }
 
-fn pairs(cuda: &Cuda) -> usize {
-    (cuda.gpu.multiprocessors / 2).max(1)
+pub(super) fn pairs(card: Abilities) -> usize {
+    (card.multiprocessors / 2).max(1)
 }

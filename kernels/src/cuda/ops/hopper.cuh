@@ -1,48 +1,10 @@
-// Hopper's asynchronous machinery: barriers that count bytes, the tensor copy engine, and warp-group matmuls.
+// Hopper's asynchronous machinery: the tensor copy engine, and warp-group matmuls.
+
+#include "barrier.cuh"
 
 struct alignas(64) TensorMap {
     u64 opaque[16];
 };
-
-DEVICE void barrier_init(u64* barrier, u32 arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals) : "memory");
-}
-
-DEVICE void barrier_arrive(u64* barrier) {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
-}
-
-// Arrives at the same barrier of that block of the cluster.
-DEVICE void barrier_arrive_at(u64* barrier, u32 block) {
-    asm volatile("{ .reg .b32 at; mapa.shared::cluster.u32 at, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [at]; }"
-                 :
-                 : "r"(shared_address(barrier)), "r"(block)
-                 : "memory");
-}
-
-// Arrives, and makes the phase also wait for this many bytes from the copy engine.
-DEVICE void barrier_expect(u64* barrier, u32 bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes)
-                 : "memory");
-}
-
-DEVICE bool barrier_is_open(u64* barrier, u32 parity) {
-    u32 is_open;
-    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-                 : "=r"(is_open)
-                 : "r"(shared_address(barrier)), "r"(parity)
-                 : "memory");
-    return is_open;
-}
-
-DEVICE void barrier_wait(u64* barrier, u32 parity) {
-    for (u32 done = 0; !done;) {
-        asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-                     : "=r"(done)
-                     : "r"(shared_address(barrier)), "r"(parity)
-                     : "memory");
-    }
-}
 
 DEVICE void meet_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
@@ -64,6 +26,15 @@ DEVICE void copy_box_to_pair(u32 to, const TensorMap& map, u32 x, u32 y, u64* ba
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
         " [%0], [%1, {%2, %3}], [%4], 3;" ::"r"(to),
         "l"(&map), "r"(x), "r"(y), "r"(shared_address(barrier))
+        : "memory");
+}
+
+// Copies a run of bytes into shared memory. Both addresses and the count are multiples of 16.
+DEVICE void copy_bytes(u32 to, const void* from, u32 bytes, u64* barrier, u64 cache_policy) {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+        :
+        : "r"(to), "l"(from), "r"(bytes), "r"(shared_address(barrier)), "l"(cache_policy)
         : "memory");
 }
 
@@ -95,13 +66,29 @@ DEVICE u64 describe_tile(u32 address) {
     return (address & 0x3ffff) >> 4 | GROUP_STRIDE << 16 | GROUP_STRIDE << 32 | SWIZZLE_128 << 62;
 }
 
-DEVICE void products_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-DEVICE void products_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <int PENDING> DEVICE void products_wait() {
+// The same for one instruction's 32 bytes of each row. A description counts bytes in sixteens.
+DEVICE u64 describe_quarter(u32 address, int quarter) { return describe_tile(address) + 2 * quarter; }
+
+// Keeps the compiler from moving its own use of the sums past this place, into the time when the tensor cores have
+// them.
+template <int COUNT> DEVICE void pin(float (&sums)[COUNT]) {
+    EACH(i, COUNT) asm volatile("" : "+f"(sums[i])::"memory");
+}
+
+// The same for an operand, which must be ready before `wgmma_begin`.
+DEVICE uint4 pinned(uint4 operand) {
+    asm volatile("" : "+r"(operand.x), "+r"(operand.y), "+r"(operand.z), "+r"(operand.w));
+    return operand;
+}
+
+DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING> DEVICE void wgmma_wait() {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
-// sums[64, N] += a[64, 16] · b[N, 16]ᵀ, started by four warps together. PTX wants every register spelled out.
+// sums[64, N] += a[64, 16] · b[N, 16]ᵀ, started by four warps together. `a` is in shared memory or in registers, where
+// it may be 32 FP8 values deep instead. PTX wants every register spelled out.
 #define R0 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
 #define R1 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define R2 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
@@ -110,18 +97,31 @@ template <int PENDING> DEVICE void products_wait() {
 #define R5 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
 #define R6 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111"
 #define R7 ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
-#define F4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
-#define F16(i) F4(i), F4(i + 4), F4(i + 8), F4(i + 12)
-#define F64(i) F16(i), F16(i + 16), F16(i + 32), F16(i + 48)
-#define WGMMA(N, REGISTERS, A, B, TRANSPOSED, ...)                                                           \
-    template <int A_TRANSPOSED> DEVICE void product_async(float (&sums)[N / 2], u64 a, u64 b) {              \
-        asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.f16.f16 {" REGISTERS "}, %" #A ", %" #B \
-                     ", 1, 1, 1, %" #TRANSPOSED ", 0;"                                                       \
-                     : __VA_ARGS__                                                                           \
-                     : "l"(a), "l"(b), "n"(A_TRANSPOSED));                                                   \
+#define S4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
+#define S16(i) S4(i), S4(i + 4), S4(i + 8), S4(i + 12)
+#define S64(i) S16(i), S16(i + 16), S16(i + 32), S16(i + 48)
+#define WGMMA(N, SUMS, P0, P1, P2, P3, P4, ...)                                                                  \
+    template <int A_TRANSPOSED> DEVICE void wgmma(float (&sums)[N / 2], u64 a, u64 b) {                          \
+        asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.f16.f16 {" SUMS "}, %" #P0 ", %" #P1        \
+                     ", 1, 1, 1, %" #P2 ", 0;"                                                                   \
+                     : __VA_ARGS__                                                                               \
+                     : "l"(a), "l"(b), "n"(A_TRANSPOSED));                                                       \
+    }                                                                                                            \
+    template <bool IS_FP8> DEVICE void wgmma_from_registers(float (&sums)[N / 2], uint4 a, u64 b) {              \
+        if constexpr (IS_FP8)                                                                                    \
+            asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k32.f32.e4m3.e4m3 {" SUMS "}, {%" #P0 ", %" #P1 \
+                         ", %" #P2 ", %" #P3 "}, %" #P4 ", 1, 1, 1;"                                             \
+                         : __VA_ARGS__                                                                           \
+                         : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b));                                      \
+        else                                                                                                     \
+            asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.f16.f16 {" SUMS "}, {%" #P0 ", %" #P1   \
+                         ", %" #P2 ", %" #P3 "}, %" #P4 ", 1, 1, 1, 0;"                                          \
+                         : __VA_ARGS__                                                                           \
+                         : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b));                                      \
     }
-WGMMA(16, "%0,%1,%2,%3,%4,%5,%6,%7", 8, 9, 10, F4(0), F4(4))
-WGMMA(32, R0, 16, 17, 18, F16(0))
-WGMMA(64, R0 R1, 32, 33, 34, F16(0), F16(16))
-WGMMA(128, R0 R1 R2 R3, 64, 65, 66, F64(0))
-WGMMA(256, R0 R1 R2 R3 R4 R5 R6 R7, 128, 129, 130, F64(0), F64(64))
+WGMMA(16, "%0,%1,%2,%3,%4,%5,%6,%7", 8, 9, 10, 11, 12, S4(0), S4(4))
+WGMMA(32, R0, 16, 17, 18, 19, 20, S16(0))
+WGMMA(64, R0 R1, 32, 33, 34, 35, 36, S16(0), S16(16))
+WGMMA(128, R0 R1 R2 R3, 64, 65, 66, 67, 68, S64(0))
+WGMMA(192, R0 R1 R2 R3 R4 R5, 96, 97, 98, 99, 100, S64(0), S16(64), S16(80))
+WGMMA(256, R0 R1 R2 R3 R4 R5 R6 R7, 128, 129, 130, 131, 132, S64(0), S64(64))

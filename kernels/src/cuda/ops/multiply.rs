@@ -1,13 +1,15 @@
-//! Chooses how a group of matmuls runs, by the number of its rows and by the card.
+//! Runs a group of matmuls on the kernel that `choice.rs` names.
 
-use skein_model::engine::{self, Activation, Layout, Per};
-use skein_model::{Quant, Result};
+use skein_model::Result;
+use skein_model::engine::{self, Activation, Layout};
 
 use super::blas::Blas;
+use super::choice::{Choice, Group, choose};
+use super::quantise::{self, Fp8Inputs};
 use super::tensor_map::TensorMaps;
-use super::{activate, gemm, gemm_large, matvec, sparse, widen};
+use super::{activate, gemm, gemm_large, gemm_mma, gemm_quantised, matvec, sparse};
 use crate::cuda::Cuda;
-use crate::cuda::driver::{Address, Kernel, Memory};
+use crate::cuda::driver::Address;
 use crate::cuda::scratch::{is_f32, stride};
 
 pub(super) type Matmul<'a> = engine::Matmul<'a, Cuda>;
@@ -15,79 +17,78 @@ pub(super) type Matmul<'a> = engine::Matmul<'a, Cuda>;
 /// The most matmuls in one launch.
 pub(super) const MAX_MATMULS: usize = 7;
 
-/// Among more tokens than this, few rows of a matrix meet only zeros.
-const SPARSE_TOKENS: usize = 4;
-
-/// Widening a quantised matrix and reading that moves five to nine times its bytes. Up to this many tokens, it is less
-/// to read the codes for each 16, or a tenth of them for each one.
-const QUANTISED_TOKENS: usize = 48;
-
 /// What the matmuls keep from step to step.
 pub(in crate::cuda) struct Multiplier {
     pub(super) blas: Blas,
     pub(super) maps: TensorMaps,
-    /// Room for one group of quantised matrices in f16.
-    pub(super) widened: Memory,
+    pub(super) fp8_inputs: Fp8Inputs,
 }
 
 impl Multiplier {
     pub(in crate::cuda) fn new(layout: &Layout) -> Result<Self> {
-        let widened = Memory::new(Self::widened_bytes(layout))?;
-        Ok(Self { blas: Blas::new()?, maps: TensorMaps::default(), widened })
+        Ok(Self { blas: Blas::new()?, maps: TensorMaps::default(), fp8_inputs: Fp8Inputs::new(layout)? })
     }
 
-    pub(in crate::cuda) fn widened_bytes(layout: &Layout) -> usize {
-        2 * layout.quantised_group
+    /// Those that grow with the layout.
+    pub(in crate::cuda) fn bytes(layout: &Layout) -> usize {
+        Fp8Inputs::bytes(layout)
     }
 }
 
 pub(in crate::cuda) fn multiply(cuda: &Cuda, matmuls: &[Matmul<'_>]) -> Result<()> {
-    let tokens = cuda.tables.rows(matmuls[0].output.per);
-    matmuls.iter().for_each(|matmul| cuda.scratch.parts(matmul.output).set(1));
-    if let Some(index) = matmuls.iter().position(|matmul| matmul.activation == Activation::Silu) {
-        let mut plain: Vec<_> = matmuls.iter().map(|matmul| Matmul { ..*matmul }).collect();
-        plain[index].activation = Activation::None;
-        return multiply(cuda, &plain).and_then(|()| activate::launch(cuda, &matmuls[index], tokens));
+    let group = describe(cuda, matmuls);
+    let choice = choose(&group, cuda.gpu.abilities);
+    for matmul in matmuls {
+        cuda.scratch.parts(matmul.output).set(choice.parts());
     }
-    if matmuls.iter().any(|matmul| matmul.matrix.quant.is_some()) {
-        return multiply_quantised(cuda, matmuls, tokens);
-    }
-    let matvec_tokens = if cuda.gpu.is_hopper { 4 } else { 16 };
-    match matmuls {
-        [matmul] if matmul.matrix.by_input && tokens <= SPARSE_TOKENS => {
-            return sparse::launch(cuda, matmul, tokens);
+    match choice {
+        Choice::Sparse { parts } => sparse::launch(cuda, &matmuls[0], group.tokens, parts)?,
+        Choice::MatvecOne => matvec::launch_one(cuda, matmuls)?,
+        Choice::Matvec => matvec::launch(cuda, matmuls, &group)?,
+        Choice::Gemm(tiling) => gemm::launch(cuda, matmuls, &group, tiling)?,
+        Choice::GemmLarge => gemm_large::launch(cuda, matmuls, group.tokens)?,
+        Choice::GemmQuantised(tiling) => {
+            let inputs = quantise::inputs(cuda, matmuls, group.tokens)?;
+            gemm_quantised::launch(cuda, matmuls, &inputs, &group, tiling)?;
         }
-        [matmul] if matmul.matrix.by_input => {}
-        _ if tokens <= matvec_tokens => return matvec::launch(cuda, matmuls, tokens),
-        _ if gemm_large::suits(cuda, matmuls, tokens) => return gemm_large::launch(cuda, matmuls, tokens),
-        _ => {}
+        Choice::GemmMma(tiling) => {
+            let inputs = quantise::inputs(cuda, matmuls, group.tokens)?;
+            gemm_mma::launch(cuda, matmuls, &inputs, &group, tiling)?;
+        }
+        Choice::Library => {
+            for matmul in matmuls {
+                cuda.multiplier.blas.launch(cuda, matmul, group.tokens)?;
+            }
+        }
+        Choice::Apart => {
+            let copies = matmuls.iter().map(|matmul| Matmul { ..*matmul });
+            let (quantised, plain): (Vec<_>, Vec<_>) = copies.partition(|matmul| matmul.matrix.form.quant.is_some());
+            multiply(cuda, &plain)?;
+            return multiply(cuda, &quantised);
+        }
     }
-
-    // cuBLASLt is ahead only on large matmuls. It has no activations, and a group gains more from being one launch.
-    let suits_library = matches!(matmuls, [Matmul { matrix, activation: Activation::None, .. }]
-        if tokens > 256 && matrix.rows.min(matrix.columns) > 512);
-    if cuda.gpu.is_hopper && !suits_library {
-        return gemm::launch(cuda, matmuls, tokens);
+    for matmul in matmuls {
+        if choice == Choice::Library || fused_activation(matmul) != matmul.activation {
+            activate::launch(cuda, matmul, group.tokens)?;
+        }
     }
-    matmuls.iter().try_for_each(|matmul| cuda.multiplier.blas.launch(cuda, matmul, tokens))
+    Ok(())
 }
 
-fn multiply_quantised(cuda: &Cuda, matmuls: &[Matmul<'_>], tokens: usize) -> Result<()> {
-    // The head is too large to widen.
-    if tokens > QUANTISED_TOKENS && matmuls[0].output.per == Per::Token {
-        let matrices = widen::launch(cuda, matmuls)?;
-        let plain = matmuls.iter().zip(&matrices).map(|(matmul, matrix)| Matmul { matrix, ..*matmul });
-        return multiply(cuda, &plain.collect::<Vec<_>>());
-    }
-    match matmuls {
-        [matmul] if matmul.matrix.by_input => sparse::launch(cuda, matmul, tokens),
-        _ => matvec::launch(cuda, matmuls, tokens),
+pub(in crate::cuda) fn describe(cuda: &Cuda, matmuls: &[Matmul<'_>]) -> Group {
+    let tokens = cuda.tables.rows(matmuls[0].output.per);
+    Group {
+        matrices: matmuls.iter().map(|matmul| matmul.matrix.form).collect(),
+        tokens,
+        max_parts: if let [only] = matmuls { cuda.scratch.max_parts(only.output, tokens) } else { 1 },
+        has_activation: matmuls.iter().any(|matmul| fused_activation(matmul) != Activation::None),
+        has_f32_output: matmuls.iter().any(|matmul| is_f32(matmul.output)),
     }
 }
 
-/// A kernel that is compiled for each format of matrix.
-pub(super) fn kernel_for(cuda: &Cuda, name: &str, quant: Option<Quant>) -> Result<Kernel> {
-    cuda.gpu.kernel(&quant.map_or_else(|| name.to_owned(), |quant| format!("{name}_{quant}")))
+/// What a kernel's epilogue applies. SiLU is left to activate.cu.
+pub(super) fn fused_activation(matmul: &Matmul<'_>) -> Activation {
+    if matmul.activation == Activation::Silu { Activation::None } else { matmul.activation }
 }
 
 /// `Target` in common.cuh.
@@ -107,8 +108,8 @@ impl Target {
             output: cuda.scratch.address(matmul.output),
             stride: stride(matmul.output) as u32,
             is_f32: is_f32(matmul.output).into(),
-            activation: activation_code(matmul.activation),
-            rows: matmul.matrix.rows as u32,
+            activation: activation_code(fused_activation(matmul)),
+            rows: matmul.matrix.form.rows as u32,
         }
     }
 }

@@ -31,11 +31,13 @@ struct Norm {
 DEVICE Eight add_up(const Residual& p, u32 token, bool keep) {
     u64 at = (u64)token * p.width + 8 * threadIdx.x;
     Eight sum = load8(p.x + at);
-    for (u32 first = 0; first < p.parts; first += 4) {
-        Eight parts[4] = {};
-        EACH(part, 4)
+    // The oldest cards need more registers for the same work, and have none to spare.
+    constexpr int AT_ONCE = SM >= 80 ? 4 : 2;
+    for (u32 first = 0; first < p.parts; first += AT_ONCE) {
+        Eight parts[AT_ONCE] = {};
+        EACH(part, AT_ONCE)
             if (first + part < p.parts) parts[part] = load8(p.delta + (first + part) * p.part_stride + at);
-        EACH(part, 4)
+        EACH(part, AT_ONCE)
             EACH(i, 8) sum[i] += parts[part][i];
     }
     if (keep && p.sum) store8(p.sum + at, sum);
@@ -107,7 +109,7 @@ template <int MIXES> DEVICE void norm_mixed(const Norm& p) {
 }
 
 // Those that RWKV-4 uses have threads for its widest model.
-KERNEL __launch_bounds__(512) norm_mix_1(Norm p) { norm_mixed<1>(p); }
+KERNEL __launch_bounds__(768, 1) norm_mix_1(Norm p) { norm_mixed<1>(p); }
 KERNEL __launch_bounds__(640) norm_mix_2(Norm p) { norm_mixed<2>(p); }
 KERNEL __launch_bounds__(640) norm_mix_3(Norm p) { norm_mixed<3>(p); }
 KERNEL __launch_bounds__(512) norm_mix_4(Norm p) { norm_mixed<4>(p); }

@@ -10,7 +10,7 @@ const MAX_MIXES: usize = 6;
 
 #[repr(C)]
 #[derive(Default)]
-struct Residual {
+pub(super) struct Residual {
     x: Address,
     delta: Address,
     sum: Address,
@@ -21,7 +21,7 @@ struct Residual {
 
 #[repr(C)]
 #[derive(Default)]
-struct Norm {
+pub(super) struct Norm {
     residual: Residual,
     tokens: Address,
     logit_rows: Address,
@@ -63,7 +63,7 @@ pub(in crate::cuda) fn norm(cuda: &Cuda, norm: &engine::Norm<'_, Cuda>) -> Resul
             // Registers limit the threads that a multiprocessor holds.
             let rows = cuda.tables.tokens.len;
             let resident = if mixes.len() == 1 { 768 } else { 512 } / threads(norm.x);
-            let rows_per_block = rows.div_ceil(cuda.gpu.multiprocessors * resident.max(1));
+            let rows_per_block = rows.div_ceil(cuda.gpu.abilities.multiprocessors * resident.max(1));
             (parameter.shift, parameter.rows, parameter.rows_per_block) =
                 (cuda.slots.field(shift), rows as u32, rows_per_block as u32);
             (format!("norm_mix_{}", mixes.len()), rows.div_ceil(rows_per_block))

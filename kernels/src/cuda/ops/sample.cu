@@ -77,19 +77,19 @@ DEVICE Survey warp_total(Survey s) {
     return s;
 }
 
-// The blocks along x are a team that shares one logit row. On Hopper they can be several, as a cluster.
+// The blocks along x are a team that shares one logit row. They are several only as a cluster.
 DEVICE u32 team_thread() { return blockIdx.x * blockDim.x + threadIdx.x; }
 DEVICE u32 team_threads() { return gridDim.x * blockDim.x; }
 
 DEVICE void sync_team() {
-#if HOPPER
+#if SM >= 90
     if (gridDim.x > 1) return __cluster_barrier_arrive(), __cluster_barrier_wait();
 #endif
     __syncthreads();
 }
 
 DEVICE Survey* in_block(Survey* shared, u32 block) {
-#if HOPPER
+#if SM >= 90
     if (gridDim.x > 1) return (Survey*)__cluster_map_shared_rank(shared, block);
 #endif
     return shared;

@@ -12,7 +12,7 @@ use crate::cuda::tables::{Entry, Table};
 const MAX_TEAM: usize = 8;
 
 #[repr(C)]
-struct Sample {
+pub(super) struct Sample {
     logit_rows: Address,
     logits: Address,
     tables: Address,
@@ -36,7 +36,8 @@ pub(in crate::cuda) fn sample(cuda: &Cuda, logits: Buffer) -> Result<()> {
     };
     // A few logit rows would leave most of the card idle, so each gets a team of blocks.
     let logit_rows = cuda.tables.logit_rows.len;
-    let spare = if cuda.gpu.is_hopper { 2 * cuda.gpu.multiprocessors / logit_rows } else { 1 };
+    let card = cuda.gpu.abilities;
+    let spare = if card.has_clusters() { 2 * card.multiprocessors / logit_rows } else { 1 };
     let team = 1 << spare.min(logits.width / 4096).clamp(1, MAX_TEAM).ilog2();
     let grid = Grid { blocks: [team, logit_rows, 1], cluster: team, ..Grid::new(1, if team > 1 { 512 } else { 1024 }) };
     cuda.stream.launch(cuda.gpu.kernel("sample")?, grid, &parameter)

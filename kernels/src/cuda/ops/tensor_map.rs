@@ -1,4 +1,4 @@
-//! The copy engine's descriptions of f16 matrices. It moves boxes of `box_rows` by 64 columns.
+//! The copy engine's descriptions of matrices of 16-bit values. It moves boxes of `box_rows` by 64 columns.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -12,6 +12,9 @@ use crate::cuda::Matrix;
 use crate::cuda::driver::{Address, call};
 use crate::cuda::scratch::Scratch;
 
+/// A swizzled box lies at a multiple of this in shared memory. A kernel gets as much to spare, and aligns its boxes.
+pub(super) const ALIGNMENT: usize = 1024;
+
 #[repr(C, align(64))]
 #[derive(Clone, Copy, Default)]
 pub(super) struct TensorMap([u64; 16]);
@@ -24,14 +27,14 @@ pub(super) struct TensorMaps(RefCell<HashMap<View, TensorMap>>);
 
 impl TensorMaps {
     pub(super) fn of_matrix(&self, matrix: &Matrix, box_rows: usize) -> Result<TensorMap> {
-        self.get(matrix.address(), matrix.stored_shape(), box_rows)
+        self.get(matrix.address(), matrix.form.stored_shape(), box_rows)
     }
 
     pub(super) fn of_buffer(&self, scratch: &Scratch, buffer: Buffer, box_rows: usize) -> Result<TensorMap> {
         self.get(scratch.address(buffer), [scratch.capacity.rows(buffer.per), buffer.width], box_rows)
     }
 
-    fn get(&self, address: Address, shape: [usize; 2], box_rows: usize) -> Result<TensorMap> {
+    pub(super) fn get(&self, address: Address, shape: [usize; 2], box_rows: usize) -> Result<TensorMap> {
         if let Some(map) = self.0.borrow().get(&(address, shape, box_rows)) {
             return Ok(*map);
         }

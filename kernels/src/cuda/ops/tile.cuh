@@ -22,19 +22,10 @@ struct Tile {
 };
 
 DEVICE uint4 operand(const Matrix& matrix, u32 column) {
-    uint4 x;
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
-                 : "r"(shared_address(&matrix[threadIdx.x % 16][column + threadIdx.x % 32 / 16 * 8]))
-                 : "memory");
-    return x;
+    return load_matrices<false>(&matrix[threadIdx.x % 16][column + threadIdx.x % 32 / 16 * 8]);
 }
 
 DEVICE uint4 transposed(const Matrix& matrix, u32 column) {
-    uint4 x;
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %2, %1, %3}, [%4];"
-                 : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
-                 : "r"(shared_address(&matrix[threadIdx.x % 16][column + threadIdx.x % 32 / 16 * 8]))
-                 : "memory");
-    return x;
+    uint4 x = load_matrices<true>(&matrix[threadIdx.x % 16][column + threadIdx.x % 32 / 16 * 8]);
+    return make_uint4(x.x, x.z, x.y, x.w);
 }

@@ -10,7 +10,7 @@ use crate::cuda::tables::Rows;
 const THREADS: usize = 64;
 
 #[repr(C)]
-struct Wkv4 {
+pub(super) struct Wkv4 {
     rows: Rows,
     state: [Strided; 3],
     inputs: [Address; 3],

@@ -35,15 +35,18 @@ template <int HEAD, typename State> DEVICE void wkv6(const Wkv6& p) {
         u64 at = (row.first + first + min(own_token, tokens - 1)) * p.width + channel;
         float present = 0.f;
         if (helps) {
-            Eight r = load8(p.r + at), k = load8(p.k + at), w = p.w ? load8(p.w + at) : Eight{};
-            Eight w0 = load8(p.w0 + channel), bonus = load8(p.bonus + channel);
-            EACH(i, 8) w[i] = expf(-__expf(w0[i] + w[i])), present += r[i] * k[i] * bonus[i];
+            Eight r = load8(p.r + at), k = load8(p.k + at), bonus = load8(p.bonus + channel);
+            EACH(i, 8) present += r[i] * k[i] * bonus[i];
+            store8(rs[own_token] + own, r), store8(keys[own_token] + own, k);
             present = lane_sum<LANES>(present);
-            store8(rs[own_token] + own, r), store8(keys[own_token] + own, k), store8(decays[own_token] + own, w);
+            Eight w = p.w ? load8(p.w + at) : Eight{}, w0 = load8(p.w0 + channel);
+            EACH(i, 8) w[i] = expf(-__expf(w0[i] + w[i]));
+            store8(decays[own_token] + own, w);
             store8(values[own_token] + own, load8(p.v + at));
         }
         __syncthreads();
 
+#pragma unroll 1
         for (u32 t = 0; t < tokens; ++t) {
             Eight r = load8(rs[t] + first_key), k = load8(keys[t] + first_key), decay = load8(decays[t] + first_key);
             float v = values[t][value], y = 0.f;

@@ -10,7 +10,7 @@ use crate::cuda::tables::Rows;
 const CHANNELS: usize = 64;
 
 #[repr(C)]
-struct Wkv6 {
+pub(super) struct Wkv6 {
     rows: Rows,
     state: Strided,
     inputs: [Address; 5],

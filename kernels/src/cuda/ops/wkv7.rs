@@ -7,9 +7,12 @@ use crate::cuda::{Cuda, Gpu};
 
 // These mirror wkv7_chunk.cuh and wkv7_prefill.cu.
 const CHUNK_TOKENS: usize = 16;
-const CHUNK_BYTES: usize = 14_144;
+const CHUNK_BYTES: usize = 14_160;
 const BANDS: usize = 4;
 const MAX_CHUNKS: usize = 16;
+
+/// From this many heads in a step, a full L1 is worth more to the recurrence than an early start.
+const FENCED_HEADS: usize = 8192;
 
 /// The flags by which the pieces of a long row take turns. The kernel leaves them all cleared.
 pub(in crate::cuda) struct Recurrence {
@@ -25,13 +28,13 @@ impl Recurrence {
 
     /// As many chunks as a block's shared memory holds. Scanning ahead needs four, and the oldest card has that.
     pub(in crate::cuda) fn piece_tokens(gpu: &Gpu) -> usize {
-        CHUNK_TOKENS * (gpu.shared_bytes / CHUNK_BYTES).min(MAX_CHUNKS)
+        CHUNK_TOKENS * (gpu.abilities.shared_bytes / CHUNK_BYTES).min(MAX_CHUNKS)
     }
 }
 
 #[repr(C)]
 #[derive(Clone, Copy)]
-struct Wkv7 {
+pub(super) struct Wkv7 {
     rows: Address,
     state: Strided,
     inputs: [Address; 6],
@@ -45,12 +48,18 @@ struct Wkv7 {
     scans_ahead: bool,
 }
 
+#[repr(C)]
+pub(super) struct Wkv7Deferred {
+    wkv: Wkv7,
+    logs: Strided,
+}
+
 pub(in crate::cuda) fn wkv7(cuda: &Cuda, wkv: &engine::Wkv7<'_, Cuda>) -> Result<()> {
     let Cuda { scratch, tables, slots, gpu, stream, .. } = cuda;
     let (v0, v_gate) = wkv.value_residual.map_or((0, 0), |(v0, gate)| (v0.address(), scratch.address(gate)));
     let heads = wkv.r.width / wkv.head_size;
     // Scanning ahead is more work, which pays once three pieces of a row run together. It carries the state in f16.
-    let scans_ahead = 3 * heads <= gpu.multiprocessors && slots.wkv_dtype == DType::F16;
+    let scans_ahead = 3 * heads <= gpu.abilities.multiprocessors && slots.wkv_dtype == DType::F16;
     let parameter = Wkv7 {
         rows: tables.singles.address,
         state: slots.field(wkv.state),
@@ -65,8 +74,15 @@ pub(in crate::cuda) fn wkv7(cuda: &Cuda, wkv: &engine::Wkv7<'_, Cuda>) -> Result
         scans_ahead,
     };
 
-    if tables.singles.len > 0 {
-        let grid = Grid { blocks: [heads, tables.singles.len, 1], ..Grid::new(1, 128) };
+    let blocks = [heads, tables.singles.len, 1];
+    if cuda.logs.defers(tables.singles.len) {
+        if heads * tables.singles.len >= FENCED_HEADS {
+            stream.fence();
+        }
+        let parameter = Wkv7Deferred { wkv: parameter, logs: cuda.logs.of(wkv.state) };
+        stream.launch(gpu.kernel("wkv7_deferred")?, Grid { blocks, ..Grid::new(1, 32) }, &parameter)?;
+    } else if tables.singles.len > 0 {
+        let grid = Grid { blocks, ..Grid::new(1, 128) };
         stream.launch(gpu.kernel(&format!("wkv7_decode_{}", slots.wkv_dtype))?, grid, &parameter)?;
     }
     if tables.runs.len > 0 {

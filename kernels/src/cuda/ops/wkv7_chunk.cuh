@@ -14,8 +14,9 @@ struct alignas(16) Chunk {
         Matrix relations;
     };
     float half_decay[HEAD], bonus[CHUNK];
+    u32 first, count;  // Its tokens, for which the scan leaves no registers.
 };
-static_assert(sizeof(Chunk) == 14144, "wkv7.rs counts on this size");
+static_assert(sizeof(Chunk) == 14160, "wkv7.rs counts on this size");
 
 // A lane's share of its warp's chunk: eight channels of TOKENS tokens in a row.
 constexpr int TOKENS = 4;

@@ -62,5 +62,5 @@ template <typename State> DEVICE void wkv7_decode(const Wkv7& p) {
     if (leads) channels.store(row.first, channels.output(own(y), own(value), bonus, g), own(value));
 }
 
-KERNEL __launch_bounds__(128, 6) wkv7_decode_f16(const __grid_constant__ Wkv7 p) { wkv7_decode<f16>(p); }
+KERNEL __launch_bounds__(128, 5) wkv7_decode_f16(const __grid_constant__ Wkv7 p) { wkv7_decode<f16>(p); }
 KERNEL __launch_bounds__(128, 5) wkv7_decode_f32(const __grid_constant__ Wkv7 p) { wkv7_decode<float>(p); }

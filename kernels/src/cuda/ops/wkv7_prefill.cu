@@ -168,6 +168,7 @@ template <typename State> DEVICE void wkv7_prefill(const Wkv7& p) {
     if (has_chunk) {
         scale_inputs(chunk, p, share);
         EACH(i, TOKENS) values[i] = share.of(chunk.v, i);
+        if (threadIdx.x % 32 == 0) chunk.first = share.first, chunk.count = share.count;
         relate_tokens(chunk);
     }
     __syncthreads();
@@ -176,6 +177,7 @@ template <typename State> DEVICE void wkv7_prefill(const Wkv7& p) {
         scan_ahead(p, piece, chunks, stored);
     else if (warp < BANDS)
         scan_in_turn(p, piece, chunks, stored);
+    if (has_chunk) share = {chunk.first, chunk.count};
     Channels<8> channels(p, has_chunk);
     if (has_chunk)
         EACH(i, TOKENS) g[i] = channels.of(p.g, share.token(i));
@@ -190,5 +192,7 @@ template <typename State> DEVICE void wkv7_prefill(const Wkv7& p) {
     }
 }
 
-KERNEL __launch_bounds__(512) wkv7_prefill_f16(const __grid_constant__ Wkv7 p) { wkv7_prefill<f16>(p); }
-KERNEL __launch_bounds__(512) wkv7_prefill_f32(const __grid_constant__ Wkv7 p) { wkv7_prefill<float>(p); }
+// A card with little shared memory has fewer chunks in a block, and so more registers for each.
+constexpr int WARPS = SHARED_BYTES / sizeof(Chunk) > 12 ? 16 : 12;
+KERNEL __launch_bounds__(32 * WARPS) wkv7_prefill_f16(const __grid_constant__ Wkv7 p) { wkv7_prefill<f16>(p); }
+KERNEL __launch_bounds__(32 * WARPS) wkv7_prefill_f32(const __grid_constant__ Wkv7 p) { wkv7_prefill<float>(p); }
