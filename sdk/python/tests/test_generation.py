@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 import skein
-from pool import COUNT_TO_10, WEATHER, ids, user, wait_until
+from pool import COUNT_TO_10, WEATHER, ids, serve, user, wait_until
 
 ENDLESS = {"max_tokens": 60_000, "ignore_end_of_text": True}
 
@@ -25,7 +25,7 @@ def test_chats_in_each_think_mode(client):
 def test_renders_what_the_model_reads(client):
     messages = [{"role": "system", "content": "Be brief."}, *user("Hi")]
     assert client.render(messages) == "System: Be brief.\n\nUser: Hi\n\nAssistant: <think></think>\n"
-    assert client.render(user("Hi"), think="high") == "User: Hi (think a lot)\n\nAssistant: <think"
+    assert client.render(user("Hi"), think="high") == "User: Hi\n\nAssistant: <think"
     assert "get_weather" in client.render(user("Hi"), tools=[WEATHER])
     assert "get_weather" not in client.render(user("Hi"), tools=[WEATHER], tool_choice="none")
 
@@ -199,3 +199,9 @@ def test_both_clients_have_the_same_methods():
         {name for name in dir(kind) if name[0] != "_"} for kind in (skein.Client, skein.AsyncClient)
     )
     assert blocking == suspending
+
+
+def test_a_model_that_is_not_built_in_is_told_how_much_to_think():
+    model = ["--model", "random:0.1b,layers=1"]
+    with serve(*model, workers=0) as address, skein.Client(address) as client:
+        assert client.render(user("Hi"), think="high") == "User: Hi (think a lot)\n\nAssistant: <think"
