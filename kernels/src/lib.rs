@@ -71,7 +71,7 @@ impl Processor for Host {
     }
 
     fn load(self: Arc<Self>, plan: Plan, state: DType, weights: &dyn Weights) -> Result<Box<dyn Engine>> {
-        let backend = Cpu::new(plan.layout(), state);
+        let backend = Cpu::new(&plan, state);
         Ok(Box::new(Stage::load(plan, backend, weights)?))
     }
 }

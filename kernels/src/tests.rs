@@ -63,7 +63,7 @@ fn check_operations<B: Backend>(mut backend: B) {
 
 #[test]
 fn cpu_has_an_rms_norm_and_a_checked_lookup() {
-    check_operations(Cpu::new(plan().layout(), DType::F32));
+    check_operations(Cpu::new(&plan(), DType::F32));
 }
 
 #[test]

@@ -5,13 +5,19 @@ use std::ops::Range;
 use rayon::prelude::*;
 use skein_model::engine::{Buffer, Field};
 
+use super::simd::prefetch;
 use super::state::{Advance, Read};
 use super::{Cpu, items_per_task};
+
+/// How many tokens ahead a head's inputs are asked for. They lie far apart, and other cores wrote them.
+const TOKENS_AHEAD: usize = 2;
+/// From this many tokens on, it pays to work on a copy of the state that begins with a cache line.
+const ALIGNED_TOKENS: usize = 8;
 
 /// One head of one row.
 pub(super) struct Head<'a> {
     cpu: &'a Cpu,
-    /// `[value, key]`.
+    /// `[key, value]`.
     state: &'a mut [f32],
     pub(super) tokens: Range<usize>,
     first_channel: usize,
@@ -22,7 +28,11 @@ impl<'a> Head<'a> {
     /// This head's channels of one token.
     #[inline(always)]
     pub(super) fn read(&self, buffer: Buffer, token: usize) -> &'a [f32] {
-        self.of(&self.cpu.read(buffer)[token * buffer.width..])
+        let values = self.cpu.read(buffer);
+        if token + TOKENS_AHEAD < self.tokens.end {
+            prefetch(self.of(&values[(token + TOKENS_AHEAD) * buffer.width..]));
+        }
+        self.of(&values[token * buffer.width..])
     }
 
     #[inline(always)]
@@ -54,10 +64,11 @@ pub(super) fn run(
     let mut states: Vec<_> = cpu.rows.iter().map(|row| cpu.slots[row.slot as usize].take(field)).collect();
 
     let mut heads = Vec::new();
-    let mut end = 0;
+    // For each token, its row's first head and its place in the row.
+    let mut places = Vec::new();
     for (row, state) in cpu.rows.iter().zip(&mut states) {
-        let tokens = end..end + row.len as usize;
-        end = tokens.end;
+        let tokens = places.len()..places.len() + row.len as usize;
+        places.extend((0..tokens.len()).map(|offset| (heads.len(), offset)));
         for (state, first) in state.chunks_mut(size * size).zip((0..).step_by(size)) {
             heads.push(Head { cpu, state, tokens: tokens.clone(), first_channel: first, size });
         }
@@ -69,15 +80,30 @@ pub(super) fn run(
             || scan(head),
         )
     };
-    let results: Vec<_> = heads.par_iter_mut().with_min_len(items_per_task(work)).map(scan).collect();
-    for (head, result) in heads.iter().zip(results) {
-        for (token, y) in head.tokens.clone().zip(result.chunks(size)) {
-            output[token * to.width..][head.first_channel..][..size].copy_from_slice(y);
+    let lots = heads.into_par_iter().with_min_len(items_per_task(work));
+    let results: Vec<_> = lots.map(|head| with_aligned_state(head, scan)).collect();
+    let rows = output.par_chunks_mut(to.width).zip(places).with_min_len(items_per_task(4 * to.width));
+    rows.for_each(|(row, (first_head, offset))| {
+        for (target, result) in row.chunks_mut(size).zip(&results[first_head..]) {
+            target.copy_from_slice(&result[offset * size..][..size]);
         }
-    }
+    });
 
     cpu.buffers[to.id] = output;
     for (row, state) in cpu.rows.iter().zip(states) {
         cpu.slots[row.slot as usize].put(field, state);
     }
+}
+
+fn with_aligned_state(mut head: Head<'_>, scan: impl Fn(&mut Head<'_>) -> Vec<f32>) -> Vec<f32> {
+    if head.tokens.len() < ALIGNED_TOKENS {
+        return scan(&mut head);
+    }
+    let mut memory = vec![0f32; head.state.len() + 15];
+    let start = memory.as_ptr().addr().wrapping_neg() % 64 / size_of::<f32>();
+    let copy = &mut memory[start..][..head.state.len()];
+    copy.copy_from_slice(head.state);
+    let output = scan(&mut Head { state: &mut *copy, ..head });
+    head.state.copy_from_slice(copy);
+    output
 }

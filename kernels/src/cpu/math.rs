@@ -44,7 +44,7 @@ pub(super) fn exp(x: f32) -> f32 {
     const ROUND: f32 = 12_582_912.;
     let bounded = x.clamp(-87., 87.);
     let rounded = bounded * std::f32::consts::LOG2_E + ROUND;
-    // ln 2 in two parts, so that the first matmul is exact.
+    // ln 2 in two parts, so that the first product is exact.
     let rest = bounded - (rounded - ROUND) * 0.693_359_4 + (rounded - ROUND) * 2.121_944_4e-4;
     let series =
         [720., 120., 24., 6., 2., 1., 1.].iter().fold(1. / 5040., |sum, factorial| sum * rest + 1. / factorial);

@@ -13,11 +13,21 @@ use skein_model::engine::MatrixUse;
 use skein_model::quant::{BLOCK, Quantised};
 use skein_model::{DType, Error, MatrixSource, Quant, Result, Tensor};
 
+use super::simd::{Element, Vector};
+
 /// The outputs of a panel, and the inputs of a tile.
 pub(super) const TILE: usize = BLOCK;
 
-/// The bytes of a panel's int8 codes for a pair of inputs, and of a tile's scales.
+/// The bytes of 32 outputs' int8 codes for four inputs, and of a tile's scales.
 pub(super) const STRAND: usize = 2 * TILE;
+
+/// A value for each input of a tile, or for each output of a panel.
+pub(super) type Line = [f32; TILE];
+
+/// It begins with a cache line.
+#[derive(Clone, Copy)]
+#[repr(C, align(64))]
+pub(super) struct Aligned<T>(pub(super) T);
 
 pub(crate) enum Matrix {
     /// Pieces as they were read, each with its first row. Of a mapped file, only the rows in use take memory.
@@ -29,7 +39,7 @@ pub(crate) struct Packed {
     pub(super) format: Format,
     /// Whether inputs that are zero are skipped.
     pub(super) is_sparse: bool,
-    pub(super) is_braided: bool,
+    is_braided: bool,
     rows: usize,
     pub(super) columns: usize,
     tiles: BytesMut,
@@ -38,8 +48,8 @@ pub(crate) struct Packed {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Format {
     Plain(DType),
-    /// A tile's codes are followed by its 64 scales. Unless the matrix is sparse, codes lie `[input / 2, output, 2]`,
-    /// for matmuls of integer pairs. With nf4, each 64 codes share 32 bytes: the first half has the low bits.
+    /// A tile's codes are followed by its 64 scales. Unless the matrix is sparse, codes lie `[input / 4, output, 4]`,
+    /// for integer dot products. With nf4, each 64 codes share 32 bytes: the first half has the low bits.
     Quantised(Quant),
 }
 
@@ -126,6 +136,23 @@ impl Format {
     }
 }
 
+/// What each output's codes are multiplied by, from a tile's scales.
+///
+/// # Safety
+/// The processor must have `V`'s instructions, and `stored` must point at [`STRAND`] bytes.
+#[inline(always)]
+pub(super) unsafe fn load_scales<V: Vector>(stored: *const u8) -> Aligned<Line> {
+    let mut scales = Aligned([0.; TILE]);
+    for at in (0..TILE).step_by(V::LANES) {
+        // SAFETY: the caller vouches for `V` and `stored`, and a line is a whole number of vectors.
+        unsafe {
+            let scale = V::load(Element::F16, stored.add(2 * at));
+            V::splat(0.).add_product(scale, V::splat(1. / 127.)).store(scales.0.as_mut_ptr().add(at));
+        }
+    }
+    scales
+}
+
 fn braid(panel: &mut [u8]) {
     for (index, strand) in panel.to_vec().chunks(STRAND).enumerate() {
         let at = braided(panel.len(), index * STRAND);
@@ -161,7 +188,7 @@ fn pack_codes(panel: &mut [u8], first_output: usize, rows: &Quantised, is_sparse
             scales[2 * output..][..2].copy_from_slice(&rows.scales[index].to_le_bytes());
             let from = &rows.codes[index * block_bytes..][..block_bytes];
             for input in 0..TILE {
-                let at = if is_sparse { input * TILE + output } else { (input / 2 * TILE + output) * 2 + input % 2 };
+                let at = if is_sparse { input * TILE + output } else { (input / 4 * TILE + output) * 4 + input % 4 };
                 match rows.quant {
                     Quant::Int8 | Quant::Fp8 => codes[at] = from[input],
                     Quant::Nf4 => {

@@ -4,14 +4,17 @@
 //! are the same for any split, batch and chunking.
 
 mod awake;
+#[allow(unsafe_code)]
+mod floats;
 mod heads;
+#[allow(unsafe_code)]
+mod integers;
 mod math;
 mod matmul;
 #[allow(unsafe_code)]
 mod matrix;
 mod norm;
-#[allow(unsafe_code)]
-mod panel;
+mod operands;
 mod sample;
 #[allow(unsafe_code)]
 mod simd;
@@ -32,7 +35,9 @@ use skein_model::sampling::Sampler;
 use skein_model::{DType, Error, MatrixSource, Quant, Result, Shape};
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
+use integers::Dots;
 use matrix::{Arena, Matrix};
+use operands::InputMemory;
 use simd::Simd;
 use slots::Slot;
 
@@ -41,8 +46,14 @@ pub(crate) const MAX_STEP: Capacity = Capacity { slots: 1, tokens: 128, logit_ro
 
 pub(crate) struct Cpu {
     simd: Simd,
+    dots: Dots,
+    head_size: usize,
     arena: Arena,
     buffers: Vec<Vec<f32>>,
+    /// One for each matmul of a group.
+    input_memory: Vec<InputMemory>,
+    /// What the last norm made of each token.
+    normal: Vec<f32>,
     slots: Vec<Slot>,
     rows: Vec<Row>,
     tokens: Vec<u32>,
@@ -53,11 +64,16 @@ pub(crate) struct Cpu {
 }
 
 impl Cpu {
-    pub(crate) fn new(layout: &Layout, state: DType) -> Self {
+    pub(crate) fn new(plan: &Plan, state: DType) -> Self {
+        let layout = plan.layout();
         Self {
             simd: Simd::detect(),
+            dots: Dots::detect(),
+            head_size: plan.shape().head_size,
             arena: Arena::default(),
             buffers: vec![Vec::new(); layout.buffers.len()],
+            input_memory: Vec::new(),
+            normal: Vec::new(),
             slots: vec![Slot::new(layout.fields.len(), state); layout.capacity.slots],
             rows: Vec::new(),
             tokens: Vec::new(),
@@ -100,7 +116,7 @@ impl Backend for Cpu {
     }
 
     fn with_slots(self, plan: &Plan) -> Result<Self> {
-        Ok(Self::new(plan.layout(), self.slots[0].wkv_dtype))
+        Ok(Self::new(plan, self.slots[0].wkv_dtype))
     }
 
     fn reset(&mut self, slot: usize) -> Result<()> {
@@ -119,13 +135,20 @@ impl Backend for Cpu {
     }
 
     fn read_field(&mut self, slot: usize, field: Field) -> Result<Vec<f32>> {
-        let values = self.slots[slot].take(field);
+        let mut values = self.slots[slot].take(field);
         self.slots[slot].put(field, values.clone());
+        if field.is_wkv {
+            state::transpose_heads(&mut values, self.head_size);
+        }
         Ok(values)
     }
 
     fn write_field(&mut self, slot: usize, field: Field, values: &[f32]) -> Result<()> {
-        self.slots[slot].put(field, values.to_vec());
+        let mut values = values.to_vec();
+        if field.is_wkv {
+            state::transpose_heads(&mut values, self.head_size);
+        }
+        self.slots[slot].put(field, values);
         Ok(())
     }
 
@@ -230,7 +253,9 @@ pub(crate) fn costs(shape: &Shape, stored: DType, state: DType) -> Costs {
 }
 
 pub(crate) fn name() -> String {
-    format!("{} threads, {}", rayon::current_num_threads(), Simd::detect().name())
+    let mut names = vec![Simd::detect().name(), Dots::detect().name()];
+    names.dedup();
+    format!("{} threads, {}", rayon::current_num_threads(), names.join(", "))
 }
 
 /// The memory that this process could take, within its container's limit.

@@ -1,35 +1,43 @@
-//! Residual add, norm and token shift: see [`Norm`].
+//! Residual add, norm and token shift, shared among threads by tokens: see [`Norm`].
 
-use skein_model::engine::{Field, Norm, NormKind, NormOutput, Per};
+use std::mem;
 
-use super::Cpu;
+use rayon::prelude::*;
+use skein_model::engine::{Buffer, Field, Norm, NormKind, NormOutput, Per};
+
 use super::math::{dot, sum};
+use super::{Cpu, items_per_task};
 
 pub(super) fn run(cpu: &mut Cpu, norm: &Norm<'_, Cpu>) {
     let width = norm.x.width;
-    let mut normal = norm.delta.map_or_else(|| cpu.read(norm.x).to_vec(), |delta| cpu.sum(norm.x, delta));
     if let Some(sum) = norm.sum {
-        cpu.buffers[sum.id].clone_from(&normal);
+        let mut values = cpu.take(sum);
+        fill_rows(&mut values, width, |token, row| add_up(cpu, norm, token, row));
+        cpu.buffers[sum.id] = values;
     }
-    for row in normal.chunks_mut(width) {
-        normalize(row, norm.kind, 1e-5, norm.weight, norm.bias);
-    }
+    let normalize_token = |cpu: &Cpu, token: usize, row: &mut [f32]| {
+        add_up(cpu, norm, token, row);
+        cpu.simd.vectorise(
+            #[inline(always)]
+            || normalize(row, norm.kind, 1e-5, norm.weight, norm.bias),
+        );
+    };
 
     match norm.output {
-        NormOutput::Plain(output) if output.per == Per::LogitRow => {
-            let rows = cpu.logit_rows.iter().flat_map(|logit_row| &normal[logit_row.token as usize * width..][..width]);
-            cpu.buffers[output.id] = rows.copied().collect();
+        NormOutput::Plain(output) => {
+            let mut values = cpu.take(output);
+            fill_rows(&mut values, width, |index, row| {
+                let token = if output.per == Per::Token { index } else { cpu.logit_rows[index].token as usize };
+                normalize_token(cpu, token, row);
+            });
+            cpu.buffers[output.id] = values;
         }
-        NormOutput::Plain(output) => cpu.buffers[output.id] = normal,
         NormOutput::Mixed { shift, mixes } => {
-            let before = shifted(cpu, shift, &normal);
-            for (mix, output) in mixes {
-                let values = &mut cpu.buffers[output.id];
-                values.clear();
-                for (normal, before) in normal.chunks(width).zip(before.chunks(width)) {
-                    values.extend(normal.iter().zip(before).zip(mix).map(|((x, before), mix)| x + (before - x) * mix));
-                }
-            }
+            let mut normal = mem::take(&mut cpu.normal);
+            normal.resize(cpu.tokens.len() * width, 0.);
+            fill_rows(&mut normal, width, |token, row| normalize_token(cpu, token, row));
+            mix(cpu, shift, mixes, &normal);
+            cpu.normal = normal;
         }
     }
 }
@@ -47,16 +55,46 @@ pub(super) fn normalize(values: &mut [f32], kind: NormKind, epsilon: f32, weight
     }
 }
 
-/// Each token's predecessor. A row's first comes from its slot, which gets the row's last token in exchange.
-fn shifted(cpu: &mut Cpu, shift: Field, mut normal: &[f32]) -> Vec<f32> {
-    let mut before = Vec::with_capacity(normal.len() + shift.len);
-    for row in &cpu.rows {
-        let (tokens, rest) = normal.split_at(row.len as usize * shift.len);
-        let slot = &mut cpu.slots[row.slot as usize];
-        before.extend(slot.take(shift));
-        before.extend_from_slice(tokens);
-        slot.put(shift, before.split_off(before.len() - shift.len));
-        normal = rest;
+/// `row = x + delta`, for one token.
+fn add_up(cpu: &Cpu, norm: &Norm<'_, Cpu>, token: usize, row: &mut [f32]) {
+    let start = token * row.len();
+    row.copy_from_slice(&cpu.read(norm.x)[start..][..row.len()]);
+    if let Some(delta) = norm.delta {
+        for (value, delta) in row.iter_mut().zip(&cpu.read(delta)[start..]) {
+            *value += delta;
+        }
     }
-    before
+}
+
+fn mix(cpu: &mut Cpu, shift: Field, mixes: &[(Vec<f32>, Buffer)], normal: &[f32]) {
+    let width = shift.len;
+    // A row's first token follows the one in its slot, which gets the row's last token in exchange.
+    let mut stored = vec![None; cpu.tokens.len()];
+    let mut end = 0;
+    for row in &cpu.rows {
+        let slot = &mut cpu.slots[row.slot as usize];
+        stored[end] = Some(slot.take(shift));
+        end += row.len as usize;
+        slot.put(shift, normal[(end - 1) * width..][..width].to_vec());
+    }
+
+    for (shares, output) in mixes {
+        let mut values = cpu.take(*output);
+        fill_rows(&mut values, width, |token, row| {
+            let before = match &stored[token] {
+                Some(before) => before,
+                None => &normal[(token - 1) * width..],
+            };
+            let now = &normal[token * width..];
+            for (((value, now), before), share) in row.iter_mut().zip(now).zip(before).zip(shares) {
+                *value = now + (before - now) * share;
+            }
+        });
+        cpu.buffers[output.id] = values;
+    }
+}
+
+fn fill_rows(values: &mut [f32], width: usize, fill: impl Fn(usize, &mut [f32]) + Sync) {
+    let rows = values.par_chunks_mut(width).enumerate().with_min_len(items_per_task(4 * width));
+    rows.for_each(|(index, row)| fill(index, row));
 }

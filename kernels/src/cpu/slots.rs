@@ -1,6 +1,6 @@
 //! One sequence's state. A field takes no memory until it is written.
 
-use std::mem;
+use std::{hint, iter, mem};
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
@@ -36,7 +36,8 @@ impl Slot {
     /// Takes a field out, to be changed and [put](Self::put) back.
     pub(super) fn take(&mut self, field: Field) -> Vec<f32> {
         match mem::take(&mut self.fields[field.id]) {
-            Stored::Zeros => vec![0.; field.len],
+            // The zeros are written here. Untouched pages would fault twice, and interrupt every thread of the pool.
+            Stored::Zeros => iter::repeat_n(hint::black_box(0.), field.len).collect(),
             Stored::F32(values) => values,
             Stored::F16(values) => values.to_f32_vec(),
         }

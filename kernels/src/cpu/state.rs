@@ -1,16 +1,17 @@
-//! The two things that a recurrence does with one head's state, `S[value, key]`.
+//! The two things that a recurrence does with one head's state. It lies `[key, value]`, so sums over the keys run down
+//! the lanes of a vector and need no shuffle.
 #![allow(unsafe_op_in_unsafe_fn)]
 
 use super::simd::{Element, Kernel, Vector};
 
-/// `output = S · vector`.
+/// `output[value] = Σ S[key, value] · vector[key]`.
 pub(super) struct Read<'a> {
     pub(super) state: &'a [f32],
     pub(super) vector: &'a [f32],
     pub(super) output: &'a mut [f32],
 }
 
-/// `S = S · diag(decay) + Σ values · keysᵀ`, over the terms `(values, keys)`.
+/// `S[key, value] = S[key, value] · decay[key] + Σ values[value] · keys[key]`, over the terms `(values, keys)`.
 pub(super) struct Advance<'a, const TERMS: usize> {
     pub(super) state: &'a mut [f32],
     pub(super) decay: &'a [f32],
@@ -22,14 +23,30 @@ impl Kernel for Read<'_> {
 
     #[inline(always)]
     unsafe fn run<V: Vector, const WIDE: usize, const NARROW: usize>(self) {
-        let (size, vector) = (self.vector.len(), self.vector);
-        let whole = size / V::LANES * V::LANES;
-        for (row, output) in self.state.chunks_exact(size).zip(self.output) {
-            let mut sums = V::splat(0.);
-            for (row, vector) in row.chunks_exact(V::LANES).zip(vector.chunks_exact(V::LANES)) {
-                sums = sums.add_product(load(row, 0), load(vector, 0));
+        let Self { state, vector, output } = self;
+        let size = vector.len();
+        assert!(state.len() == size * size && output.len() == size);
+        let whole = size - size % (WIDE * V::LANES);
+        for first in (0..whole).step_by(WIDE * V::LANES) {
+            let mut sums = [V::splat(0.); WIDE];
+            for (key, &factor) in vector.iter().enumerate() {
+                for (n, sum) in sums.iter_mut().enumerate() {
+                    *sum = sum.add_product(load(state, key * size + first + n * V::LANES), V::splat(factor));
+                }
             }
-            *output = (whole..size).fold(sums.sum(), |sum, key| sum + row[key] * vector[key]);
+            for (n, sum) in sums.into_iter().enumerate() {
+                sum.store(output.as_mut_ptr().add(first + n * V::LANES));
+            }
+        }
+
+        // Only a small head has values left.
+        if whole < size {
+            output[whole..].fill(0.);
+            for (row, factor) in state.chunks_exact(size).zip(vector) {
+                for (sum, value) in output[whole..].iter_mut().zip(&row[whole..]) {
+                    *sum += value * factor;
+                }
+            }
         }
     }
 }
@@ -40,19 +57,51 @@ impl<const TERMS: usize> Kernel for Advance<'_, TERMS> {
     #[inline(always)]
     unsafe fn run<V: Vector, const WIDE: usize, const NARROW: usize>(self) {
         let Self { state, decay, terms } = self;
-        let (size, whole) = (decay.len(), decay.len() / V::LANES * V::LANES);
-        assert!(terms.iter().all(|(_, keys)| keys.len() == size));
-        for (value, row) in state.chunks_exact_mut(size).enumerate() {
-            let terms = terms.map(|(values, keys)| (values[value], keys));
-            for key in (0..whole / V::LANES).map(|vector| vector * V::LANES) {
-                let mut sum = V::splat(0.).add_product(load(row, key), load(decay, key));
-                for (value, keys) in terms {
-                    sum = sum.add_product(V::splat(value), load(keys, key));
+        let size = decay.len();
+        assert!(state.len() == size * size);
+        assert!(terms.iter().all(|(values, keys)| values.len() == size && keys.len() == size));
+        let whole = size - size % (NARROW * V::LANES);
+        for first in (0..whole).step_by(NARROW * V::LANES) {
+            let mut held = [[V::splat(0.); NARROW]; TERMS];
+            for (held, (values, _)) in held.iter_mut().zip(terms) {
+                for (n, held) in held.iter_mut().enumerate() {
+                    *held = load(values, first + n * V::LANES);
                 }
-                sum.store(row.as_mut_ptr().add(key));
             }
-            for key in whole..size {
-                row[key] = terms.iter().fold(row[key] * decay[key], |sum, (value, keys)| sum + value * keys[key]);
+            for (key, &decay) in decay.iter().enumerate() {
+                let start = key * size + first;
+                let mut sums = [V::splat(0.); NARROW];
+                for (n, sum) in sums.iter_mut().enumerate() {
+                    *sum = sum.add_product(load(state, start + n * V::LANES), V::splat(decay));
+                }
+                for (held, (_, keys)) in held.iter().zip(terms) {
+                    for (sum, &values) in sums.iter_mut().zip(held) {
+                        *sum = sum.add_product(values, V::splat(keys[key]));
+                    }
+                }
+                for (n, sum) in sums.into_iter().enumerate() {
+                    sum.store(state.as_mut_ptr().add(start + n * V::LANES));
+                }
+            }
+        }
+
+        if whole < size {
+            for (key, row) in state.chunks_exact_mut(size).enumerate() {
+                for (value, entry) in row.iter_mut().enumerate().skip(whole) {
+                    *entry =
+                        terms.iter().fold(*entry * decay[key], |sum, (values, keys)| sum + values[value] * keys[key]);
+                }
+            }
+        }
+    }
+}
+
+/// Turns each head's `[value, key]`, as a state travels, into `[key, value]`, or back.
+pub(super) fn transpose_heads(values: &mut [f32], size: usize) {
+    for head in values.chunks_exact_mut(size * size) {
+        for row in 0..size {
+            for column in 0..row {
+                head.swap(row * size + column, column * size + row);
             }
         }
     }
@@ -70,16 +119,18 @@ mod tests {
 
     #[test]
     fn every_level_is_exact_on_small_integers() {
-        const SIZE: usize = 35;
+        const SIZE: usize = 67;
         let integers =
             |count: usize, step: usize| (0..count).map(|at| (at * step % 11) as f32 - 5.).collect::<Vec<_>>();
-        let (before, [decay, values, keys, vector]) =
-            (integers(SIZE * SIZE, 7), [2, 3, 4, 5].map(|step| integers(SIZE, step)));
+        let before = integers(SIZE * SIZE, 7);
+        let [decay, values, keys, vector] = [2, 3, 4, 5].map(|step| integers(SIZE, step));
         let after = |row: usize, key: usize| before[row * SIZE + key] * decay[key] + 2. * values[row] * keys[key];
         let expected: Vec<f32> =
             (0..SIZE).map(|row| (0..SIZE).map(|key| after(row, key) * vector[key]).sum()).collect();
         for simd in Simd::available() {
-            let (mut state, mut output) = (before.clone(), vec![0.; SIZE]);
+            let mut state = before.clone();
+            let mut output = vec![f32::NAN; SIZE];
+            transpose_heads(&mut state, SIZE);
             simd.run(Advance { state: &mut state, decay: &decay, terms: [(&values[..], &keys[..]); 2] });
             simd.run(Read { state: &state, vector: &vector, output: &mut output });
             assert_eq!(output, expected, "{simd:?}");

@@ -6,6 +6,9 @@ mod portable;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
+#[cfg(target_arch = "x86_64")]
+pub(super) use x86::{has_avx2, has_avx512};
+
 /// An instruction set that this processor is known to have.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Simd(Level);
@@ -83,6 +86,21 @@ impl Simd {
     }
 }
 
+/// Asks for the cache lines of some values.
+#[inline(always)]
+pub(super) fn prefetch(values: &[f32]) {
+    for line in values.chunks(16) {
+        #[cfg(target_arch = "x86_64")]
+        type Native = std::arch::x86_64::__m256;
+        #[cfg(target_arch = "aarch64")]
+        type Native = std::arch::aarch64::float32x4_t;
+        #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+        type Native = [f32; 8];
+        // SAFETY: every processor of the architecture has this instruction.
+        unsafe { Native::prefetch(line.as_ptr().cast(), Cache::Second) };
+    }
+}
+
 /// Code that is compiled for every level. `run`, and all that it calls, must be `#[inline(always)]`.
 pub(super) trait Kernel {
     type Output;
@@ -117,23 +135,11 @@ impl Element {
 /// A vector of f32. Each method needs its instruction set, and a pointer needs `LANES` values, at any alignment.
 pub(super) trait Vector: Copy {
     const LANES: usize;
-    /// Two i16 in each lane.
-    type Pairs: Copy;
-    /// An i32 in each lane.
-    type Sums: Copy;
 
     unsafe fn splat(value: f32) -> Self;
     unsafe fn load(element: Element, from: *const u8) -> Self;
     unsafe fn store(self, to: *mut f32);
     unsafe fn add_product(self, left: Self, right: Self) -> Self;
-    unsafe fn sum(self) -> f32;
-
-    /// From two signed bytes for each lane.
-    unsafe fn load_pairs(from: *const u8) -> Self::Pairs;
-    unsafe fn no_sums() -> Self::Sums;
-    /// Adds the dot product of each lane's pair with `input`.
-    unsafe fn add_pairs(sums: Self::Sums, pairs: Self::Pairs, input: [i16; 2]) -> Self::Sums;
-    unsafe fn from_sums(sums: Self::Sums) -> Self;
 
     /// Looks up the low halves of the bytes, and then the high halves.
     unsafe fn look_up(table: &[i8; 16], halves: &[u8; 32]) -> [u8; 64];

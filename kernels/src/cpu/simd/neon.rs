@@ -8,9 +8,6 @@ use super::{Cache, Element, Vector};
 
 impl Vector for float32x4_t {
     const LANES: usize = 4;
-    /// The first of each pair, and then the second.
-    type Pairs = int16x8_t;
-    type Sums = int32x4_t;
 
     #[inline(always)]
     unsafe fn splat(value: f32) -> Self {
@@ -42,32 +39,6 @@ impl Vector for float32x4_t {
     #[inline(always)]
     unsafe fn add_product(self, left: Self, right: Self) -> Self {
         vfmaq_f32(self, left, right)
-    }
-
-    #[inline(always)]
-    unsafe fn sum(self) -> f32 {
-        vaddvq_f32(self)
-    }
-
-    #[inline(always)]
-    unsafe fn load_pairs(from: *const u8) -> int16x8_t {
-        vmovl_s8(vtbl1_s8(vld1_s8(from.cast()), vcreate_s8(u64::from_le_bytes([0, 2, 4, 6, 1, 3, 5, 7]))))
-    }
-
-    #[inline(always)]
-    unsafe fn no_sums() -> int32x4_t {
-        vdupq_n_s32(0)
-    }
-
-    #[inline(always)]
-    unsafe fn add_pairs(sums: int32x4_t, pairs: int16x8_t, input: [i16; 2]) -> int32x4_t {
-        let input = vreinterpret_s16_s32(vdup_n_s32(bytemuck::cast(input)));
-        vmlal_high_lane_s16(vmlal_lane_s16(sums, vget_low_s16(pairs), input, 0), pairs, input, 1)
-    }
-
-    #[inline(always)]
-    unsafe fn from_sums(sums: int32x4_t) -> Self {
-        vcvtq_f32_s32(sums)
     }
 
     #[inline(always)]

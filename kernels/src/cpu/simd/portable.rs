@@ -9,8 +9,6 @@ use super::{Cache, Element, Vector};
 
 impl<const LANES: usize> Vector for [f32; LANES] {
     const LANES: usize = LANES;
-    type Pairs = [[i8; 2]; LANES];
-    type Sums = [i32; LANES];
 
     #[inline(always)]
     unsafe fn splat(value: f32) -> Self {
@@ -35,32 +33,6 @@ impl<const LANES: usize> Vector for [f32; LANES] {
     #[inline(always)]
     unsafe fn add_product(self, left: Self, right: Self) -> Self {
         from_fn(|lane| self[lane] + left[lane] * right[lane])
-    }
-
-    #[inline(always)]
-    unsafe fn sum(self) -> f32 {
-        self.iter().sum()
-    }
-
-    #[inline(always)]
-    unsafe fn load_pairs(from: *const u8) -> Self::Pairs {
-        from.cast::<Self::Pairs>().read()
-    }
-
-    #[inline(always)]
-    unsafe fn no_sums() -> Self::Sums {
-        [0; LANES]
-    }
-
-    #[inline(always)]
-    unsafe fn add_pairs(sums: Self::Sums, pairs: Self::Pairs, input: [i16; 2]) -> Self::Sums {
-        let product = |lane: usize, half: usize| i32::from(pairs[lane][half]) * i32::from(input[half]);
-        from_fn(|lane| sums[lane] + product(lane, 0) + product(lane, 1))
-    }
-
-    #[inline(always)]
-    unsafe fn from_sums(sums: Self::Sums) -> Self {
-        sums.map(|sum| sum as f32)
     }
 
     #[inline(always)]

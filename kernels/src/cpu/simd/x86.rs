@@ -5,11 +5,11 @@ use std::arch::x86_64::*;
 
 use super::{Cache, Element, Kernel, Vector};
 
-pub(super) fn has_avx512() -> bool {
+pub(in crate::cpu) fn has_avx512() -> bool {
     has_avx2() && is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw")
 }
 
-pub(super) fn has_avx2() -> bool {
+pub(in crate::cpu) fn has_avx2() -> bool {
     is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c")
 }
 
@@ -25,8 +25,6 @@ pub(super) unsafe fn run_avx2<K: Kernel>(kernel: K) -> K::Output {
 
 impl Vector for __m512 {
     const LANES: usize = 16;
-    type Pairs = __m512i;
-    type Sums = __m512i;
 
     #[inline(always)]
     unsafe fn splat(value: f32) -> Self {
@@ -56,31 +54,6 @@ impl Vector for __m512 {
     }
 
     #[inline(always)]
-    unsafe fn sum(self) -> f32 {
-        _mm512_reduce_add_ps(self)
-    }
-
-    #[inline(always)]
-    unsafe fn load_pairs(from: *const u8) -> __m512i {
-        _mm512_cvtepi8_epi16(_mm256_loadu_si256(from.cast()))
-    }
-
-    #[inline(always)]
-    unsafe fn no_sums() -> __m512i {
-        _mm512_setzero_si512()
-    }
-
-    #[inline(always)]
-    unsafe fn add_pairs(sums: __m512i, pairs: __m512i, input: [i16; 2]) -> __m512i {
-        _mm512_add_epi32(sums, _mm512_madd_epi16(pairs, _mm512_set1_epi32(bytemuck::cast(input))))
-    }
-
-    #[inline(always)]
-    unsafe fn from_sums(sums: __m512i) -> Self {
-        _mm512_cvtepi32_ps(sums)
-    }
-
-    #[inline(always)]
     unsafe fn look_up(table: &[i8; 16], halves: &[u8; 32]) -> [u8; 64] {
         __m256::look_up(table, halves)
     }
@@ -93,8 +66,6 @@ impl Vector for __m512 {
 
 impl Vector for __m256 {
     const LANES: usize = 8;
-    type Pairs = __m256i;
-    type Sums = __m256i;
 
     #[inline(always)]
     unsafe fn splat(value: f32) -> Self {
@@ -121,33 +92,6 @@ impl Vector for __m256 {
     #[inline(always)]
     unsafe fn add_product(self, left: Self, right: Self) -> Self {
         _mm256_fmadd_ps(left, right, self)
-    }
-
-    #[inline(always)]
-    unsafe fn sum(self) -> f32 {
-        let four = _mm_add_ps(_mm256_castps256_ps128(self), _mm256_extractf128_ps(self, 1));
-        let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
-        _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
-    }
-
-    #[inline(always)]
-    unsafe fn load_pairs(from: *const u8) -> __m256i {
-        _mm256_cvtepi8_epi16(_mm_loadu_si128(from.cast()))
-    }
-
-    #[inline(always)]
-    unsafe fn no_sums() -> __m256i {
-        _mm256_setzero_si256()
-    }
-
-    #[inline(always)]
-    unsafe fn add_pairs(sums: __m256i, pairs: __m256i, input: [i16; 2]) -> __m256i {
-        _mm256_add_epi32(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi32(bytemuck::cast(input))))
-    }
-
-    #[inline(always)]
-    unsafe fn from_sums(sums: __m256i) -> Self {
-        _mm256_cvtepi32_ps(sums)
     }
 
     #[inline(always)]
