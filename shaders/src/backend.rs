@@ -23,7 +23,7 @@ pub(crate) struct Wgpu {
     pub(crate) slots: Slots,
     pub(crate) tables: Tables,
     downloads: Downloads,
-    capacity: Capacity,
+    pub(crate) capacity: Capacity,
     is_compiled: bool,
     /// Last, so that it waits for the device when the other buffers have been dropped.
     pub(crate) recorder: Recorder,
@@ -59,6 +59,8 @@ impl Wgpu {
 
     /// Records the pass for a step of each size and runs none, so that no later step waits for the compiler.
     fn compile(&mut self, pass: &Pass<'_, Self>) -> Result<()> {
+        self.tables.has_single_tokens = true;
+        self.tables.has_longer_rows = true;
         for size in tuning::STEP_SIZES {
             self.tables.tokens = size.min(self.capacity.tokens);
             self.tables.logit_rows = size.min(self.capacity.logit_rows);

@@ -29,6 +29,8 @@ pub(crate) struct Features {
     pub(crate) subgroup: usize,
     pub(crate) matrices: Option<Matrices>,
     pub(crate) max_threads: usize,
+    /// The memory that a group may have.
+    pub(crate) group_bytes: usize,
     pub(crate) binding_limit: usize,
 }
 
@@ -74,6 +76,7 @@ impl Features {
             subgroup: if has_subgroups { info.subgroup_min_size.clamp(1, 32) as usize } else { 1 },
             matrices: size.map(|size| Matrices { size, team }),
             max_threads: 1 << threads.min(group_bytes / 40).max(1).ilog2(),
+            group_bytes,
             binding_limit: binding_limit.min(options.binding_limit.unwrap_or(usize::MAX)) / 16 * 16,
         }
     }

@@ -27,6 +27,7 @@ pub(crate) struct Rows {
     pub(crate) stride: u32,
     octets: u32,
     is_f32: u32,
+    partial_sums: u32,
 }
 
 impl Scratch {
@@ -47,6 +48,11 @@ impl Scratch {
 
     pub(crate) fn rows(&self, buffer: impl Into<Option<Buffer>>) -> Rows {
         buffer.into().map(|buffer| self.places[buffer.id]).unwrap_or_default()
+    }
+
+    /// Tells the operations that are recorded from now on how many partial sums the buffer holds.
+    pub(crate) fn set_partial_sums(&mut self, buffer: Buffer, count: usize) {
+        self.places[buffer.id].partial_sums = count as u32;
     }
 }
 
@@ -70,8 +76,13 @@ fn place(layout: &Layout, is_f16: bool) -> (Vec<Rows>, usize) {
         for buffer in layout.buffers.iter().filter(|buffer| buffer.phase == phase) {
             let (octets, is_f32) = (buffer.width.div_ceil(8), !is_f16 || buffer.precision != Precision::Activation);
             let (start, stride) = (end.next_multiple_of(16), if is_f32 { 2 * octets } else { octets });
-            places[buffer.id] =
-                Rows { start: start as u32, stride: stride as u32, octets: octets as u32, is_f32: is_f32.into() };
+            places[buffer.id] = Rows {
+                start: start as u32,
+                stride: stride as u32,
+                octets: octets as u32,
+                is_f32: is_f32.into(),
+                partial_sums: 1,
+            };
             end = start + stride * layout.capacity.rows(buffer.per).next_multiple_of(8);
         }
         end

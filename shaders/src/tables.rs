@@ -16,6 +16,9 @@ pub(crate) struct Tables {
     pub(crate) tokens: usize,
     pub(crate) logit_rows: usize,
     pub(crate) rows: usize,
+    /// Whether any row has one token, and whether any has more.
+    pub(crate) has_single_tokens: bool,
+    pub(crate) has_longer_rows: bool,
     /// The logit rows that the head is being recorded for.
     pub(crate) head_window: Range<usize>,
 }
@@ -24,7 +27,15 @@ impl Tables {
     pub(crate) fn new(gpu: &Gpu, layout: &Layout) -> Result<Self> {
         let bytes = Self::bytes(layout);
         gpu.check_binding("a step's tables", bytes)?;
-        Ok(Self { memory: gpu.storage("tables", bytes), tokens: 0, logit_rows: 0, rows: 0, head_window: 0..0 })
+        Ok(Self {
+            memory: gpu.storage("tables", bytes),
+            tokens: 0,
+            logit_rows: 0,
+            rows: 0,
+            has_single_tokens: false,
+            has_longer_rows: false,
+            head_window: 0..0,
+        })
     }
 
     pub(crate) fn bytes(layout: &Layout) -> usize {
@@ -41,6 +52,8 @@ impl Tables {
         self.tokens = step.tokens.len();
         self.logit_rows = logit_rows.len();
         self.rows = step.rows.len();
+        self.has_single_tokens = step.rows.iter().any(|row| row.len == 1);
+        self.has_longer_rows = step.rows.iter().any(|row| row.len > 1);
         let mut entries = vec![Entry::default(); 1 + 3 * self.tokens.max(self.logit_rows)];
         // In a short last window, the head's matmul may fill rows that nothing reads.
         entries[0] = [self.tokens as u32, self.logit_rows.min(Capacity::HEAD_ROWS) as u32, 0, 0];

@@ -105,22 +105,32 @@ fn the_subgroup_path_matches_as_it_is_tuned_for_a_card() {
     check(&gpu, &model, Some(Quant::Nf4), DType::F16, &[&[1]]);
 }
 
+/// The channel mix is wide enough for large tiles, and for partial sums of the matmul after it.
 #[test]
 fn every_tile_of_cooperative_matrices_matches() {
     let Some(gpu) = open(Path::Matrices, None) else { return };
-    check(&gpu, &fixture("v7").first_layers(1), None, DType::F16, &[&[17, 20], &[3, 70], &[50; 8]]);
+    let model = Checkpoint::random(Shape { layers: 1, hidden: 6408, ..*fixture("v7").shape() }).unwrap();
+    check(&gpu, &model, None, DType::F16, &[&[9], &[17, 20], &[3, 130], &[34; 8]]);
     check(&gpu, &fixture("v7").first_layers(1), Some(Quant::Int8), DType::F16, &[&[3, 70]]);
+}
+
+/// RWKV-6 gates the partial sums of its channel mix. The longer step only makes room for them.
+#[test]
+fn partial_sums_are_added_up_by_each_of_their_readers() {
+    let Some(gpu) = open(Path::Portable, Some(4 * SMALL_BINDING)) else { return };
+    check(&gpu, &fixture("v6"), None, DType::F32, &[&[17], &[120]]);
 }
 
 /// Lavapipe has other groups than a card, and its matrices are 8 × 8, so it cannot run all that cards do.
 #[test]
-fn the_products_of_a_card_are_valid_and_fit_its_groups() {
+fn the_matmuls_of_a_card_are_valid_and_fit_its_groups() {
     let portable = Features {
         is_software: false,
         f16: false,
         subgroup: 1,
         matrices: None,
         max_threads: 256,
+        group_bytes: 16 << 10,
         binding_limit: 1 << 30,
     };
     let large = |team| {
@@ -129,8 +139,9 @@ fn the_products_of_a_card_are_valid_and_fit_its_groups() {
     };
     for (features, limit) in [(portable, 16 << 10), large(32), large(64)] {
         for (tokens, inputs) in tuning::STEP_SIZES.into_iter().flat_map(|tokens| [(tokens, 64), (tokens, 4096)]) {
+            let work = tuning::Work { tokens, rows: 4 * inputs, inputs, can_split: false };
             for format in [Format::Plain, Format::Transposed, Format::Quantised(Quant::Nf4)] {
-                let shader = ops::choose(&features, format, tokens, inputs).0.with(features.constants());
+                let shader = ops::choose(&features, format, work).0.with(features.constants());
                 let module = naga::front::wgsl::parse_str(&shader.source()).unwrap();
                 let (flags, capabilities) = (naga::valid::ValidationFlags::all(), naga::valid::Capabilities::all());
                 naga::valid::Validator::new(flags, capabilities).validate(&module).unwrap();

@@ -13,10 +13,12 @@ pub(crate) const LARGE_STEP: Capacity = Capacity { slots: 1, tokens: 2048, logit
 pub(crate) const SMALL_STEP: Capacity = Capacity { slots: 1, tokens: 256, logit_rows: 256 };
 
 /// Up to this many tokens, a matmul only streams its weights. Beyond, it goes by tiles.
-pub(crate) const FEW_TOKENS: usize = 16;
+pub(crate) fn few_tokens(features: &Features) -> usize {
+    if features.matrices.is_some() { 8 } else { 16 }
+}
 
-/// A number of tokens for each choice below, so that every shader can be compiled before the first step.
-pub(crate) const STEP_SIZES: [usize; 6] = [1, 2, 5, FEW_TOKENS + 1, 65, 385];
+/// The most tokens of each choice below, so that every shader can be compiled before the first step.
+pub(crate) const STEP_SIZES: [usize; 7] = [1, 4, 8, 32, 64, 256, LARGE_STEP.tokens];
 
 pub(crate) const CHANNEL_THREADS: usize = 64;
 /// These three are upper bounds. A small model or an adapter's limits make them less.
@@ -54,6 +56,18 @@ pub(crate) fn matvec(tokens: usize, inputs: usize, features: &Features) -> Matve
     }
 }
 
+/// The size of some matmuls that run together.
+#[derive(Clone, Copy)]
+pub(crate) struct Work {
+    pub(crate) tokens: usize,
+    /// Of all the matrices.
+    pub(crate) rows: usize,
+    /// Of the widest matrix.
+    pub(crate) inputs: usize,
+    /// Whether the result may be left as partial sums.
+    pub(crate) can_split: bool,
+}
+
 /// A group's outputs, and the inputs that it holds at a time.
 pub(crate) struct Tile {
     pub(crate) tokens: usize,
@@ -62,8 +76,23 @@ pub(crate) struct Tile {
     pub(crate) threads: usize,
 }
 
+const MULTIPROCESSORS: usize = 132;
+const MAX_PARTIAL_SUMS: usize = 8;
+
+impl Tile {
+    /// Among how many groups to share each tile's rounds, so that the card is full. Each gets at least two rounds.
+    pub(crate) fn partial_sums(&self, work: Work) -> usize {
+        // Through Vulkan, the groups on a multiprocessor have about 48 KiB of memory among them, which holds one large
+        // tile or two small ones.
+        let resident = if self.tokens > 64 { 1 } else { 2 };
+        let tiles = work.tokens.div_ceil(self.tokens) * work.rows.div_ceil(self.rows);
+        let rounds = work.inputs.div_ceil(self.depth);
+        (resident * MULTIPROCESSORS / tiles).min(rounds / 2).clamp(1, MAX_PARTIAL_SUMS)
+    }
+}
+
 /// Without cooperative matrices, a thread has 32 outputs. A tile fits the 16 KiB that every adapter gives a group.
-pub(crate) fn plain_tile(is_f16: bool) -> Tile {
+pub(crate) fn scalar_tile(is_f16: bool) -> Tile {
     Tile { tokens: 64, rows: 64, depth: if is_f16 { 32 } else { 16 }, threads: 128 }
 }
 
@@ -72,19 +101,30 @@ pub(crate) struct MatrixTile {
     pub(crate) teams: [usize; 2],
     /// The matrices of each team.
     pub(crate) each: [usize; 2],
-    /// The depth.
-    pub(crate) steps: usize,
 }
 
+/// The depth of every such tile, in matrices.
+pub(crate) const MATRIX_STEPS: usize = 4;
 /// With matrices of 16 × 16.
 pub(crate) const MATRIX_TILE_BYTES: usize = 48 << 10;
 
-/// Fewer tokens get smaller tiles, so that there are enough groups, and deeper ones, so that enough loads are in
-/// flight.
-pub(crate) fn matrix_tile(tokens: usize) -> MatrixTile {
-    match tokens {
-        ..=64 => MatrixTile { teams: [2, 2], each: [1, 1], steps: 16 },
-        65..=384 => MatrixTile { teams: [2, 4], each: [2, 1], steps: 8 },
-        _ => MatrixTile { teams: [2, 4], each: [4, 2], steps: 4 },
+/// Large tiles move the fewest bytes, and are taken where there are enough of them for most of the card.
+pub(crate) fn matrix_tile(work: Work) -> MatrixTile {
+    let large_tiles = work.tokens.div_ceil(128) * work.rows.div_ceil(128);
+    let large_groups = if work.can_split { MAX_PARTIAL_SUMS * large_tiles } else { large_tiles };
+    if work.tokens <= 32 {
+        MatrixTile { teams: [1, 4], each: [2, 1] }
+    } else if work.tokens <= 64 || large_groups < MULTIPROCESSORS * 3 / 4 {
+        MatrixTile { teams: [2, 2], each: [2, 2] }
+    } else if work.tokens <= 256 {
+        MatrixTile { teams: [2, 4], each: [4, 2] }
+    } else {
+        MatrixTile { teams: [2, 2], each: [4, 4] }
     }
+}
+
+/// The threads that share the keys of each value of a head, in a row of several tokens. Such a row is bound by the time
+/// that one token takes, which two threads make shorter. Their chunk of tokens takes 24 KiB.
+pub(crate) fn prefill_lanes(head_size: usize, features: &Features) -> usize {
+    if head_size == 64 && features.subgroup > 1 && features.group_bytes >= 32 << 10 { 2 } else { 1 }
 }

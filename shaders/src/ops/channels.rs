@@ -65,6 +65,7 @@ pub(crate) fn gate(wgpu: &mut Wgpu, delta: Buffer, gate: Buffer) -> Result<()> {
 fn combine(wgpu: &mut Wgpu, buffers: [Buffer; 3], is_gate: bool) -> Result<()> {
     let (shader, grid) = over_channels("combine", buffers[0], wgpu.tables.tokens);
     let parameters = buffers.map(|buffer| wgpu.scratch.rows(buffer));
+    wgpu.scratch.set_partial_sums(buffers[2], 1);
     wgpu.recorder.dispatch(&shader.with([("GATE", is_gate.into())]), &parameters, Bound::default(), grid)
 }
 

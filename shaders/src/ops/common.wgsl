@@ -14,8 +14,9 @@ struct Token { id: u32, slot: u32, offset: u32, row_len: u32 }
 struct LogitRow { token: u32, slot: u32, output: u32, top_logprobs: u32, argument: u32 }
 struct Row { first: u32, slot: u32, len: u32 }
 
-// A scratch buffer of `octets` a row. One that is absent has none. Places count 16 bytes.
-struct Rows { start: u32, stride: u32, octets: u32, is_f32: u32 }
+// A scratch buffer of `octets` a row. One that is absent has none. Places count 16 bytes. A matmul may leave
+// several partial sums in it, each with a row for every token of the step.
+struct Rows { start: u32, stride: u32, octets: u32, is_f32: u32, partial_sums: u32 }
 
 // One field of the slots whose state is bound.
 struct Bank { start: u32, stride: u32, first_slot: u32, slots: u32 }

@@ -1,4 +1,4 @@
-// The sums of tiled.wgsl in cooperative matrices of MATRIX × MATRIX, with f16 operands and f32 sums. A team of TEAM
+// The tile of tiled.wgsl in cooperative matrices of MATRIX × MATRIX, with f16 operands and f32 sums. A team of TEAM
 // threads has DOWN of them along the tokens, and ACROSS along the rows. A team is one subgroup, or several that agree.
 
 #if LARGE_MATRIX
@@ -14,24 +14,51 @@ alias Sums = coop_mat8x8<f32, C>;
 const TEAMS = THREADS / TEAM;
 const TEAMS_DOWN = TOKENS / (DOWN * MATRIX);
 var<private> sums: array<Sums, MATRICES>;
+
+// The inputs come first and then the weights. Each line is padded, so that its neighbours lie in other banks.
+const INPUT_STRIDE = 2 * INPUT_OCTETS + 2;
+const WEIGHT_STRIDE = 2 * WEIGHT_OCTETS + 2;
+const WEIGHTS = TOKENS * INPUT_STRIDE;
+var<workgroup> tile: array<vec4<f16>, WEIGHTS + WEIGHT_LINES * WEIGHT_STRIDE>;
 var<workgroup> results: array<vec4f, TEAMS * MATRIX * MATRIX / 4>;
+
+// f16 values keep their bits, and need no conversion on the way.
+fn share_octet(at: u32, bits: vec4u) {
+    tile[at] = bitcast<vec4<f16>>(bits.xy);
+    tile[at + 1] = bitcast<vec4<f16>>(bits.zw);
+}
+
+fn share_inputs(place: vec2u, stored: Stored, is_real: bool) {
+    share_octet(place.x * INPUT_STRIDE + 2 * place.y, select(vec4u(), stored, is_real));
+}
+
+fn share_weights(place: vec2u, stored: vec4u) {
+    share_octet(WEIGHTS + place.x * WEIGHT_STRIDE + 2 * place.y, decode_to_f16(stored));
+}
 
 // A team's first token and row in the tile.
 fn block_of(team: u32) -> vec2u { return vec2u(team % TEAMS_DOWN * DOWN, team / TEAMS_DOWN * ACROSS) * MATRIX; }
 
 fn accumulate(thread: u32) {
     let block = block_of(thread / TEAM);
-    for (var k = 0u; k < DEPTH; k += MATRIX) {
+    let inputs = block.x * INPUT_STRIDE;
+#if TRANSPOSED
+    let weights = WEIGHTS + block.y / 4;
+#else
+    let weights = WEIGHTS + block.y * WEIGHT_STRIDE;
+#end
+    each step in STEPS {
+        let k = step * MATRIX;
         var rows: array<Weights, ACROSS>;
         each a in ACROSS {
 #if TRANSPOSED
-            rows[a] = coopLoadT<Weights>(&matrix[k * LINE_STRIDE + (block.y + a * MATRIX) / 4], LINE_STRIDE);
+            rows[a] = coopLoadT<Weights>(&tile[weights + k * WEIGHT_STRIDE + a * MATRIX / 4], WEIGHT_STRIDE);
 #else
-            rows[a] = coopLoad<Weights>(&matrix[(block.y + a * MATRIX) * LINE_STRIDE + k / 4], LINE_STRIDE);
+            rows[a] = coopLoad<Weights>(&tile[weights + a * MATRIX * WEIGHT_STRIDE + k / 4], WEIGHT_STRIDE);
 #end
         }
         each d in DOWN {
-            let x = coopLoadT<Inputs>(&inputs[(block.x + d * MATRIX) * INPUT_STRIDE + k / 4], INPUT_STRIDE);
+            let x = coopLoadT<Inputs>(&tile[inputs + d * MATRIX * INPUT_STRIDE + k / 4], INPUT_STRIDE);
             each a in ACROSS { sums[d * ACROSS + a] = coopMultiplyAdd(x, rows[a], sums[d * ACROSS + a]); }
         }
     }

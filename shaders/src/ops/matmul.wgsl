@@ -60,6 +60,15 @@ fn fetch(part: Part, row: u32, octet: u32) -> vec4u { return weights[part.start 
 fn decode(stored: vec4u) -> Eight { return unpack8(stored); }
 #end
 
+#if QUANTISED
+fn decode_to_f16(stored: vec4u) -> vec4u {
+    let x = decode(stored);
+    return vec4u(pack2x16float(x[0].xy), pack2x16float(x[0].zw), pack2x16float(x[1].xy), pack2x16float(x[1].zw));
+}
+#else
+fn decode_to_f16(stored: vec4u) -> vec4u { return stored; }
+#end
+
 // The weights of one input in eight rows. Such a matrix lies [band, input, row of the band].
 fn fetch_transposed(part: Part, input: u32, row_octet: u32) -> vec4u {
     const OCTETS = BAND / 8;

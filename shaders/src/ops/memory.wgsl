@@ -21,6 +21,18 @@ fn load_f32(rows: Rows, row: u32, octet: u32) -> Eight {
     return from_bits(scratch[at], scratch[at + 1]);
 }
 
+// The total of an f32 buffer's partial sums. All but the first are loaded four at a time.
+fn load_total(rows: Rows, token: u32, octet: u32) -> Eight {
+    var total = load_f32(rows, token, octet);
+    for (var first = 1u; first < rows.partial_sums; first += 4) {
+        each i in 4 {
+            let sum = load_f32(rows, min(first + i, rows.partial_sums - 1) * tables[0].x + token, octet);
+            total += sum * f32(first + i < rows.partial_sums);
+        }
+    }
+    return total;
+}
+
 fn store_f32(rows: Rows, row: u32, octet: u32, values: Eight) {
     let at = rows.start + row * rows.stride + 2 * octet;
     scratch[at] = bitcast<vec4u>(values[0]);

@@ -24,5 +24,5 @@ macro_rules! sources {
 /// Every `.wgsl` file, by name.
 pub(crate) const SOURCES: &[(&str, &str)] = sources!(
     "blend" "combine" "common" "cooperative" "embed" "heads" "logprobs" "matmul" "matvec" "memory" "norm" "sample"
-    "sparse" "survey" "tiled" "wkv4" "wkv6" "wkv7"
+    "scalar" "sparse" "survey" "tiled" "wkv4" "wkv6" "wkv7"
 );

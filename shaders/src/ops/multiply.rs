@@ -1,7 +1,7 @@
 //! Chooses the shader for a group of matmuls, and gathers their pieces into as few dispatches as it can.
 
 use bytemuck::{Pod, Zeroable};
-use skein_model::engine::{Activation, Matmul, Per};
+use skein_model::engine::{Activation, Matmul, Per, Precision};
 use skein_model::quant::NF4_LEVELS;
 use skein_model::{Quant, Result};
 
@@ -9,7 +9,7 @@ use crate::Wgpu;
 use crate::features::Features;
 use crate::recorder::Bound;
 use crate::scratch::Rows;
-use crate::tuning::{self, Tile};
+use crate::tuning::{self, MATRIX_STEPS, MatrixTile, Tile, Work};
 use crate::weights::{BAND, Format, MAX_SPARSE_INPUTS, Piece};
 use crate::wgsl::Shader;
 
@@ -35,6 +35,22 @@ struct Part {
 }
 
 pub(crate) fn multiply(wgpu: &mut Wgpu, matmuls: &[Matmul<'_, Wgpu>]) -> Result<()> {
+    let work = Work {
+        tokens: wgpu.tables.count(matmuls[0].input.per),
+        rows: matmuls.iter().map(|matmul| matmul.matrix.rows).sum(),
+        inputs: matmuls.iter().fold(0, |most, matmul| matmul.input.width.max(most)),
+        can_split: matches!(matmuls, [only] if only.output.precision == Precision::Partial),
+    };
+    let mut partial_sums = 1;
+    if work.can_split && work.tokens > tuning::few_tokens(&wgpu.gpu.features) {
+        let (_, tile) = tiled(&wgpu.gpu.features, work);
+        // They lie in the rows that the step leaves free.
+        partial_sums = tile.partial_sums(work).min(wgpu.capacity.tokens / work.tokens);
+    }
+    for matmul in matmuls {
+        wgpu.scratch.set_partial_sums(matmul.output, partial_sums);
+    }
+
     let pieces = matmuls.iter().flat_map(|matmul| matmul.matrix.pieces.iter().map(move |piece| (matmul, piece)));
     let mut pieces: Vec<_> = pieces.collect();
     // A dispatch has one format, and binds one page.
@@ -42,16 +58,15 @@ pub(crate) fn multiply(wgpu: &mut Wgpu, matmuls: &[Matmul<'_, Wgpu>]) -> Result<
         let belongs = |(matmul, piece): &mut (&Matmul<'_, Wgpu>, &Piece)| {
             matmul.matrix.format == first.matrix.format && piece.page == *page
         };
-        dispatch(wgpu, &pieces.extract_if(.., belongs).take(MAX_PARTS).collect::<Vec<_>>())?;
+        let together: Vec<_> = pieces.extract_if(.., belongs).take(MAX_PARTS).collect();
+        dispatch(wgpu, &together, work, partial_sums)?;
     }
     Ok(())
 }
 
-fn dispatch(wgpu: &mut Wgpu, pieces: &[(&Matmul<'_, Wgpu>, &Piece)]) -> Result<()> {
+fn dispatch(wgpu: &mut Wgpu, pieces: &[(&Matmul<'_, Wgpu>, &Piece)], work: Work, partial_sums: usize) -> Result<()> {
     let (Matmul { matrix, input, .. }, Piece { page, .. }) = pieces[0];
-    let tokens = wgpu.tables.count(input.per);
-    let inputs = pieces.iter().fold(0, |most, (matmul, _)| matmul.input.width.max(most));
-    let (shader, [group_tokens, group_rows]) = choose(&wgpu.gpu.features, matrix.format, tokens, inputs);
+    let (shader, [group_tokens, group_rows]) = choose(&wgpu.gpu.features, matrix.format, work);
 
     let mut parameters = Parameters {
         parts: [Part { first_group: u32::MAX, ..Zeroable::zeroed() }; MAX_PARTS],
@@ -71,14 +86,14 @@ fn dispatch(wgpu: &mut Wgpu, pieces: &[(&Matmul<'_, Wgpu>, &Piece)]) -> Result<(
         groups += piece.rows.len().div_ceil(group_rows);
     }
     // Tokens go along x, so that the groups which read the same weights run together.
-    let grid = [tokens.div_ceil(group_tokens), groups, 1];
+    let grid = [work.tokens.div_ceil(group_tokens), groups, partial_sums];
     wgpu.recorder.dispatch(&shader, &parameters, Bound { weights: Some(page), states: None }, grid)
 }
 
 /// A shader, and the tokens and rows that one of its groups takes.
-pub(crate) fn choose(features: &Features, format: Format, tokens: usize, inputs: usize) -> (Shader, [usize; 2]) {
-    let (shader, group) = if tokens > tuning::FEW_TOKENS {
-        let (shader, Tile { tokens, rows, depth, threads }) = tiled(features, tokens);
+pub(crate) fn choose(features: &Features, format: Format, work: Work) -> (Shader, [usize; 2]) {
+    let (shader, group) = if work.tokens > tuning::few_tokens(features) {
+        let (shader, Tile { tokens, rows, depth, threads }) = tiled(features, work);
         let shader = shader.with([
             ("TOKENS", tokens),
             ("ROWS", rows),
@@ -90,17 +105,18 @@ pub(crate) fn choose(features: &Features, format: Format, tokens: usize, inputs:
         ]);
         (shader, [tokens, rows])
     } else if format == Format::Transposed {
-        let threads = features.threads(inputs / 8, tuning::SPARSE_THREADS);
+        let threads = features.threads(work.inputs / 8, tuning::SPARSE_THREADS);
         let constants = [("THREADS", threads), ("LOADS", tuning::SPARSE_LOADS), ("MAX_INPUTS", MAX_SPARSE_INPUTS)];
         (Shader::new("sparse").with(constants), [1, BAND])
     } else {
-        let tuning::Matvec { tokens, threads, lanes, loads } = tuning::matvec(tokens, inputs, features);
+        let tuning::Matvec { tokens, threads, lanes, loads } = tuning::matvec(work.tokens, work.inputs, features);
         let constants = [("TOKENS", tokens), ("THREADS", threads), ("LANES", lanes), ("LOADS", loads)];
         (Shader::new("matvec").with(constants), [tokens, 4 * threads / lanes])
     };
     let shader = shader.with([
         ("MAX_PARTS", MAX_PARTS),
         ("BAND", BAND),
+        ("QUANTISED", matches!(format, Format::Quantised(_)).into()),
         ("INT8", (format == Format::Quantised(Quant::Int8)).into()),
         ("NF4", (format == Format::Quantised(Quant::Nf4)).into()),
         ("TANH", Activation::Tanh as usize),
@@ -111,17 +127,18 @@ pub(crate) fn choose(features: &Features, format: Format, tokens: usize, inputs:
     (shader, group)
 }
 
-fn tiled(features: &Features, tokens: usize) -> (Shader, Tile) {
-    let Some(matrices) = features.matrices else { return (Shader::new("tiled"), tuning::plain_tile(features.f16)) };
-    let tuning::MatrixTile { teams, each: [down, across], steps } = tuning::matrix_tile(tokens);
+fn tiled(features: &Features, work: Work) -> (Shader, Tile) {
+    let Some(matrices) = features.matrices else { return (Shader::new("tiled"), tuning::scalar_tile(features.f16)) };
+    let MatrixTile { teams, each: [down, across] } = tuning::matrix_tile(work);
     let shader = Shader::new("tiled").with([
         ("MATRIX", matrices.size),
         ("LARGE_MATRIX", (matrices.size == 16).into()),
         ("TEAM", matrices.team),
+        ("STEPS", MATRIX_STEPS),
         ("DOWN", down),
         ("ACROSS", across),
         ("MATRICES", down * across),
     ]);
-    let [tokens, rows, depth] = [teams[0] * down, teams[1] * across, steps].map(|count| count * matrices.size);
+    let [tokens, rows, depth] = [teams[0] * down, teams[1] * across, MATRIX_STEPS].map(|count| count * matrices.size);
     (shader, Tile { tokens, rows, depth, threads: teams[0] * teams[1] * matrices.team })
 }

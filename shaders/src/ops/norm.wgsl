@@ -46,7 +46,7 @@ fn group_sum(own: vec2f, thread: u32, turn: u32) -> vec2f {
 
 fn residual(token: u32, octet: u32) -> Eight {
     var sum = load_f32(p.x, token, octet);
-    if p.delta.octets > 0 { sum += load_f32(p.delta, token, octet); }
+    if p.delta.octets > 0 { sum += load_total(p.delta, token, octet); }
     return sum;
 }
 

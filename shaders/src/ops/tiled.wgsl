@@ -1,116 +1,79 @@
-// Matmuls of many tokens. A group makes a tile of TOKENS × ROWS outputs, and brings DEPTH inputs at a time into its
-// own memory, with the weights decoded. The next loads are in flight while it multiplies. So a weight is read once for
-// TOKENS tokens, and an input once for ROWS rows.
+// Matmuls of many tokens. A group makes a tile of TOKENS × ROWS outputs. In each round it brings DEPTH inputs into its
+// own memory, with the weights decoded, and the loads of the next round are in flight while it multiplies. So a weight
+// is read once for TOKENS tokens, and an input once for ROWS rows.
 //
-// With cooperative matrices, each of the group's subgroups has a block of the tile. Without, a thread has 4 × 8
-// outputs.
+// The groups along z share the rounds, and each writes a partial sum. That gives a short matrix enough groups.
+//
+// `cooperative.wgsl` or `scalar.wgsl` keeps the tile and its sums.
 
 #include matmul
 
-#if F16
-alias Quad = vec4<f16>;
-#else
-alias Quad = vec4f;
-#end
-
-// A line of `inputs` is a token. A line of `matrix` is a row, or an input if the matrix is transposed. Each is padded,
-// so that neighbouring lines lie in different banks.
-#if MATRIX
-const PADDING = 2u;
-#else
-const PADDING = 1u;
-#end
-const INPUT_STRIDE = DEPTH / 4 + PADDING;
-const LINE = select(DEPTH, ROWS, TRANSPOSED == 1);
-const LINE_STRIDE = LINE / 4 + PADDING;
-var<workgroup> inputs: array<Quad, TOKENS * INPUT_STRIDE>;
-var<workgroup> matrix: array<Quad, ROWS * DEPTH / LINE * LINE_STRIDE>;
-
-struct Loads { inputs: array<Stored, INPUT_LOADS>, weights: array<vec4u, WEIGHT_LOADS> }
-
-// What lies beyond an edge is a copy of the edge, except for inputs beyond the last, which are zero.
-fn load(part: Part, corner: vec2u, first_octet: u32, thread: u32) -> Loads {
-    var loads: Loads;
-    let octets = part.input.octets;
-    each i in INPUT_LOADS {
-        let index = thread + i * THREADS;
-        let token = min(corner.x + index / (DEPTH / 8), token_count() - 1);
-        let octet = first_octet + index % (DEPTH / 8);
-        if octet < octets { loads.inputs[i] = fetch_activation(part.input, token, octet); }
-    }
-    each i in WEIGHT_LOADS {
-        let line = (thread + i * THREADS) / (LINE / 8);
-        let octet = (thread + i * THREADS) % (LINE / 8);
-#if TRANSPOSED
-        let row_octet = min(corner.y / 8 + octet, part.output.octets - 1);
-        loads.weights[i] = fetch_transposed(part, min(8 * first_octet + line, 8 * octets - 1), row_octet);
-#else
-        let row = min(corner.y + line, 8 * part.output.octets - 1);
-        loads.weights[i] = fetch(part, row, min(first_octet + octet, octets - 1));
-#end
-    }
-    return loads;
-}
-
-fn share(loads: Loads, thread: u32) {
-    each i in INPUT_LOADS {
-        let index = thread + i * THREADS;
-        let values = widen(loads.inputs[i]);
-        each h in 2 { inputs[index / (DEPTH / 8) * INPUT_STRIDE + index % (DEPTH / 8) * 2 + h] = Quad(values[h]); }
-    }
-    each i in WEIGHT_LOADS {
-        let index = thread + i * THREADS;
-        let values = decode(loads.weights[i]);
-        each h in 2 { matrix[index / (LINE / 8) * LINE_STRIDE + index % (LINE / 8) * 2 + h] = Quad(values[h]); }
-    }
-}
+// A line of the inputs is a token. A line of the weights is a row, or an input if the matrix is transposed.
+const INPUT_OCTETS = DEPTH / 8;
+const WEIGHT_OCTETS = select(DEPTH, ROWS, TRANSPOSED == 1) / 8;
+const WEIGHT_LINES = select(ROWS, DEPTH, TRANSPOSED == 1);
 
 #if MATRIX
 #include cooperative
 #else
-var<private> sums: array<Eight, 4>;
+#include scalar
+#end
 
-fn accumulate(thread: u32) {
-    let octet = thread / (TOKENS / 4);
-    for (var quad = 0u; quad < DEPTH / 4; quad++) {
-        var block: array<mat4x4f, 2>;
-        each h in 2 {
+struct Loads { inputs: array<Stored, INPUT_LOADS>, weights: array<vec4u, WEIGHT_LOADS> }
+
+// The line and the octet of a thread's load of that index.
+fn place_of(thread: u32, index: u32, octets: u32) -> vec2u {
+    return vec2u(thread / octets + index * (THREADS / octets), thread % octets);
+}
+
+// What lies beyond an edge is a copy of the edge.
+fn load(part: Part, corner: vec2u, last_token: u32, round: u32, thread: u32) -> Loads {
+    var loads: Loads;
+    let octet = min(round * INPUT_OCTETS + thread % INPUT_OCTETS, part.input.octets - 1);
+    each i in WEIGHT_LOADS {
+        let place = place_of(thread, i, WEIGHT_OCTETS);
 #if TRANSPOSED
-            each k in 4 { block[h][k] = vec4f(matrix[(4 * quad + k) * LINE_STRIDE + 2 * octet + h]); }
+        let row_octet = min(corner.y / 8 + place.y, part.output.octets - 1);
+        loads.weights[i] = fetch_transposed(part, min(round * DEPTH + place.x, 8 * part.input.octets - 1), row_octet);
 #else
-            each r in 4 { block[h][r] = vec4f(matrix[(8 * octet + 4 * h + r) * LINE_STRIDE + quad]); }
-            block[h] = transpose(block[h]);
+        loads.weights[i] = fetch(part, min(corner.y + place.x, 8 * part.output.octets - 1), octet);
 #end
-        }
-        each t in 4 {
-            let x = vec4f(inputs[(thread % (TOKENS / 4) + t * TOKENS / 4) * INPUT_STRIDE + quad]);
-            each h in 2 {
-                each k in 4 { sums[t][h] += block[h][k] * x[k]; }
-            }
-        }
     }
+    each i in INPUT_LOADS {
+        let token = min(corner.x + place_of(thread, i, INPUT_OCTETS).x, last_token);
+        loads.inputs[i] = fetch_activation(part.input, token, octet);
+    }
+    return loads;
 }
 
-fn finish_tile(part: Part, corner: vec2u, thread: u32) {
-    for (var t = 0u; t < 4; t++) {
-        finish(part, corner.x + thread % (TOKENS / 4) + t * TOKENS / 4, corner.y / 8 + thread / (TOKENS / 4), sums[0]);
-        each i in 3 { sums[i] = sums[i + 1]; }
-    }
+// Puts a round's loads into the group's memory. Inputs beyond the last become zeros.
+fn share(part: Part, loads: Loads, round: u32, thread: u32) {
+    let is_real = round * INPUT_OCTETS + thread % INPUT_OCTETS < part.input.octets;
+    each i in WEIGHT_LOADS { share_weights(place_of(thread, i, WEIGHT_OCTETS), loads.weights[i]); }
+    each i in INPUT_LOADS { share_inputs(place_of(thread, i, INPUT_OCTETS), loads.inputs[i], is_real); }
+    workgroupBarrier();
 }
-#end
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
-    let part = part_of(group.y);
+    var part = part_of(group.y);
+    let last_token = token_count() - 1;
+    part.output.start += group.z * token_count() * part.output.stride;
     let corner = vec2u(group.x * TOKENS, (group.y - part.first_group) * ROWS);
-    var loads = load(part, corner, 0, thread);
+    let rounds = (part.input.octets + INPUT_OCTETS - 1) / INPUT_OCTETS;
+    let start = group.z * rounds / part.output.partial_sums;
+    let end = (group.z + 1) * rounds / part.output.partial_sums;
+
     prepare_decoding(thread);
-    for (var next = DEPTH / 8; next < part.input.octets + DEPTH / 8; next += DEPTH / 8) {
-        share(loads, thread);
-        workgroupBarrier();
-        if next < part.input.octets { loads = load(part, corner, next, thread); }
+    share(part, load(part, corner, last_token, start, thread), start, thread);
+    // No load is under a branch, or lasts into the next iteration. NVIDIA's compiler would copy its registers at once,
+    // and so wait for it before multiplying.
+    for (var round = start + 1; round < end; round++) {
+        let loads = load(part, corner, last_token, round, thread);
         accumulate(thread);
         workgroupBarrier();
+        share(part, loads, round, thread);
     }
+    accumulate(thread);
     finish_tile(part, corner, thread);
 }

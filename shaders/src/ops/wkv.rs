@@ -1,4 +1,4 @@
-//! The recurrences. Each has one shader for rows of any length.
+//! The recurrences. Those with heads are compiled twice: for rows of one token, and for longer ones.
 
 use bytemuck::{Pod, Zeroable};
 use skein_model::engine::{Field, Wkv4, Wkv6, Wkv7};
@@ -9,6 +9,7 @@ use crate::Wgpu;
 use crate::recorder::Bound;
 use crate::scratch::Rows;
 use crate::slots::Bank;
+use crate::tuning;
 use crate::wgsl::Shader;
 
 /// Each shader's parameters are its buffers, its state and its vectors, in the order in which it names them.
@@ -49,11 +50,31 @@ fn heads<P: Pod>(
     state: Field,
     parameters: impl Fn(Bank) -> P,
 ) -> Result<()> {
-    let is_f16 = wgpu.slots.wkv_dtype == DType::F16;
-    let constants = [("HEAD", size), ("QUADS", size / 4), ("OCTETS", size / 8), ("F16_STATE", is_f16.into())];
-    let (shader, grid) = (Shader::new(name).with(constants), [state.len / (size * size), wgpu.tables.rows, 1]);
-    wgpu.slots.field(state).try_for_each(|(states, bank)| {
-        let bound = Bound { weights: Some(&wgpu.weights.vectors), states: Some(states) };
-        wgpu.recorder.dispatch(&shader, &parameters(bank), bound, grid)
-    })
+    let features = &wgpu.gpu.features;
+    // For each kind of row that the step has, the threads that share a value's keys and the tokens of a chunk.
+    let mut kinds = Vec::new();
+    if wgpu.tables.has_single_tokens {
+        kinds.push((1, 1));
+    }
+    if wgpu.tables.has_longer_rows {
+        let lanes = tuning::prefill_lanes(size, features);
+        kinds.push((lanes, 8 * lanes));
+    }
+    let grid = [state.len / (size * size), wgpu.tables.rows, 1];
+    for (lanes, chunk) in kinds {
+        let shader = Shader::new(name).with([
+            ("HEAD", size),
+            ("LANES", lanes),
+            ("CHUNK", chunk),
+            ("OWN_OCTETS", size / 8 / lanes),
+            ("QUADS", size / 4 / lanes),
+            ("SUBGROUP_HOLDS_HEAD", (size / 8 <= features.subgroup).into()),
+            ("F16_STATE", (wgpu.slots.wkv_dtype == DType::F16).into()),
+        ]);
+        for (states, bank) in wgpu.slots.field(state) {
+            let bound = Bound { weights: Some(&wgpu.weights.vectors), states: Some(states) };
+            wgpu.recorder.dispatch(&shader, &parameters(bank), bound, grid)?;
+        }
+    }
+    Ok(())
 }

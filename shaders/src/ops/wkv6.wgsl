@@ -40,8 +40,8 @@ fn prepare(token: u32, octet: u32, is_real: bool) -> Prepared {
 fn advance(t: u32, value: f32) -> f32 {
     var y = vec4f();
     each q in QUADS {
-        y += state[q] * terms[t][R][q];
-        state[q] = state[q] * terms[t][DECAY][q] + value * terms[t][KEY][q];
+        y += state[q] * term_at(t, R, q);
+        state[q] = state[q] * term_at(t, DECAY, q) + value * term_at(t, KEY, q);
     }
-    return dot(y, vec4f(1));
+    return key_sum(y);
 }

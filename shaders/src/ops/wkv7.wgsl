@@ -62,12 +62,12 @@ fn prepare(token: u32, octet: u32, is_real: bool) -> Prepared {
 
 fn advance(t: u32, value: f32) -> f32 {
     var along = vec4f();
-    each q in QUADS { along += state[q] * terms[t][KAPPA][q]; }
-    let removed = dot(along, vec4f(1));
+    each q in QUADS { along += state[q] * term_at(t, KAPPA, q); }
+    let removed = key_sum(along);
     var y = vec4f();
     each q in QUADS {
-        state[q] = state[q] * terms[t][DECAY][q] - removed * terms[t][REMOVAL][q] + value * terms[t][KEY][q];
-        y += state[q] * terms[t][R][q];
+        state[q] = state[q] * term_at(t, DECAY, q) + value * term_at(t, KEY, q) - removed * term_at(t, REMOVAL, q);
+        y += state[q] * term_at(t, R, q);
     }
-    return dot(y, vec4f(1));
+    return key_sum(y);
 }
