@@ -19,6 +19,9 @@ pub struct Stage<B: Backend> {
     in_flight: VecDeque<Submitted>,
 }
 
+/// The name of a tensor, and its axes.
+type NamedShape = (String, Vec<usize>);
+
 /// What it takes to make sense of a step's results.
 struct Submitted {
     rows: Vec<Row>,
@@ -132,7 +135,7 @@ impl<B: Backend> Stage<B> {
     }
 
     /// The fields of one layer's state, each with its tensor's name and shape.
-    fn state_fields(&self, slot: u32, layer: usize) -> Result<Vec<(Field, (String, Vec<usize>))>> {
+    fn state_fields(&self, slot: u32, layer: usize) -> Result<Vec<(Field, NamedShape)>> {
         self.plan.layout.capacity.check_slot(slot)?;
         let fields = layer.checked_sub(self.plan.layers.start).and_then(|index| self.plan.states.get(index));
         let fields = fields.ok_or_else(|| invalid!("the stage has no layer {layer}"))?;
