@@ -9,9 +9,6 @@
 
 #include "matvec.cuh"
 
-// The staged inputs of neighbouring tokens lie in different banks.
-constexpr u32 INPUT_PADDING = 32;
-
 // A warp's share of a matmul.
 struct Slice {
     u32 first_row, start, end;
@@ -99,6 +96,8 @@ template <Format FORMAT> DEVICE void multiply_quantised(const Matmul& matmul, u3
 
     // The inputs wait in shared memory, where reading them does not queue behind the next cells.
     extern __shared__ __align__(16) f16 staged[];
+    // The padding puts neighbouring tokens in different banks.
+    constexpr u32 INPUT_PADDING = 32;
     u32 stride = matmul.blocks * BLOCK + INPUT_PADDING;
     for (u32 token = 0; token < tokens; ++token)
         for (u32 k = 8 * threadIdx.x; k < matmul.blocks * BLOCK; k += 8 * blockDim.x)
@@ -132,8 +131,9 @@ template <Format FORMAT> DEVICE void multiply_quantised(const Matmul& matmul, u3
             store_pair(matmul.target, tokens, lane % 4 * 2 + e, slice.first_row + lane / 4 * 2, sums[e], sums[2 + e]);
 }
 
-// nf4 has fewer bytes in flight, and so registers for one more block, except on Blackwell.
-constexpr int RESIDENT_BLOCKS = MATRIX_FORMAT == NF4 && SM < 100 ? 4 : 3;
+// nf4 has fewer bytes in flight, and so registers for one more block, except on Blackwell. Turing stages the inputs
+// through registers, and so has too few for three blocks of int8.
+constexpr int RESIDENT_BLOCKS = MATRIX_FORMAT == NF4 && SM < 100 ? 4 : MATRIX_FORMAT == INT8 && SM < 80 ? 2 : 3;
 
 // The low-rank matrices of a quantised group are f16.
 KERNEL __launch_bounds__(32 * WARPS, RESIDENT_BLOCKS) matvec(const __grid_constant__ Matvec p) {
