@@ -120,3 +120,14 @@ async fn the_wait_for_a_slot_ends_at_the_queue_timeout() {
     assert_eq!(error.code(), Code::ResourceExhausted);
     assert_mentions(&error.to_string(), &["--queue-timeout"]);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn large_calls_that_wait_their_turn_do_not_block_their_connection() {
+    let (_server, client) = serve(&["--workers", "1", "--max-request-bytes", "2MiB"]).await;
+    // Together they are more than a connection's window. Each is refused for its stop, which shows that it was read.
+    let request = GenerateRequest { stop: vec!["a".repeat(2_000_000)], ..ask("Hi") };
+    let calls = (0..48).map(|_| client.generate(request.clone()));
+    for reply in futures_util::future::join_all(calls).await {
+        assert_mentions(&reply.unwrap_err().to_string(), &["--max-stop-bytes"]);
+    }
+}

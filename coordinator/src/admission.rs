@@ -29,6 +29,8 @@ const SMALL_BODY: usize = 64 << 10;
 /// Larger ones share a budget for each key, as large as this many of the largest. Tokenizing one takes about eight times
 /// its size.
 const LARGE_BODIES_AT_ONCE: usize = 3;
+/// Bodies that wait for that budget in memory have one as large as this many.
+const LARGE_BODIES_WAITING: usize = 64;
 /// A gRPC message comes after a flag byte and its length in four bytes.
 const GRPC_PREFIX: usize = 5;
 /// The connection writes a smaller frame at once, so it need not keep the call's permit.
@@ -65,8 +67,14 @@ pub(crate) struct Door {
     config: Arc<Config>,
     driver: Handle,
     clients: Guard,
-    /// For each owner, in KiB.
-    body_budgets: Vec<Arc<Semaphore>>,
+    /// One for each owner.
+    body_budgets: Vec<BodyBudgets>,
+}
+
+/// Both count KiB.
+struct BodyBudgets {
+    tokenizing: Arc<Semaphore>,
+    waiting: Semaphore,
 }
 
 /// Middleware. A call whose key is wrong is passed on without a permit, for its route to refuse.
@@ -113,9 +121,13 @@ fn kind_of(head: &Parts) -> Option<CallKind> {
 
 impl Door {
     pub(crate) fn new(config: Arc<Config>, driver: Handle, clients: Guard) -> Arc<Self> {
-        let budget = LARGE_BODIES_AT_ONCE * kibibytes(config.limits.max_request_bytes) as usize;
+        let largest = kibibytes(config.limits.max_request_bytes) as usize;
+        let budgets = |_| BodyBudgets {
+            tokenizing: Arc::new(Semaphore::new(LARGE_BODIES_AT_ONCE * largest)),
+            waiting: Semaphore::new(LARGE_BODIES_WAITING * largest),
+        };
         let owners = config.client_keys().map_or(1, |keys| keys.len());
-        let body_budgets = (0..owners).map(|_| Arc::new(Semaphore::new(budget))).collect();
+        let body_budgets = (0..owners).map(budgets).collect();
         Arc::new(Self { config, driver, clients, body_budgets })
     }
 
@@ -129,11 +141,30 @@ impl Door {
             let size = body.declared_size(head).unwrap_or(limit);
             // The route refuses a body that says it is too large, and gives the limit.
             if !body.has_ended && size <= limit {
-                budget = Some(self.wait_for_room(owner, size).await?);
-                self.receive(body, limit + GRPC_PREFIX).await?;
+                budget = Some(self.receive_large(head, owner, body, size).await?);
             }
         }
         Ok(Admitted { permit, body_budget: Mutex::new(budget) })
+    }
+
+    /// Gives the body's part of the budget for tokenizing.
+    async fn receive_large(
+        &self,
+        head: &Parts,
+        owner: Owner,
+        body: &mut Upload,
+        size: usize,
+    ) -> Result<OwnedSemaphorePermit, Status> {
+        if head.version < Version::HTTP_2 {
+            let room = self.wait_for_room(owner, size).await?;
+            self.receive(body, size).await?;
+            return Ok(room);
+        }
+        // A stream that is not read uses up its connection's window, and then no other call on it could finish.
+        let too_many = |_| Status::resource_exhausted("too many large requests are waiting already; try again later");
+        let _waiting = self.body_budgets[owner.0].waiting.try_acquire_many(kibibytes(size)).map_err(too_many)?;
+        self.receive(body, size + GRPC_PREFIX).await?;
+        self.wait_for_room(owner, size).await
     }
 
     async fn receive(&self, body: &mut Upload, bytes: usize) -> Result<(), Status> {
@@ -144,7 +175,7 @@ impl Door {
 
     async fn wait_for_room(&self, owner: Owner, bytes: usize) -> Result<OwnedSemaphorePermit, Status> {
         let limit = self.config.limits.queue_timeout;
-        let room = self.body_budgets[owner.0].clone().acquire_many_owned(kibibytes(bytes));
+        let room = self.body_budgets[owner.0].tokenizing.clone().acquire_many_owned(kibibytes(bytes));
         match timeout(limit, room).await {
             Ok(Ok(room)) => Ok(room),
             _ => Err(Status::resource_exhausted(format!(

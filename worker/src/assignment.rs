@@ -22,7 +22,7 @@ use tokio_stream::StreamExt;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status, Streaming};
 
-use crate::device_thread::{DeviceThread, Stage};
+use crate::device_thread::{DeviceThread, StageSpec};
 use crate::ring::Ring;
 use crate::runner::{Channels, Counters, Outlet, Work};
 use crate::state_moves::{Direction, StateMove};
@@ -32,13 +32,13 @@ const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
 /// How many messages may wait for a link before the device does.
 const LINK_BACKLOG: usize = 64;
 
-pub(crate) type Event = Result<AssignResponse, Status>;
+pub(crate) type Answer = Result<AssignResponse, Status>;
 
 pub(crate) struct Assignment {
     pub(crate) id: u64,
     pub(crate) plan: Plan,
     work: mpsc::Sender<Work>,
-    events: mpsc::Sender<Event>,
+    events: mpsc::Sender<Answer>,
     counters: Arc<Counters>,
     telemetry: Arc<Telemetry>,
     has_steps: AtomicBool,
@@ -59,11 +59,11 @@ impl Assignment {
     /// Starts loading. The assignment ends when the receiver is dropped.
     pub(crate) fn start(
         id: u64,
-        stage: Stage,
+        stage: StageSpec,
         device: &DeviceThread,
         telemetry: Arc<Telemetry>,
         onward: Onward,
-    ) -> Result<(Weak<Self>, mpsc::Receiver<Event>), Status> {
+    ) -> Result<(Weak<Self>, mpsc::Receiver<Answer>), Status> {
         let (work, work_receiver) = mpsc::channel(2);
         let (events, event_receiver) = mpsc::channel(64);
         let (outlet, link) = match onward {

@@ -31,11 +31,11 @@ pub(crate) struct DeviceThread {
 enum Task {
     /// Times one token in one layer of that shape.
     Measure(Shape, Option<Quant>, oneshot::Sender<Result<f32>>),
-    Serve(Box<Stage>, Channels),
+    Serve(Box<StageSpec>, Channels),
 }
 
 /// What an assignment needs on the device.
-pub(crate) struct Stage {
+pub(crate) struct StageSpec {
     pub(crate) plan: Plan,
     pub(crate) source: WeightsSource,
     pub(crate) weights: Arc<dyn Weights>,
@@ -63,7 +63,7 @@ impl DeviceThread {
     }
 
     /// Queues an assignment behind the one that is ending.
-    pub(crate) fn serve(&self, stage: Stage, channels: Channels) -> Result<(), Status> {
+    pub(crate) fn serve(&self, stage: StageSpec, channels: Channels) -> Result<(), Status> {
         self.tasks.try_send(Task::Serve(Box::new(stage), channels)).map_err(|_| stuck())
     }
 
@@ -127,7 +127,7 @@ impl DeviceLoop {
         }
     }
 
-    fn serve(&mut self, stage: &Stage, channels: Channels) -> Result<()> {
+    fn serve(&mut self, stage: &StageSpec, channels: Channels) -> Result<()> {
         self.telemetry.note_loading();
         let prepared = self.prepare(stage, &channels);
         let layers = if prepared.is_ok() { stage.plan.layers() } else { 0..0 };
@@ -155,7 +155,7 @@ impl DeviceLoop {
     }
 
     /// Gives an engine with empty slots, and rebuilds only what differs from the last.
-    fn prepare(&mut self, stage: &Stage, channels: &Channels) -> Result<Resident> {
+    fn prepare(&mut self, stage: &StageSpec, channels: &Channels) -> Result<Resident> {
         let slots = stage.plan.layout().capacity.slots;
         let has_weights = self.vitals.held(&stage.source) == Some(stage.plan.layers());
         let mut resident = match self.resident.take() {
@@ -172,7 +172,7 @@ impl DeviceLoop {
         Ok(resident)
     }
 
-    fn load(&self, Stage { plan, source, weights }: &Stage, channels: &Channels) -> Result<Resident> {
+    fn load(&self, StageSpec { plan, source, weights }: &StageSpec, channels: &Channels) -> Result<Resident> {
         tracing::info!("loading layers {:?} on {}", plan.layers(), self.device.name());
         let weights = Metered::new(&**weights, plan.layers(), &channels.events);
         let mut engine = self.device.load(plan.clone(), source.state_dtype, &weights)?;

@@ -16,7 +16,7 @@ use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tokio::sync::mpsc::error::TryRecvError;
 
-use crate::assignment::Event;
+use crate::assignment::Answer;
 use crate::state_moves::{StateMove, StateMoves};
 use crate::telemetry::Telemetry;
 use crate::vitals::Vitals;
@@ -43,7 +43,7 @@ pub(crate) enum Work {
 /// The thread's ends of an assignment.
 pub(crate) struct Channels {
     pub(crate) work: mpsc::Receiver<Work>,
-    pub(crate) events: mpsc::Sender<Event>,
+    pub(crate) events: mpsc::Sender<Answer>,
     pub(crate) outlet: Outlet,
     pub(crate) counters: Arc<Counters>,
 }
@@ -79,7 +79,7 @@ pub(crate) struct Runner<'a> {
 }
 
 /// The work that the thread has taken and not finished.
-struct Backlog {
+struct Unfinished {
     steps: VecDeque<Step>,
     moves: StateMoves,
     /// When the device began the oldest of those steps, or else finished its last.
@@ -92,16 +92,16 @@ impl Runner<'_> {
     pub(crate) fn run(mut self, mut channels: Channels) -> Result<()> {
         let ready = Ready { token_seconds: self.step_time.one_token, seconds_per_token: self.step_time.per_token };
         self.report(&channels, Report::Ready(ready));
-        let mut backlog = Backlog {
+        let mut unfinished = Unfinished {
             steps: VecDeque::new(),
             moves: StateMoves::default(),
             busy_since: Instant::now(),
             last_step_time: Duration::ZERO,
         };
-        let ended = self.serve(&mut channels, &mut backlog);
+        let ended = self.serve(&mut channels, &mut unfinished);
         if !matches!(ended, Err(Error::Failed(_))) {
-            while !backlog.steps.is_empty() {
-                self.finish_steps(&channels, &mut backlog)?;
+            while !unfinished.steps.is_empty() {
+                self.finish_steps(&channels, &mut unfinished)?;
             }
         }
         self.vitals.set_deadline(None);
@@ -109,22 +109,22 @@ impl Runner<'_> {
     }
 
     /// Sleeps while idle. While the device works, this spins: a wake-up would cost a tenth of a short step.
-    fn serve(&mut self, channels: &mut Channels, backlog: &mut Backlog) -> Result<()> {
+    fn serve(&mut self, channels: &mut Channels, unfinished: &mut Unfinished) -> Result<()> {
         loop {
             // Moving a state waits for the device, so it is done between two steps, and no step is queued behind another.
-            let is_moving = backlog.moves.len() > 0;
-            if is_moving && backlog.steps.is_empty() {
+            let is_moving = unfinished.moves.len() > 0;
+            if is_moving && unfinished.steps.is_empty() {
                 self.vitals.set_deadline(Some(self.hang_timeout));
-                backlog.moves.advance(self.engine, backlog.last_step_time.clamp(SHORTEST_TURN, LONGEST_TURN))?;
+                unfinished.moves.advance(self.engine, unfinished.last_step_time.clamp(SHORTEST_TURN, LONGEST_TURN))?;
                 self.vitals.set_deadline(None);
             }
             let can_take = if is_moving {
-                backlog.steps.is_empty() && backlog.moves.len() < MAX_MOVES
+                unfinished.steps.is_empty() && unfinished.moves.len() < MAX_MOVES
             } else {
                 self.engine.has_room()
             };
-            let is_idle = backlog.steps.is_empty() && backlog.moves.len() == 0;
-            let expects_a_step = self.stays_awake && backlog.busy_since.elapsed() < AWAKE_TIME;
+            let is_idle = unfinished.steps.is_empty() && unfinished.moves.len() == 0;
+            let expects_a_step = self.stays_awake && unfinished.busy_since.elapsed() < AWAKE_TIME;
             let work = if is_idle && !expects_a_step {
                 channels.work.blocking_recv().ok_or(TryRecvError::Disconnected)
             } else if can_take {
@@ -133,34 +133,40 @@ impl Runner<'_> {
                 Err(TryRecvError::Empty)
             };
             match work {
-                Ok(Work::Step { message, step, inputs }) => self.submit(message, &step, &inputs, backlog)?,
-                Ok(Work::Move(state_move)) => backlog.moves.push(state_move),
+                Ok(Work::Step { message, step, inputs }) => self.submit(message, &step, &inputs, unfinished)?,
+                Ok(Work::Move(state_move)) => unfinished.moves.push(state_move),
                 Err(TryRecvError::Empty) => thread::yield_now(),
                 Err(TryRecvError::Disconnected) => return Ok(()),
             }
-            self.finish_steps(channels, backlog)?;
+            self.finish_steps(channels, unfinished)?;
         }
     }
 
-    fn submit(&mut self, message: Step, step: &engine::Step, inputs: &[Tensor], backlog: &mut Backlog) -> Result<()> {
-        if backlog.steps.is_empty() {
-            backlog.busy_since = Instant::now();
+    fn submit(
+        &mut self,
+        message: Step,
+        step: &engine::Step,
+        inputs: &[Tensor],
+        unfinished: &mut Unfinished,
+    ) -> Result<()> {
+        if unfinished.steps.is_empty() {
+            unfinished.busy_since = Instant::now();
             self.watch(Some(&message));
         }
-        backlog.moves.finish_before(step, self.engine)?;
+        unfinished.moves.finish_before(step, self.engine)?;
         self.engine.submit(step, inputs)?;
-        backlog.steps.push_back(message);
+        unfinished.steps.push_back(message);
         Ok(())
     }
 
     /// Sends on the steps that the device has finished. This does not wait for one.
-    fn finish_steps(&mut self, channels: &Channels, backlog: &mut Backlog) -> Result<()> {
+    fn finish_steps(&mut self, channels: &Channels, unfinished: &mut Unfinished) -> Result<()> {
         while let Some(output) = self.engine.poll()?
-            && let Some(step) = backlog.steps.pop_front()
+            && let Some(step) = unfinished.steps.pop_front()
         {
-            let took = backlog.busy_since.elapsed();
-            backlog.busy_since += took;
-            backlog.last_step_time = took;
+            let took = unfinished.busy_since.elapsed();
+            unfinished.busy_since += took;
+            unfinished.last_step_time = took;
             self.step_time.observe(step.tokens.len(), took);
             channels.counters.busy_micros.fetch_add(took.as_micros() as u64, Relaxed);
             channels.counters.finished.fetch_add(1, Relaxed);
@@ -172,7 +178,7 @@ impl Runner<'_> {
             if let Some(record) = spans {
                 record();
             }
-            self.watch(backlog.steps.front());
+            self.watch(unfinished.steps.front());
         }
         Ok(())
     }

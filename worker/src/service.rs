@@ -21,7 +21,7 @@ use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_client::HealthClient;
 
 use crate::assignment::{Assignment, Onward, broken_link};
-use crate::device_thread::{DeviceThread, Stage, WeightsSource};
+use crate::device_thread::{DeviceThread, StageSpec, WeightsSource};
 use crate::parking::Parking;
 use crate::telemetry::Telemetry;
 use crate::weights::Remote;
@@ -136,7 +136,7 @@ impl WorkerService for Service {
         }
         let source = weights_source(&request.fingerprint, request.quant(), request.state_dtype())?;
         let plan = Plan::new(shape, layers, capacity).map_err(status_of)?.with_quant(source.quant);
-        let stage = Stage { plan, weights: self.weights(shape, &source.fingerprint), source };
+        let stage = StageSpec { plan, weights: self.weights(shape, &source.fingerprint), source };
 
         let onward = if !request.next.is_empty() {
             Onward::NextStage(self.reach(&request.next).await?)

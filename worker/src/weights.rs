@@ -13,7 +13,7 @@ use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tonic::Status;
 
-use crate::assignment::Event;
+use crate::assignment::Answer;
 use crate::{Cache, Coordinator};
 
 /// Enough for one piece over a link of 5 Mbit/s.
@@ -97,13 +97,13 @@ impl Weights for Remote {
 /// Reports progress as weights are read, and stops the load once nobody listens.
 pub(crate) struct Metered<'a> {
     weights: &'a dyn Weights,
-    events: &'a mpsc::Sender<Event>,
+    events: &'a mpsc::Sender<Answer>,
     read: AtomicUsize,
     total: usize,
 }
 
 impl<'a> Metered<'a> {
-    pub(crate) fn new(weights: &'a dyn Weights, layers: Range<usize>, events: &'a mpsc::Sender<Event>) -> Self {
+    pub(crate) fn new(weights: &'a dyn Weights, layers: Range<usize>, events: &'a mpsc::Sender<Answer>) -> Self {
         let total = weights.shape().tensors(layers).iter().map(|(_, shape)| shape.iter().product::<usize>()).sum();
         Self { weights, events, read: AtomicUsize::new(0), total }
     }

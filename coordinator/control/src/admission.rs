@@ -75,9 +75,13 @@ impl Admission {
         self.calls.get(&call).map(|call| call.owner).ok_or(Refusal::CallEnded)
     }
 
-    /// Takes a job of that many tokens. A call's first must fit the queue, unless the queue is empty.
+    /// Takes a job of that many tokens. A call's first must fit the queue, which other calls' jobs may have filled since
+    /// its admission. An empty queue takes any.
     pub(crate) fn accept(&mut self, id: CallId, tokens: usize, queued: Queued) -> Result<(), Refusal> {
         let is_first = self.calls.get(&id).is_some_and(|call| call.phase == CallPhase::Preparing);
+        if is_first && queued.sequences >= self.max_requests {
+            return Err(self.full(self.max_requests, "requests"));
+        }
         if is_first && queued.sequences > 0 && queued.tokens + tokens > self.max_tokens {
             return Err(self.full(self.max_tokens, "tokens"));
         }

@@ -5,4 +5,4 @@ mod transfer;
 mod wire;
 
 pub(crate) use service::Service;
-pub(crate) use wire::{Contact, Departure, Wire};
+pub(crate) use wire::{Contact, Presence, Wire};

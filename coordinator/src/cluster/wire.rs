@@ -35,11 +35,11 @@ pub(crate) struct Contact {
     pub(super) fingerprint: [u8; 32],
 }
 
-/// The moment at which a worker stops being a member.
-pub(crate) struct Departure(Option<watch::Receiver<()>>);
+/// Tells when a worker stops being a member.
+pub(crate) struct Presence(Option<watch::Receiver<()>>);
 
-impl Departure {
-    pub(crate) async fn wait(self) {
+impl Presence {
+    pub(crate) async fn ended(self) {
         if let Some(mut presence) = self.0 {
             // Nothing is ever sent, so this returns when the sender is dropped.
             let _ = presence.changed().await;
@@ -79,8 +79,8 @@ impl Wire {
         self.workers.insert(id, Worker { contact, presence: watch::Sender::new(()), _heartbeat: heartbeat });
     }
 
-    pub(crate) fn departure(&self, id: WorkerId) -> Departure {
-        Departure(self.workers.get(&id).map(|worker| worker.presence.subscribe()))
+    pub(crate) fn presence(&self, id: WorkerId) -> Presence {
+        Presence(self.workers.get(&id).map(|worker| worker.presence.subscribe()))
     }
 
     pub(crate) fn dismiss(&mut self, id: WorkerId, released: bool) {
@@ -109,7 +109,7 @@ impl Wire {
             first: contact(0).filter(|_| closes_a_ring).map(|first| first.address.clone()).unwrap_or_default(),
             fingerprint: worker.fingerprint.to_vec().into(),
         };
-        let task = attend(worker.connection.clone(), request, stage, self.events.clone());
+        let task = follow_assignment(worker.connection.clone(), request, stage, self.events.clone());
         self.pipelines.entry(pipeline).or_default().tasks.spawn(task);
     }
 
@@ -191,9 +191,12 @@ async fn watch_worker(id: WorkerId, connection: Connection, membership: Membersh
 }
 
 /// Assigns a stage, and passes on its reports.
-async fn attend(connection: Connection, request: AssignRequest, stage: usize, events: mpsc::Sender<Event>) {
+async fn follow_assignment(connection: Connection, request: AssignRequest, stage: usize, events: mpsc::Sender<Event>) {
     let pipeline = request.assignment;
-    let send = async |report| drop(events.send(Event::Report { pipeline, stage, report }).await);
+    let send = async |report| {
+        // Without a driver, nobody needs to know.
+        let _ = events.send(Event::Report { pipeline, stage, report }).await;
+    };
     let relay = async {
         let mut answers = WorkerServiceClient::new(connection).assign(request).await?.into_inner();
         while let Some(answer) = answers.message().await? {
@@ -201,9 +204,9 @@ async fn attend(connection: Connection, request: AssignRequest, stage: usize, ev
                 send(report).await;
             }
         }
-        Ok(Status::internal("it closed its stream"))
+        Ok::<_, Status>(())
     };
-    let (Ok(status) | Err(status)) = relay.await;
+    let status = relay.await.err().unwrap_or_else(|| Status::internal("it closed its stream"));
     send(failure(&status)).await;
 }
 

@@ -8,7 +8,7 @@ use tonic::Status;
 
 use super::Updates;
 use crate::admission::Admitted;
-use crate::cluster::{Contact, Departure};
+use crate::cluster::{Contact, Presence};
 use crate::control::{CallId, Job, Member, Owner, Permit, SequenceId};
 use crate::errors::stopping;
 use crate::telemetry::Request;
@@ -20,7 +20,7 @@ pub(super) enum Command {
     Submit { job: Box<Job>, request: Arc<Request>, reply: Reply<Updates> },
     Permit(SequenceId, Permit),
     Join { member: Box<Member>, contact: Box<Contact>, reply: Reply<()> },
-    Drain { worker: String, reply: Reply<Departure> },
+    Drain { worker: String, reply: Reply<Presence> },
     Status(Reply<GetStatusResponse>),
     DryRun(Reply<Vec<Pipeline>>),
 }
@@ -85,7 +85,7 @@ impl Handle {
     }
 
     /// Begins to drain the worker that has this id, address or name.
-    pub(crate) async fn drain(&self, worker: String) -> Result<Departure, Status> {
+    pub(crate) async fn drain(&self, worker: String) -> Result<Presence, Status> {
         self.ask(|reply| Command::Drain { worker, reply }).await
     }
 

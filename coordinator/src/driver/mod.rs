@@ -17,7 +17,7 @@ use tonic::Status;
 use tonic_health::ServingStatus;
 use tonic_health::server::HealthReporter;
 
-use crate::cluster::{Contact, Departure, Wire};
+use crate::cluster::{Contact, Presence, Wire};
 use crate::control::{Action, CallId, Control, Event, Health, Job, Member, WorkerId};
 use crate::telemetry::{Metrics, Request};
 use crate::{Config, Error, errors};
@@ -44,7 +44,7 @@ pub(crate) struct Driver {
     commands: mpsc::Receiver<Command>,
     /// What the workers say.
     events: mpsc::Receiver<Event>,
-    /// A [`CallPermit`] says here that it was dropped. It cannot wait for room, and admission bounds their number.
+    /// A [`CallPermit`] says here that it was dropped. It cannot wait for room, and each call says it only once.
     ended_calls: mpsc::UnboundedReceiver<CallId>,
     call_ended: mpsc::UnboundedSender<CallId>,
     next_worker: WorkerId,
@@ -81,6 +81,7 @@ impl Driver {
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut shutdown = pin!(shutdown);
         let mut commands = Vec::new();
+        let mut ended_calls = Vec::new();
         let mut announced = None;
         loop {
             let health = self.control.health(Instant::now());
@@ -99,10 +100,14 @@ impl Driver {
                 Some(event) = self.events.recv() => self.handle(event),
                 1.. = self.commands.recv_many(&mut commands, INBOX) => {
                     for command in commands.drain(..) {
-                        self.obey(command);
+                        self.handle_command(command);
                     }
                 }
-                Some(call) = self.ended_calls.recv() => self.handle(Event::CallEnded(call)),
+                1.. = self.ended_calls.recv_many(&mut ended_calls, INBOX) => {
+                    for call in ended_calls.drain(..) {
+                        self.handle(Event::CallEnded(call));
+                    }
+                }
                 _ = ticks.tick() => {
                     for event in self.readers.check_some() {
                         self.handle(event);
@@ -144,7 +149,7 @@ impl Driver {
     }
 
     /// A caller that has left gets no answer. Dropping the answer undoes what it stands for.
-    fn obey(&mut self, command: Command) {
+    fn handle_command(&mut self, command: Command) {
         match command {
             Command::Admit { owner, kind, reply } => {
                 let admitted = match kind {
@@ -200,11 +205,11 @@ impl Driver {
         Ok(())
     }
 
-    fn drain(&mut self, worker: &str) -> Result<Departure, Status> {
+    fn drain(&mut self, worker: &str) -> Result<Presence, Status> {
         let id = self.find_worker(worker)?;
-        let departure = self.wire.departure(id);
+        let presence = self.wire.presence(id);
         self.handle(Event::Drain(id));
-        Ok(departure)
+        Ok(presence)
     }
 
     /// The worker that has this id or address, or else the only one that was given this name.

@@ -89,7 +89,7 @@ impl Readers {
         let reader = self.readers.get_mut(&id)?;
         reader.telemetry.note(&update, now, &self.metrics);
         if reader.channel.try_send(Ok(update)).is_ok() {
-            return reader.news(id);
+            return reader.changed_backlog(id);
         }
         self.remove(id);
         Some(Event::Cancel(id))
@@ -101,7 +101,11 @@ impl Readers {
         let mut events = Vec::new();
         let mut checked = 0;
         for (&id, reader) in self.readers.range_mut((Excluded(self.last_checked), Unbounded)).take(CHECKED_PER_TICK) {
-            events.extend(if reader.channel.is_closed() { Some(Event::Cancel(id)) } else { reader.news(id) });
+            events.extend(if reader.channel.is_closed() {
+                Some(Event::Cancel(id))
+            } else {
+                reader.changed_backlog(id)
+            });
             self.last_checked = id;
             checked += 1;
         }
@@ -140,7 +144,7 @@ impl Readers {
 
 impl Reader {
     /// The backlog, if it has changed. The update that was sent last does not count: any reader needs a moment.
-    fn news(&mut self, id: SequenceId) -> Option<Event> {
+    fn changed_backlog(&mut self, id: SequenceId) -> Option<Event> {
         let unread = (self.channel.max_capacity() - self.channel.capacity()).saturating_sub(1);
         if unread == self.reported {
             return None;

@@ -15,7 +15,7 @@ impl AdminService for Admin {
         &self,
         request: Request<DrainWorkerRequest>,
     ) -> Result<Response<DrainWorkerResponse>, Status> {
-        self.0.drain(request.into_inner().worker).await?.wait().await;
+        self.0.drain(request.into_inner().worker).await?.ended().await;
         Ok(Response::new(DrainWorkerResponse {}))
     }
 

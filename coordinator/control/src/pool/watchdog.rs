@@ -42,8 +42,8 @@ pub(super) fn check(
 fn locate(stages: &[Progress], step: u64) -> Culprit {
     let last = stages.len() - 1;
     let stage = stages.iter().position(|stage| stage.finished <= step).unwrap_or(last);
-    // Every earlier step has its result, so a token that this one waits for has left the last stage.
-    if stages[stage].awaits_token {
+    // Every earlier step has its result, so a token that this very step waits for has left the last stage.
+    if stages[stage].awaits_token && stages[stage].received == step + 1 {
         return Culprit { stage: last, fault: Fault::LinkAfter };
     }
     let fault = if stages[stage].received > step { Fault::Own } else { Fault::LinkBefore };

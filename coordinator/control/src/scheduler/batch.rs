@@ -139,14 +139,28 @@ impl Batcher {
         let mut budget = if nobody_waits { room } else { room.min(self.prefill_chunk) };
 
         prompts.truncate(PROMPT_WINDOW);
-        let Some((&mut (oldest, oldest_tokens), others)) = prompts.split_first_mut() else { return };
-        others.sort_unstable_by_key(|&(id, tokens)| (tokens, id));
-        let reserved = oldest_tokens.min(budget.div_ceil(2));
-        for &(id, tokens) in others.iter() {
-            // One logit row is left for the oldest too.
-            budget -= draft.add_row(running, id, tokens.min(budget - reserved), self.capacity.logit_rows - 1);
+        if prompts.is_empty() {
+            return;
         }
-        draft.add_row(running, oldest, oldest_tokens.min(budget), self.capacity.logit_rows);
+        let (oldest, oldest_tokens) = prompts.remove(0);
+        prompts.sort_unstable_by_key(|&(id, tokens)| (tokens, id));
+        let all_logit_rows = self.capacity.logit_rows;
+
+        // If the oldest fits its half, it goes first, so that nobody takes the outputs that it needs to finish.
+        let half = budget.div_ceil(2);
+        if oldest_tokens <= half {
+            budget -= draft.add_row(running, oldest, oldest_tokens, all_logit_rows);
+            for (id, tokens) in prompts {
+                budget -= draft.add_row(running, id, tokens.min(budget), all_logit_rows);
+            }
+            return;
+        }
+        // Otherwise it goes last, and takes all that is left. Scoring needs its half of the logit rows too.
+        let logit_rows = if running[&oldest].is_scoring() { all_logit_rows / 2 } else { all_logit_rows };
+        for (id, tokens) in prompts {
+            budget -= draft.add_row(running, id, tokens.min(budget - half), logit_rows);
+        }
+        draft.add_row(running, oldest, oldest_tokens.min(budget), all_logit_rows);
     }
 }
 

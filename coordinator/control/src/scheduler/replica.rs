@@ -17,7 +17,8 @@ use crate::action::Outbox;
 use crate::simulation::{Bug, is_planted};
 use crate::{Action, Failure, Outcome, Owner, Parked, PipelineId, SequenceId, Settings, Stages, Transfer, Update};
 
-/// A job is taken to cost as much as this many prompt tokens, beyond those that it must prefill.
+/// When replicas are compared, a job's reply counts as this many tokens on top of its prompt. Otherwise any cached prefix
+/// would outweigh any load.
 const TYPICAL_REPLY: usize = 256;
 
 pub(super) struct Replica {

@@ -153,8 +153,12 @@ impl Running {
     /// The known tokens that have not been sent. Scoring never sends its last token, which is only a target.
     pub(super) fn unsent(&self) -> usize {
         let known = self.sequence.tokens().len();
-        let to_send = if matches!(self.sequence.task(), Task::Score { .. }) { known - 1 } else { known };
+        let to_send = if self.is_scoring() { known - 1 } else { known };
         to_send.saturating_sub(self.sent)
+    }
+
+    pub(super) fn is_scoring(&self) -> bool {
+        matches!(self.sequence.task(), Task::Score { .. })
     }
 
     pub(super) fn can_prefill(&self) -> bool {

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use skein_model::engine::Step;
+use skein_model::engine::{OutputKind, Row, Step};
 
 use super::*;
 use crate::Action;
@@ -123,6 +123,16 @@ fn short_prompts_do_not_starve_a_long_one() {
 }
 
 #[test]
+fn the_oldest_prompt_gets_its_output_however_many_others_want_the_same() {
+    let mut rig = Rig::new(1, roomy(256));
+    for len in [5].into_iter().chain([1; 50]) {
+        rig.submit(0, plain(vec![1; len], crate::Task::Embed { layer: 0 }));
+    }
+    rig.collect();
+    assert_eq!(rig.in_flight[0].1.rows[0], Row { slot: 0, len: 5, output: OutputKind::Hidden });
+}
+
+#[test]
 fn every_stage_has_a_share_of_the_streams() {
     let mut rig = Rig::new(3, roomy(256));
     (0..12).for_each(|_| _ = rig.stream(1, 100));
@@ -203,7 +213,7 @@ fn a_bad_row_fails_alone() {
     rig.collect();
     rig.answer(0, vec![RowOutput::NotFinite, RowOutput::Sampled(5, None)]).unwrap();
     rig.collect();
-    assert_eq!(rig.updates, [(1, vec![Update::Token(5, None)]), (2, vec![Update::Failed(Failure::NotFinite)])].into());
+    assert_eq!(rig.updates, [(1, vec![Update::Failed(Failure::NotFinite)]), (2, vec![Update::Token(5, None)])].into());
 }
 
 #[test]

@@ -107,11 +107,11 @@ impl Clients {
                         .requests
                         .iter()
                         .filter(|request| self.calls[request.call].owner == owner && !request.has_ended());
-                    let tokens: usize = open.map(|request| request.job.prompt.len() + request.updates.len()).sum();
-                    assert!(
-                        tokens + job.prompt.len() > self.settings.max_queued_tokens / self.settings.owners,
-                        "{refusal}"
-                    );
+                    let tokens: Vec<_> = open.map(|request| request.job.prompt.len() + request.updates.len()).collect();
+                    let Settings { max_queued_requests, max_queued_tokens, owners, .. } = self.settings;
+                    let is_full = tokens.len() >= max_queued_requests / owners
+                        || tokens.iter().sum::<usize>() + job.prompt.len() > max_queued_tokens / owners;
+                    assert!(is_full, "a job was refused for no reason: {refusal}");
                     self.note("queue full");
                 }
             }

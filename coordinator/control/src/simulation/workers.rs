@@ -200,7 +200,11 @@ impl Workers {
                         progress.awaits_token = true;
                     }
                     LinkFault::ReturnDark => {}
-                    LinkFault::HungDevice if stage == stuck => progress.received = sent,
+                    LinkFault::HungDevice if stage == stuck => {
+                        progress.received = sent;
+                        // A step behind the stuck one may be waiting for its token.
+                        progress.awaits_token = stage == 0 && pipeline.in_flight.len() > 1;
+                    }
                     _ if stage < stuck => progress = Progress { received: sent, finished: sent, ..progress },
                     _ => {}
                 }
