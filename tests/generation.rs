@@ -130,7 +130,7 @@ async fn a_short_request_passes_a_long_stream_and_a_long_prompt() {
 #[tokio::test]
 async fn a_seed_repeats_and_another_differs() {
     let (_server, client) = serve(&["--workers", "1"]).await;
-    let draw = async |seed| {
+    let sample = async |seed| {
         let sampling = Some(Sampling { top_p: Some(1.), seed, ..Default::default() });
         client
             .generate(GenerateRequest { sampling, ..greedy(Prompt::Text("She was".into()), 60) })
@@ -138,7 +138,7 @@ async fn a_seed_repeats_and_another_differs() {
             .unwrap()
             .tokens
     };
-    assert_eq!(draw(Some(1)).await, draw(Some(1)).await);
-    assert_ne!(draw(Some(1)).await, draw(Some(2)).await);
-    assert_ne!(draw(None).await, draw(None).await);
+    assert_eq!(sample(Some(1)).await, sample(Some(1)).await);
+    assert_ne!(sample(Some(1)).await, sample(Some(2)).await);
+    assert_ne!(sample(None).await, sample(None).await);
 }

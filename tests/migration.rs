@@ -1,4 +1,4 @@
-//! Workers that leave in good order. Their streams move on, and no token is read twice.
+//! Workers that leave in good order. Their streams move on, and no token is run twice.
 
 use skein_worker::Device;
 

@@ -256,7 +256,7 @@ pub(crate) struct TargetArgs {
 }
 
 impl TargetArgs {
-    /// Makes a command that is useless without a lasting store call the usual address, unless it was given one.
+    /// Makes a command that is useless without a persistent store call the usual address, unless it was given one.
     pub(crate) fn or_default_server(mut self) -> Self {
         self.server = self.server.or_else(|| self.pipeline.state_store.is_none().then(|| DEFAULT_ADDRESS.into()));
         self

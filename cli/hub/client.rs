@@ -135,20 +135,22 @@ impl Client {
         }
         let response = request.send().await?;
         let (status, repository) = (response.status(), &self.repository);
-        let lasting = |cause: &str| Err(Failure::Permanent(anyhow!("{status}: {cause}")));
+        let permanent = |cause: &str| Err(Failure::Permanent(anyhow!("{status}: {cause}")));
         match status {
             _ if status.is_success() => Ok(response),
             StatusCode::UNAUTHORIZED => {
-                lasting(&format!("{repository} does not exist, or needs a valid HF_TOKEN; nor is it a path here"))
+                permanent(&format!("{repository} does not exist, or needs a valid HF_TOKEN; nor is it a path here"))
             }
-            StatusCode::FORBIDDEN => lasting("if the model is gated, accept its terms on the hub and set HF_TOKEN"),
-            StatusCode::NOT_FOUND => lasting("the hub has no such repository, revision or file; nor is it a path here"),
+            StatusCode::FORBIDDEN => permanent("if the model is gated, accept its terms on the hub and set HF_TOKEN"),
+            StatusCode::NOT_FOUND => {
+                permanent("the hub has no such repository, revision or file; nor is it a path here")
+            }
             StatusCode::TOO_MANY_REQUESTS => {
                 let error = anyhow!("{status}: try again later, or set HF_TOKEN for a higher limit");
                 Err(Failure::Temporary(error, asked_pause(response.headers())))
             }
             _ if status.is_server_error() => Err(Failure::Temporary(anyhow!("{status}: try again later"), None)),
-            _ => lasting("the hub refused the request"),
+            _ => permanent("the hub refused the request"),
         }
     }
 

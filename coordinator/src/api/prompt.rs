@@ -111,7 +111,7 @@ impl Prompt {
         Job { call: caller.call, initial_state, prompt: self.tokens.clone(), checkpoint, task }
     }
 
-    /// The tokens that the state has read.
+    /// The tokens that the state has taken in.
     pub(super) fn tokens_before(&self) -> u64 {
         self.state.as_ref().map_or(0, |state| state.context.tokens - state.context.pending.len() as u64)
     }

@@ -55,7 +55,7 @@ impl Metrics {
             prompt_tokens: count("prompt_tokens", "Prompt tokens accepted"),
             cached_tokens: count("cached_tokens", "Prompt tokens that the prefix cache had"),
             cache_hits: count("cache_hits", "Sequences that started from the prefix cache"),
-            generated_tokens: count("generated_tokens", "Tokens drawn"),
+            generated_tokens: count("generated_tokens", "Tokens sampled"),
             weight_bytes: count("weight_bytes", "Weights sent to workers"),
         };
         // A rate needs a zero before the first event.

@@ -90,7 +90,7 @@ def test_gives_log_probabilities(chat):
     places = chat("Repeat: über", logprobs=True, top_logprobs=3).choices[0].logprobs.content
     assert b"".join(bytes(place.bytes) for place in places) == "über".encode()
     for place in places:
-        top = [rival.logprob for rival in place.top_logprobs]
+        top = [entry.logprob for entry in place.top_logprobs]
         assert len(top) == 3 and top == sorted(top, reverse=True) and top[0] == place.logprob <= 0
 
 

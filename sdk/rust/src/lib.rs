@@ -51,7 +51,7 @@ pub mod v1 {
     };
 }
 
-/// The longest prompt, with every token's rivals, fits in this.
+/// The longest prompt, with every token's top logprobs, fits in this.
 const MAX_RESPONSE_BYTES: usize = 256 << 20;
 const FIRST_WAIT: Duration = Duration::from_millis(250);
 const LONGEST_WAIT: Duration = Duration::from_secs(8);

@@ -13,7 +13,7 @@ Pem = str | os.PathLike[str] | bytes
 DEFAULT_ADDRESS = "127.0.0.1:7450"
 USUAL_PORTS = {"http://": 80, "https://": 443}
 CHANNEL_OPTIONS = (
-    # The longest prompt, with every token's rivals, fits in this.
+    # The longest prompt, with every token's top logprobs, fits in this.
     ("grpc.max_receive_message_length", 256 << 20),
     ("grpc.keepalive_time_ms", 30_000),
     ("grpc.keepalive_timeout_ms", 30_000),
