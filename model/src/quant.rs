@@ -18,7 +18,7 @@ use crate::{Result, Shape, Tensor, Weights};
 pub const BLOCK: usize = 64;
 
 /// The 4-bit NormalFloat levels of QLoRA (Dettmers et al., 2023), which are quantiles of a normal distribution, each as
-/// the nearest int8 code. So a table of 16 bytes turns nf4 into int8, and the two can share their products.
+/// the nearest int8 code. So a table of 16 bytes turns nf4 into int8, and the two can share their matmuls.
 pub const NF4_CODES: [i8; 16] = [-127, -88, -67, -50, -36, -23, -12, 0, 10, 20, 31, 43, 56, 71, 92, 127];
 
 pub const NF4_LEVELS: [f32; 16] = {

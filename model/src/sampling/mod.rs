@@ -285,18 +285,19 @@ mod tests {
         let sampling = Sampling { temperature: 0., ..Sampling::PRESET };
         for (later, penalty) in [(0, 1.), (100, 0.835)] {
             let history = [vec![0], vec![2; later]].concat();
-            let pick = |lead: f32| Sampler::new(sampling, &history).sample(&[lead, 0., -9.], None);
-            assert_eq!((pick(penalty + 0.001), pick(penalty - 0.001)), (Some(0), Some(1)));
+            let choose = |lead: f32| Sampler::new(sampling, &history).sample(&[lead, 0., -9.], None);
+            assert_eq!((choose(penalty + 0.001), choose(penalty - 0.001)), (Some(0), Some(1)));
         }
     }
 
     #[test]
     fn a_replay_draws_the_same_tokens() {
         let sampling = Sampling { top_p: 0.9, seed: 7, ..Sampling::PRESET };
-        let draw = |mut sampler: Sampler, count| (0..count).map(|_| sampler.sample(&[0.; 50], None).unwrap()).collect();
-        let whole: Vec<u32> = draw(Sampler::new(sampling, &[]), 30);
-        assert_eq!(draw(Sampler::new(sampling, &whole[..12]), 18), whole[12..]);
-        assert_ne!(draw(Sampler::new(Sampling { seed: 8, ..sampling }, &[]), 30), whole);
+        let sample =
+            |mut sampler: Sampler, count| (0..count).map(|_| sampler.sample(&[0.; 50], None).unwrap()).collect();
+        let whole: Vec<u32> = sample(Sampler::new(sampling, &[]), 30);
+        assert_eq!(sample(Sampler::new(sampling, &whole[..12]), 18), whole[12..]);
+        assert_ne!(sample(Sampler::new(Sampling { seed: 8, ..sampling }, &[]), 30), whole);
     }
 
     #[test]
