@@ -195,7 +195,8 @@ mod tests {
     #[test]
     fn the_largest_codes_and_inputs_overflow_nothing() {
         // Each row is all of one sign, but for a first weight that gives its block the scale's sign.
-        let weight = |index: usize| if index % COLUMNS % TILE == 0 || index / COLUMNS % 2 == 0 { -2. } else { 2. };
+        let is_negative = |index: usize| (index % COLUMNS).is_multiple_of(TILE) || (index / COLUMNS).is_multiple_of(2);
+        let weight = |index: usize| if is_negative(index) { -2. } else { 2. };
         let weights: Vec<f32> = (0..ROWS * COLUMNS).map(weight).collect();
         let inputs: Vec<f32> = (0..17).flat_map(|token| [if token % 2 == 0 { 3. } else { -3. }; COLUMNS]).collect();
         for_every_kernel(&weights, |multiply, weights, context| {
