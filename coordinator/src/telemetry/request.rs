@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use axum::body::{Body, Bytes};
 use axum::extract::{self, State};
+use axum::http::header::CONTENT_LENGTH;
 use axum::http::{HeaderMap, HeaderValue, Method, StatusCode};
 use axum::middleware::Next;
 use axum::response::Response;
@@ -83,13 +84,15 @@ pub(crate) async fn observe(State(metrics): State<Arc<Metrics>>, call: extract::
     let header = |name: &str| headers.get(name)?.to_str().ok();
     let span = SpanBuilder::from_name(route.clone()).with_kind(SpanKind::Server);
     let request = Request::new(header(ID_HEADER), trace::start(span, &trace::remote(header)));
-    let mut watched = Watched { body: Body::empty(), request, route, metrics, outcome: None, code: String::new() };
+    let mut watched =
+        Watched { body: Body::empty(), unsent: None, request, route, metrics, outcome: None, code: String::new() };
 
     let (mut head, body) = CURRENT.scope(watched.request.clone(), next.run(call)).await.into_parts();
     if let Ok(id) = HeaderValue::from_str(&watched.request.id) {
         head.headers.insert(ID_HEADER, id);
     }
     watched.body = body;
+    watched.unsent = head.headers.get(CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok());
     watched.code = head.status.as_str().to_owned();
     watched.outcome = Outcome::of_http(head.status);
     watched.read_grpc_status(&head.headers);
@@ -100,6 +103,8 @@ pub(crate) async fn observe(State(metrics): State<Arc<Metrics>>, call: extract::
 /// A response's body. The call is over, and is reported, when this is dropped.
 struct Watched {
     body: Body,
+    /// If the response gave its length, what is left of that. The connection asks for nothing after the last byte.
+    unsent: Option<usize>,
     request: Arc<Request>,
     route: String,
     metrics: Arc<Metrics>,
@@ -116,7 +121,7 @@ impl Watched {
     }
 
     fn note_end(&mut self, has_ended: bool) {
-        if has_ended || http_body::Body::is_end_stream(&self.body) {
+        if has_ended || self.unsent == Some(0) || http_body::Body::is_end_stream(&self.body) {
             // A stream of events has already said 200 when it fails.
             let code = self.request.failure.get().map_or(Code::Ok, Status::code);
             self.outcome.get_or_insert(Outcome::of_grpc(code));
@@ -130,8 +135,12 @@ impl http_body::Body for Watched {
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
         let frame = ready!(CURRENT.sync_scope(self.request.clone(), || Pin::new(&mut self.body).poll_frame(cx)));
-        if let Some(trailers) = frame.as_ref().and_then(|frame| frame.as_ref().ok()?.trailers_ref()) {
-            self.read_grpc_status(trailers);
+        if let Some(Ok(frame)) = &frame {
+            let sent = frame.data_ref().map_or(0, Bytes::len);
+            self.unsent = self.unsent.map(|unsent| unsent.saturating_sub(sent));
+            if let Some(trailers) = frame.trailers_ref() {
+                self.read_grpc_status(trailers);
+            }
         }
         self.note_end(frame.is_none());
         Poll::Ready(frame)
