@@ -47,7 +47,11 @@ fn accumulate(thread: u32) {
 #else
     let weights = WEIGHTS + block.y * WEIGHT_STRIDE;
 #end
+#if LOOP_OVER_STEPS
+    for (var step = 0u; step < STEPS; step++) {
+#else
     each step in STEPS {
+#end
         let k = step * MATRIX;
         var rows: array<Weights, ACROSS>;
         each a in ACROSS {

@@ -139,6 +139,8 @@ fn tiled(features: &Features, work: Work) -> (Shader, Tile) {
         ("ACROSS", across),
         ("MATRICES", down * across),
     ]);
+    // Lavapipe takes minutes to compile the steps unrolled.
+    let shader = shader.with(features.is_software.then_some(("LOOP_OVER_STEPS", 1)));
     let [tokens, rows, depth] = [teams[0] * down, teams[1] * across, MATRIX_STEPS].map(|count| count * matrices.size);
     (shader, Tile { tokens, rows, depth, threads: teams[0] * teams[1] * matrices.team })
 }
