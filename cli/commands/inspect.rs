@@ -30,11 +30,12 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let (tensors, tokenizer) = (model.describe(), tokenizer.as_ref().map(Tokenizer::name));
     let weight_bytes = tensors.iter().map(TensorDesc::byte_len).sum::<Result<usize, _>>()? as u64;
     let state_bytes = shape.state_bytes() as u64;
+    let key_heads = shape.key_width() / head_size;
 
     if args.json {
         let mut object = json!({
             "name": model.name(), "version": version.to_string(), "layers": layers, "width": width, "hidden": hidden,
-            "heads": shape.heads(), "head_size": head_size, "vocab_size": vocab,
+            "heads": shape.heads(), "kv_heads": key_heads, "head_size": head_size, "vocab_size": vocab,
             "ranks": Value::from_iter(shape.named_ranks()), "parameters": shape.parameters(),
             "dtype": model.matrix_dtype().to_string(), "weight_bytes": weight_bytes, "state_bytes": state_bytes,
             "tokenizer": tokenizer,
@@ -48,10 +49,11 @@ pub(crate) fn run(args: Args) -> Result<()> {
     }
 
     let ranks: Vec<_> = shape.named_ranks().iter().map(|(name, rank)| format!("{name} {rank}")).collect();
+    let sharing = if key_heads < shape.heads() { format!(", with keys for {key_heads}") } else { String::new() };
     let facts = [
-        ("model", format!("{}, RWKV-{version}", model.name())),
+        ("model", format!("{}, {}", model.name(), version.family())),
         ("layers", layers.to_string()),
-        ("width", format!("{width}, in {} heads of {head_size}; channel mix {hidden}", shape.heads())),
+        ("width", format!("{width}, in {} heads of {head_size}{sharing}; channel mix {hidden}", shape.heads())),
         ("ranks", ranks.join(", ")),
         ("vocabulary", format!("{vocab}, tokenizer {}", tokenizer.unwrap_or("unknown"))),
         (

@@ -46,7 +46,16 @@ fn check_operations<B: Backend>(mut backend: B) {
     let pass = |backend: &mut B| {
         backend.embed(&table, embedded)?;
         let output = NormOutput::Plain(normal);
-        backend.norm(&Norm { kind: NormKind::Rms, x, delta: None, sum: None, weight: &weight, bias: &bias, output })
+        backend.norm(&Norm {
+            kind: NormKind::Rms,
+            epsilon: 1e-5,
+            x,
+            delta: None,
+            sum: None,
+            weight: &weight,
+            bias: &bias,
+            output,
+        })
     };
     backend.start(&batch, &pass).unwrap();
     let outputs = std::iter::repeat_with(|| backend.poll().unwrap()).flatten().next().unwrap().outputs;
@@ -64,6 +73,22 @@ fn check_operations<B: Backend>(mut backend: B) {
 #[test]
 fn cpu_has_an_rms_norm_and_a_checked_lookup() {
     check_operations(Cpu::new(&plan(), DType::F32));
+}
+
+#[test]
+fn cuda_says_in_words_what_it_cannot_run() {
+    let refusal = |shape| Card::footprint(shape, None, None).unwrap_err().to_string();
+    let random = |spec: &str| *Checkpoint::open(&format!("random:{spec}")).unwrap().shape();
+    for (spec, family) in [("qrwkv-32b", "RWKV6Qwen2"), ("1.5b,version=arwkv", "ARWKV"), ("1.5b,version=7a", "RWKV-7a")]
+    {
+        let expected = format!("the CUDA kernels do not run {family} yet; use --backend wgpu or --backend cpu");
+        assert_eq!(refusal(random(spec)), expected);
+    }
+    assert_eq!(
+        refusal(Shape { head_size: 32, ..random("1.5b") }),
+        "the CUDA kernels need a head size of 64, and this RWKV-7 has 32; use --backend cpu"
+    );
+    assert!(refusal(Shape { width: 8192, ..random("1.5b") }).contains("up to 4096, and this RWKV-7 has 8192"));
 }
 
 #[test]

@@ -13,13 +13,15 @@ mod shape;
 mod state_file;
 mod tensor;
 mod tokenizer;
+mod version;
 mod weights;
 
 pub use checkpoint::{Checkpoint, Lora, listing, read_tensors};
 pub use error::{Error, Result};
 pub use quant::Quant;
-pub use shape::{Ranks, Shape, Version};
+pub use shape::{Ranks, Shape, Switches};
 pub use state_file::{Context, StateFile};
 pub use tensor::{DType, Tensor, TensorDesc};
 pub use tokenizer::Tokenizer;
+pub use version::{FeedForward, LayerSpec, Mixer, Version};
 pub use weights::{MatrixSource, Weights};

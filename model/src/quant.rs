@@ -45,7 +45,7 @@ pub enum Quant {
 }
 
 impl Quant {
-    /// The format of the named tensor in a model that is quantised this way. The embedding and the low-rank matrices
+    /// The format of the named tensor in a model that is quantised this way. Embeddings and the low-rank matrices
     /// have none. The head's errors reach the logits undamped, so it is never below int8, and never FP8.
     pub fn of(self, name: &str) -> Option<Self> {
         const LARGE: [&str; 5] =

@@ -5,7 +5,8 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use crate::{Result, Tensor, Version, Weights};
+use crate::engine::NormKind;
+use crate::{FeedForward, Mixer, Result, Tensor, Version, Weights};
 
 /// One row of channels for each token of each sequence.
 type Rows = Vec<Vec<f32>>;
@@ -22,18 +23,20 @@ pub struct Outcome {
 /// Runs each sequence from an empty state, and gives logits for up to `positions` of its last tokens.
 pub fn forward(weights: &dyn Weights, sequences: &[Vec<u32>], positions: usize) -> Result<Outcome> {
     let mut pass = Pass { weights, sequences, states: vec![Vec::new(); sequences.len()], v_first: None, zeros: 0 };
-    let embed = |&id: &u32| Ok(weights.read("emb.weight", id as usize..id as usize + 1)?.to_f32());
-    let embedded: Rows = sequences.iter().flatten().map(embed).collect::<Result<_>>()?;
-
     let shape = weights.shape();
-    let mut x = pass.norm("blocks.0.ln0", &embedded, shape.width, 1e-5)?;
+    let mut embedded = pass.look_up("emb.weight")?;
+    if !shape.version.is_qwen() {
+        embedded = pass.norm("blocks.0.ln0", &embedded)?;
+    }
+
+    let mut x = embedded.clone();
     for layer in 0..shape.layers {
         x = combine(&x, &pass.time_mix(layer, &x)?, |_, x, delta| x + delta);
-        x = combine(&x, &pass.channel_mix(layer, &x)?, |_, x, delta| x + delta);
+        x = combine(&x, &pass.channel_mix(layer, &x, &embedded)?, |_, x, delta| x + delta);
     }
 
     let ends: Rows = pass.spans().flat_map(|span| x[span].iter().rev().take(positions).rev()).cloned().collect();
-    let mut logits = pass.linear("head.weight", &pass.norm("ln_out", &ends, shape.width, 1e-5)?)?.into_iter();
+    let mut logits = pass.linear("head.weight", &pass.norm("ln_out", &ends)?)?.into_iter();
     Ok(Outcome {
         logits: sequences.iter().map(|tokens| logits.by_ref().take(positions.min(tokens.len())).collect()).collect(),
         zero_share: pass.zeros as f64 / (x.len() * shape.hidden * shape.layers) as f64,
@@ -59,12 +62,12 @@ struct Pass<'a> {
 
 impl<'a> Pass<'a> {
     fn time_mix(&mut self, layer: usize, x: &Rows) -> Result<Rows> {
-        let x = self.norm(&format!("blocks.{layer}.ln1"), x, self.weights.shape().width, 1e-5)?;
+        let x = self.norm(&format!("blocks.{layer}.ln1"), x)?;
         let before = self.shift(&format!("state.{layer}.att_shift"), &x)?;
-        let y = match self.weights.shape().version {
-            Version::V4 => self.rwkv4(layer, &x, &before),
-            Version::V7 => self.rwkv7(layer, &x, &before),
-            _ => self.rwkv5_and_6(layer, &x, &before),
+        let y = match self.weights.shape().version.layer().mixer {
+            Mixer::Rwkv4 => self.rwkv4(layer, &x, &before),
+            Mixer::Rwkv5 | Mixer::Rwkv6 | Mixer::Gla => self.rwkv5_and_6(layer, &x, &before),
+            Mixer::Rwkv7 => self.rwkv7(layer, &x, &before),
         };
         self.linear(&format!("blocks.{layer}.att.output.weight"), &y?)
     }
@@ -102,9 +105,10 @@ impl<'a> Pass<'a> {
     fn rwkv5_and_6(&mut self, layer: usize, x: &Rows, before: &Rows) -> Result<Rows> {
         let (block, shape) = (format!("blocks.{layer}.att"), *self.weights.shape());
         let name = |part: &str| format!("{block}.{part}");
-        let is_v6 = shape.version == Version::V6;
+        let mixer = shape.version.layer().mixer;
+        let is_dynamic = mixer != Mixer::Rwkv5;
         let shares =
-            is_v6.then(|| self.linear(&name("time_maa_w1"), &self.mix(&block, "x", x, before)?)).transpose()?;
+            is_dynamic.then(|| self.linear(&name("time_maa_w1"), &self.mix(&block, "x", x, before)?)).transpose()?;
         let input = |part: &str| -> Result<Rows> {
             let mixed = self.mix(&block, part, x, before)?;
             let (Some(shares), Some(index)) = (&shares, "wkvrg".find(part)) else { return Ok(mixed) };
@@ -120,20 +124,25 @@ impl<'a> Pass<'a> {
         };
         let project = |part: &str| self.linear(&name(&format!("{part}.weight")), &input(&part[..1])?);
         let (r, k, v) = (project("receptance")?, project("key")?, project("value")?);
-        let g = if shape.version == Version::V5_0 {
-            map(x, |_, _| 1.)
-        } else {
-            map(&project("gate")?, |_, g| g * sigmoid(g))
+        let g = match shape.version {
+            Version::V5_0 => map(x, |_, _| 1.),
+            Version::Rwkv6Qwen2 => map(&project("gate")?, |_, g| sigmoid(g)),
+            _ => map(&project("gate")?, |_, g| g * sigmoid(g)),
         };
-        let w = if is_v6 {
+        let w = if is_dynamic {
             let inner = self.linear(&name("time_decay_w1"), &input("w")?)?;
             self.linear(&name("time_decay_w2"), &map(&inner, |_, x| x.tanh()))?
         } else {
             map(x, |_, _| 0.)
         };
-        let (decay, bonus) = (self.weights.vector(&name("time_decay"))?, self.weights.vector(&name("time_faaaa"))?);
-        let w = map(&w, |c, w| (-(decay[c] + w).exp()).exp());
+        let decay = self.weights.vector(&name("time_decay"))?;
+        let log_w = map(&w, |c, w| -(decay[c] + w).exp());
+        if mixer == Mixer::Gla {
+            return Ok(combine(&self.gla(layer, [&r, &k, &v], &log_w)?, &g, |_, y, g| y * g));
+        }
 
+        let w = map(&log_w, |_, log_w| log_w.exp());
+        let bonus = self.weights.vector(&name("time_faaaa"))?;
         let y = self.scan(layer, |row, t, channel, head| {
             let mut y = 0.;
             for (s, c) in row.iter_mut().zip(head) {
@@ -142,7 +151,29 @@ impl<'a> Pass<'a> {
             }
             y
         })?;
-        Ok(combine(&self.norm(&name("ln_x"), &y, shape.head_size, 64e-5)?, &g, |_, y, g| y * g))
+        Ok(combine(&self.head_norm(&name("ln_x"), &y)?, &g, |_, y, g| y * g))
+    }
+
+    fn gla(&mut self, layer: usize, [r, k, v]: [&Rows; 3], log_w: &Rows) -> Result<Rows> {
+        let (size, heads_per_key) = (self.weights.shape().head_size, self.weights.shape().switches.heads_per_key);
+        let add_bias = |part: &str, x: &Rows| -> Result<Rows> {
+            let bias = self.weights.vector(&format!("blocks.{layer}.att.{part}.bias"))?;
+            Ok(map(x, |c, x| x + bias[c]))
+        };
+        let repeat_heads = |x: Rows| -> Rows {
+            x.iter().map(|row| row.chunks(size).flat_map(|head| head.repeat(heads_per_key)).collect()).collect()
+        };
+        let r = add_bias("receptance", r)?;
+        let k = repeat_heads(add_bias("key", k)?);
+        let v = repeat_heads(add_bias("value", v)?);
+        let w = map(log_w, |_, log_w| log_w.max(-5.).exp());
+
+        self.scan(layer, |row, t, channel, head| {
+            for (s, c) in row.iter_mut().zip(head.clone()) {
+                *s = *s * w[t][c] + v[t][channel] * k[t][c] * (1. - w[t][c]);
+            }
+            dot(row, &r[t][head]) / (size as f32).sqrt()
+        })
     }
 
     fn rwkv7(&mut self, layer: usize, x: &Rows, before: &Rows) -> Result<Rows> {
@@ -163,7 +194,7 @@ impl<'a> Pass<'a> {
         let mut v = project("v", "value.weight")?;
         let w = map(&gate("w", f32::tanh)?, |_, x| (-(-0.5f32).exp() * x).exp());
         let a = gate("a", |x| x)?;
-        let g = low_rank("g", sigmoid)?;
+        let g = if self.weights.shape().ranks.g > 0 { low_rank("g", sigmoid)? } else { map(x, |_, _| 1.) };
         if let Some(v_first) = &self.v_first {
             let pull = combine(&combine(v_first, &v, |_, first, v| first - v), &gate("v", |x| x)?, |_, gap, m| gap * m);
             v = combine(&v, &pull, |_, v, pull| v + pull);
@@ -189,7 +220,7 @@ impl<'a> Pass<'a> {
             let sum = head.iter().sum();
             head.fill(sum);
         }
-        let y = self.norm(&name("ln_x"), &y, size, 64e-5)?;
+        let y = if self.weights.shape().switches.has_head_norm { self.head_norm(&name("ln_x"), &y)? } else { y };
         let y = combine(&y, &combine(&bonus, &v, |_, bonus, v| bonus * v), |_, y, bonus| y + bonus);
         self.v_first.get_or_insert(v);
         Ok(combine(&y, &g, |_, y, g| y * g))
@@ -212,28 +243,49 @@ impl<'a> Pass<'a> {
         Ok(y)
     }
 
-    fn channel_mix(&mut self, layer: usize, x: &Rows) -> Result<Rows> {
-        let block = format!("blocks.{layer}.ffn");
-        let x = self.norm(&format!("blocks.{layer}.ln2"), x, self.weights.shape().width, 1e-5)?;
+    fn channel_mix(&mut self, layer: usize, x: &Rows, embedded: &Rows) -> Result<Rows> {
+        let (block, kind) = (format!("blocks.{layer}.ffn"), self.weights.shape().version.layer().feed_forward);
+        let matrix = |part: &str| format!("{block}.{part}.weight");
+        let x = self.norm(&format!("blocks.{layer}.ln2"), x)?;
+        if kind == FeedForward::SwiGlu {
+            let (gate, up) = (self.linear(&matrix("gate"), &x)?, self.linear(&matrix("key"), &x)?);
+            return self.linear(&matrix("value"), &combine(&gate, &up, |_, gate, up| gate * sigmoid(gate) * up));
+        }
+
         let before = self.shift(&format!("state.{layer}.ffn_shift"), &x)?;
-        let key = self.linear(&format!("{block}.key.weight"), &self.mix(&block, "k", &x, &before)?)?;
+        let key = self.linear(&matrix("key"), &self.mix(&block, "k", &x, &before)?)?;
         self.zeros += key.iter().flatten().filter(|&&key| key <= 0.).count();
-        let value = self.linear(&format!("{block}.value.weight"), &map(&key, |_, key| key.max(0.).powi(2)))?;
-        if self.weights.shape().version == Version::V7 {
+        let mut hidden = map(&key, |_, key| key.max(0.).powi(2));
+        if kind == FeedForward::DeepEmbed {
+            hidden = combine(&hidden, &self.deep_embed(&block, &x, embedded)?, |_, hidden, scale| hidden * scale);
+        }
+        let value = self.linear(&matrix("value"), &hidden)?;
+        if kind != FeedForward::GatedReluSquared {
             return Ok(value);
         }
-        let gate = self.linear(&format!("{block}.receptance.weight"), &self.mix(&block, "r", &x, &before)?)?;
+        let gate = self.linear(&matrix("receptance"), &self.mix(&block, "r", &x, &before)?)?;
         Ok(combine(&value, &gate, |_, value, gate| value * sigmoid(gate)))
+    }
+
+    /// The scale of each hidden activation: `x s1 E s2 + s0`, where the token decides the square matrix `E`.
+    fn deep_embed(&self, block: &str, x: &Rows, embedded: &Rows) -> Result<Rows> {
+        const RANK: usize = FeedForward::DEEP_EMBED_RANK;
+        let name = |part: &str| format!("{block}.{part}");
+        let projected = self.linear(&name("s_emb_x.weight"), embedded)?;
+        let squares = combine(&self.look_up(&name("s_emb.weight"))?, &projected, |_, own, projected| own + projected);
+        let multiply = |(row, square): (&Vec<f32>, &Vec<f32>)| {
+            (0..RANK).map(|column| (0..RANK).map(|i| row[i] * square[i * RANK + column]).sum()).collect()
+        };
+        let middle = self.linear(&name("s1"), x)?.iter().zip(&squares).map(multiply).collect();
+        let s0 = self.weights.vector(&name("s0"))?;
+        Ok(map(&self.linear(&name("s2"), &middle)?, |c, scale| scale + s0[c]))
     }
 
     /// The token shift of one of a block's inputs.
     fn mix(&self, block: &str, input: &str, x: &Rows, before: &Rows) -> Result<Rows> {
-        let (prefix, from, to) = match self.weights.shape().version {
-            Version::V7 => ("x", x, before),
-            Version::V6 => ("time_maa", x, before),
-            _ => ("time_mix", before, x),
-        };
-        let mix = self.weights.vector(&format!("{block}.{prefix}_{input}"))?;
+        let mixer = self.weights.shape().version.layer().mixer;
+        let (from, to) = if matches!(mixer, Mixer::Rwkv4 | Mixer::Rwkv5) { (before, x) } else { (x, before) };
+        let mix = self.weights.vector(&format!("{block}.{}_{input}", mixer.mix_prefix()))?;
         Ok(combine(from, to, |c, from, to| from + (to - from) * mix[c]))
     }
 
@@ -249,8 +301,27 @@ impl<'a> Pass<'a> {
         Ok(before)
     }
 
+    /// The model's kind of norm, over all channels.
+    fn norm(&self, name: &str, x: &Rows) -> Result<Rows> {
+        let shape = self.weights.shape();
+        let epsilon = shape.switches.norm_epsilon;
+        if shape.version.layer().norm == NormKind::Layer {
+            return self.layer_norm(name, x, shape.width, epsilon);
+        }
+        let weight = self.weights.vector(&format!("{name}.weight"))?;
+        let normalize = |row: &Vec<f32>| {
+            let root_mean_square = (dot(row, row) / shape.width as f32 + epsilon).sqrt();
+            row.iter().zip(&weight).map(|(x, weight)| x / root_mean_square * weight).collect()
+        };
+        Ok(x.iter().map(normalize).collect())
+    }
+
+    fn head_norm(&self, name: &str, x: &Rows) -> Result<Rows> {
+        self.layer_norm(name, x, self.weights.shape().head_size, 64e-5)
+    }
+
     /// Layer norm over each group of channels.
-    fn norm(&self, name: &str, x: &Rows, group: usize, epsilon: f32) -> Result<Rows> {
+    fn layer_norm(&self, name: &str, x: &Rows, group: usize, epsilon: f32) -> Result<Rows> {
         let weight = self.weights.vector(&format!("{name}.weight"))?;
         let bias = self.weights.vector(&format!("{name}.bias"))?;
         let mut x = x.clone();
@@ -261,6 +332,12 @@ impl<'a> Pass<'a> {
             values.iter_mut().for_each(|value| *value /= deviation);
         }
         Ok(map(&x, |c, x| x * weight[c] + bias[c]))
+    }
+
+    /// Each token's row of a table.
+    fn look_up(&self, name: &str) -> Result<Rows> {
+        let row = |&id: &u32| Ok(self.weights.read(name, id as usize..id as usize + 1)?.to_f32());
+        self.sequences.iter().flatten().map(row).collect()
     }
 
     fn linear(&self, name: &str, x: &Rows) -> Result<Rows> {

@@ -18,9 +18,9 @@ pub trait Weights: Send + Sync {
 
 impl dyn Weights + '_ {
     pub fn vector(&self, name: &str) -> Result<Vec<f32>> {
-        let width = self.shape().width;
-        let tensor = self.read(name, 0..width)?;
-        tensor.expect_shape(&[width])?;
+        let [length] = self.shape().tensor(name)?[..] else { return Err(invalid!("tensor {name:?} is no vector")) };
+        let tensor = self.read(name, 0..length)?;
+        tensor.expect_shape(&[length])?;
         Ok(tensor.to_f32())
     }
 

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use skein_model::engine::{
-    Backend, Batch, Blend, Buffer, Capacity, Field, Finished, Matmul, MatrixUse, Norm, Pass, Plan, Wkv4, Wkv6, Wkv7,
-    head_windows,
+    Backend, Batch, Blend, Buffer, Capacity, DeepEmbed, Field, Finished, Gla, Matmul, MatrixUse, Norm, Pass, Plan,
+    Wkv4, Wkv6, Wkv7, head_windows,
 };
 use skein_model::sampling::Sampler;
 use skein_model::{DType, MatrixSource, Quant, Result};
@@ -182,6 +182,14 @@ impl Backend for Wgpu {
         ops::gate(self, delta, gate)
     }
 
+    fn scale(&mut self, values: Buffer, factors: Buffer, bias: Option<&u32>) -> Result<()> {
+        ops::scale(self, values, factors, bias.copied())
+    }
+
+    fn deep_embed(&mut self, deep_embed: &DeepEmbed) -> Result<()> {
+        ops::deep_embed(self, deep_embed)
+    }
+
     fn multiply(&mut self, matmuls: &[Matmul<'_, Self>]) -> Result<()> {
         ops::multiply(self, matmuls)
     }
@@ -196,6 +204,10 @@ impl Backend for Wgpu {
 
     fn wkv7(&mut self, wkv: &Wkv7<'_, Self>) -> Result<()> {
         ops::wkv7(self, wkv)
+    }
+
+    fn gla(&mut self, gla: &Gla<'_, Self>) -> Result<()> {
+        ops::gla(self, gla)
     }
 
     fn run_head(&mut self, head: &Pass<'_, Self>) -> Result<()> {

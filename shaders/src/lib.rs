@@ -21,9 +21,9 @@ mod wgsl;
 
 use std::sync::Arc;
 
-use skein_model::engine::{Capacity, Costs, Engine, Layout, Plan, Processor, Stage};
+use skein_model::engine::{Capacity, Costs, Engine, Footprint, Layout, Plan, Processor, ShapeLimits, Stage};
 use skein_model::sampling::Sampler;
-use skein_model::{DType, Error, Result, Shape, Version, Weights};
+use skein_model::{DType, Error, Quant, Result, Shape, Version, Weights};
 
 use backend::Wgpu;
 pub use features::Path;
@@ -34,6 +34,13 @@ use tables::Tables;
 
 /// For uploads, pipelines, and the rounding of rows and allocations.
 const OVERHEAD_BYTES: usize = 256 << 20;
+
+impl Gpu {
+    /// What a model would take on any card that has f16 and large bindings. This needs none.
+    pub fn footprint(shape: Shape, quant: Option<Quant>, state: Option<DType>) -> Result<Footprint> {
+        Footprint::new(shape, quant, tuning::LARGE_STEP, &costs(&shape, state.unwrap_or(DType::F16), true)?)
+    }
+}
 
 impl Processor for Gpu {
     fn backend(&self) -> &'static str {
@@ -58,18 +65,7 @@ impl Processor for Gpu {
     }
 
     fn costs(&self, shape: &Shape, _: DType, state: DType) -> Result<Costs> {
-        fn scratch<const F16: bool>(layout: &Layout) -> usize {
-            Scratch::bytes(layout, F16) + Tables::bytes(layout) + OVERHEAD_BYTES
-        }
-        check_shape(shape)?;
-        let scratch = if self.features.f16 { scratch::<true> } else { scratch::<false> };
-        Ok(Costs {
-            matrix_value: 2,
-            wkv_value: state.size(),
-            wkv_log: 0,
-            sampler: Sampler::packed_bytes(shape.vocab),
-            scratch,
-        })
+        costs(shape, state, self.features.f16)
     }
 
     fn load(self: Arc<Self>, plan: Plan, state: DType, weights: &dyn Weights) -> Result<Box<dyn Engine>> {
@@ -79,16 +75,22 @@ impl Processor for Gpu {
     }
 }
 
-/// Every published RWKV passes.
-fn check_shape(shape: &Shape) -> Result<()> {
-    let mut sizes =
-        [shape.width, shape.hidden].into_iter().chain(shape.named_ranks().into_iter().map(|(_, rank)| rank));
-    let has_heads = shape.version == Version::V4 || [8, 16, 32, 64].contains(&shape.head_size);
-    if has_heads && shape.width <= 16_384 && sizes.all(|size| size.is_multiple_of(8)) {
-        return Ok(());
+fn costs(shape: &Shape, state: DType, is_f16: bool) -> Result<Costs> {
+    fn scratch<const F16: bool>(layout: &Layout) -> usize {
+        Scratch::bytes(layout, F16) + Tables::bytes(layout) + OVERHEAD_BYTES
     }
-    Err(Error::Invalid(format!(
-        "the WGPU shaders need heads of 8, 16, 32 or 64, a width of at most 16,384, and other sizes that are multiples \
-         of 8, but the model is {shape:?}; use --backend cpu"
-    )))
+    check_shape(shape)?;
+    Ok(Costs {
+        matrix_value: 2,
+        wkv_value: state.size(),
+        wkv_log: 0,
+        sampler: Sampler::packed_bytes(shape.vocab),
+        scratch: if is_f16 { scratch::<true> } else { scratch::<false> },
+    })
+}
+
+/// Every published model passes.
+fn check_shape(shape: &Shape) -> Result<()> {
+    let head_sizes: &[_] = if shape.version == Version::V4 { &[1] } else { &[8, 16, 32, 64, 128] };
+    ShapeLimits { kernels: "the WGPU shaders", head_sizes, width_multiple: 8, max_width: 16_384 }.check(shape)
 }

@@ -65,7 +65,7 @@ fn check(gpu: &Arc<Gpu>, model: &Checkpoint, quant: Option<Quant>, state: DType,
     let expected = reference::forward(&Rounded(model, quant), &sequences, usize::MAX).unwrap().logits;
     let is_all_f32 = !gpu.features.f16 && state == DType::F32;
     let (all, one) = if is_all_f32 { (2e-5, 1e-4) } else { (5e-3, 1e-2) };
-    let context = format!("RWKV-{}, {quant:?}, {state} state on {gpu}", model.shape().version);
+    let context = format!("{}, {quant:?}, {state} state on {gpu}", model.shape().version.family());
     for (row, (logits, expected)) in logits.iter().zip(expected).enumerate() {
         for (position, (logits, expected)) in logits.chunks(vocab).zip(&expected).enumerate() {
             let error = relative_error(logits, expected);
@@ -86,6 +86,22 @@ fn the_portable_path_matches_in_f32_within_small_bindings() {
         check(&gpu, &fixture(name), None, DType::F32, STEPS);
     }
     check(&gpu, &fixture("v7"), Some(Quant::Nf4), DType::F32, &[&[1], &[20]]);
+}
+
+/// Heads of 128 must fit the smallest groups. The ARWKV has neither a gate nor a norm of its heads.
+#[test]
+fn the_portable_path_matches_for_deep_embed_and_the_conversions_of_qwen() {
+    let Some(gpu) = open(Path::Portable, None) else { return };
+    let small = |version: &str| {
+        let shape = *Checkpoint::open(&format!("random:0.1b,layers=2,version={version}")).unwrap().shape();
+        Shape { width: 256, hidden: 296, vocab: 300, ..shape }
+    };
+    let mut bare = Shape { head_size: 128, ..small("arwkv") };
+    bare.ranks.g = 0;
+    bare.switches.has_head_norm = false;
+    for shape in [small("7a"), small("rwkv6qwen2"), bare] {
+        check(&gpu, &Checkpoint::random(shape).unwrap(), None, DType::F32, &[&[1], &[18, 1]]);
+    }
 }
 
 #[test]
@@ -204,7 +220,7 @@ fn has_an_rms_norm_for_any_width_and_a_checked_lookup() {
     let pass = |wgpu: &mut Wgpu| {
         wgpu.embed(&table, embedded)?;
         let output = NormOutput::Plain(normal);
-        wgpu.norm(&Norm { kind: NormKind::Rms, x, delta: None, sum: None, weight, bias, output })
+        wgpu.norm(&Norm { kind: NormKind::Rms, epsilon: 1e-5, x, delta: None, sum: None, weight, bias, output })
     };
     wgpu.start(&Batch { step, logit_rows: &[], inputs: &[(x, &input)], outputs, tap: None }, &pass).unwrap();
     let outputs = std::iter::repeat_with(|| wgpu.poll().unwrap()).flatten().next().unwrap().outputs;
@@ -224,7 +240,10 @@ fn names_what_it_cannot_hold() {
         gpu.clone().load(plan, DType::F16, &model).err().unwrap().to_string()
     };
     assert!(refusal(*model.shape(), 4096).contains("a step of 4096 tokens would take"));
-    assert!(refusal(Shape { head_size: 128, ..*model.shape() }, 1).contains("use --backend cpu"));
+    assert_eq!(
+        refusal(Shape { hidden: 100, ..*model.shape() }, 1),
+        "the WGPU shaders need a hidden width that is a multiple of 8, and this RWKV-7 has 100; use --backend cpu"
+    );
 }
 
 #[test]

@@ -128,3 +128,8 @@ pub(crate) fn matrix_tile(work: Work) -> MatrixTile {
 pub(crate) fn prefill_lanes(head_size: usize, features: &Features) -> usize {
     if head_size == 64 && features.subgroup > 1 && features.group_bytes >= 32 << 10 { 2 } else { 1 }
 }
+
+/// The tokens of such a row that are prepared together. With heads of 128, four fit the 16 KiB that every group has.
+pub(crate) fn prefill_chunk(head_size: usize, lanes: usize) -> usize {
+    if head_size > 64 { 4 } else { 8 * lanes }
+}

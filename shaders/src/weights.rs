@@ -59,16 +59,16 @@ pub(crate) enum Format {
 
 impl Weights {
     pub(crate) fn new(gpu: &Gpu, plan: &Plan) -> Result<Self> {
-        // A layer may load two vectors of its own making.
-        let (mut vectors, mut expected) = (2 * plan.layers().len(), 0);
+        // A layer may load four vectors of its own making, and the head one.
+        let (mut vector_values, mut expected) = ((4 * plan.layers().len() + 1) * plan.shape().width, 0);
         for (name, axes) in plan.shape().tensors(plan.layers()) {
             let format = plan.quant().and_then(|quant| quant.of(&name)).map_or(Format::Plain, Format::Quantised);
             match axes[..] {
                 [rows, columns] => expected += rows.next_multiple_of(BAND) * format.row_bytes(columns),
-                _ => vectors += 1,
+                _ => vector_values += axes[0],
             }
         }
-        let vector_bytes = 4 * vectors * plan.shape().width;
+        let vector_bytes = 4 * vector_values;
         gpu.check_binding("a stage's vectors", vector_bytes)?;
         Ok(Self { vectors: gpu.storage("vectors", vector_bytes), vectors_end: 0, page: None, page_end: 0, expected })
     }

@@ -40,6 +40,17 @@ impl<'a> Head<'a> {
         &vector[self.first_channel..][..self.size]
     }
 
+    /// Like [`Self::read`], for a buffer that has one head for each `group` of them.
+    #[inline(always)]
+    pub(super) fn read_shared(&self, buffer: Buffer, token: usize, group: usize) -> &'a [f32] {
+        self.shared_of(&self.cpu.read(buffer)[token * buffer.width..], group)
+    }
+
+    #[inline(always)]
+    pub(super) fn shared_of<'b>(&self, vector: &'b [f32], group: usize) -> &'b [f32] {
+        &vector[self.first_channel / self.size / group * self.size..][..self.size]
+    }
+
     /// `output = S · vector`.
     pub(super) fn multiply(&self, vector: &[f32], output: &mut [f32]) {
         self.cpu.simd.run(Read { state: self.state, vector, output });

@@ -6,6 +6,7 @@
 mod awake;
 #[allow(unsafe_code)]
 mod floats;
+mod gla;
 mod heads;
 #[allow(unsafe_code)]
 mod integers;
@@ -16,6 +17,7 @@ mod matrix;
 mod norm;
 mod operands;
 mod sample;
+mod scale;
 #[allow(unsafe_code)]
 mod simd;
 mod slots;
@@ -27,9 +29,10 @@ mod wkv7;
 
 use std::mem;
 
+use rayon::prelude::*;
 use skein_model::engine::{
-    Backend, Batch, Blend, Buffer, Capacity, Costs, Field, Finished, Layout, LogitRow, Mask, Matmul, MatrixUse, Norm,
-    Pass, Per, Plan, Row, Sampled, Step, Wkv4, Wkv6, Wkv7,
+    Backend, Batch, Blend, Buffer, Capacity, Costs, DeepEmbed, Field, Finished, Gla, Layout, LogitRow, Mask, Matmul,
+    MatrixUse, Norm, Pass, Per, Plan, Row, Sampled, Step, Wkv4, Wkv6, Wkv7,
 };
 use skein_model::sampling::Sampler;
 use skein_model::{DType, Error, MatrixSource, Quant, Result, Shape};
@@ -208,6 +211,16 @@ impl Backend for Cpu {
         Ok(())
     }
 
+    fn scale(&mut self, values: Buffer, factors: Buffer, bias: Option<&Vec<f32>>) -> Result<()> {
+        scale::run(self, values, factors, bias.map(Vec::as_slice));
+        Ok(())
+    }
+
+    fn deep_embed(&mut self, deep_embed: &DeepEmbed) -> Result<()> {
+        scale::deep_embed(self, deep_embed);
+        Ok(())
+    }
+
     fn multiply(&mut self, matmuls: &[Matmul<'_, Self>]) -> Result<()> {
         matmul::run(self, matmuls)
     }
@@ -224,6 +237,11 @@ impl Backend for Cpu {
 
     fn wkv7(&mut self, wkv: &Wkv7<'_, Self>) -> Result<()> {
         wkv7::run(self, wkv);
+        Ok(())
+    }
+
+    fn gla(&mut self, gla: &Gla<'_, Self>) -> Result<()> {
+        gla::run(self, gla);
         Ok(())
     }
 
@@ -265,6 +283,12 @@ pub(crate) fn free_memory() -> Result<u64> {
             .map_err(|error| Error::Failed(format!("cannot tell how much memory is free ({error}); pass --memory")))?;
     let container = system.cgroup_limits().map(|limits| limits.total_memory.saturating_sub(limits.rss));
     Ok(system.available_memory().min(container.unwrap_or(u64::MAX)))
+}
+
+/// Shares the rows of a buffer among threads.
+fn fill_rows(values: &mut [f32], width: usize, fill: impl Fn(usize, &mut [f32]) + Sync) {
+    let rows = values.par_chunks_mut(width).enumerate().with_min_len(items_per_task(4 * width));
+    rows.for_each(|(index, row)| fill(index, row));
 }
 
 /// How many items of this many multiply-adds are worth handing to another thread.

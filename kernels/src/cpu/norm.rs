@@ -2,11 +2,10 @@
 
 use std::mem;
 
-use rayon::prelude::*;
 use skein_model::engine::{Buffer, Field, Norm, NormKind, NormOutput, Per};
 
 use super::math::{dot, sum};
-use super::{Cpu, items_per_task};
+use super::{Cpu, fill_rows};
 
 pub(super) fn run(cpu: &mut Cpu, norm: &Norm<'_, Cpu>) {
     let width = norm.x.width;
@@ -19,7 +18,7 @@ pub(super) fn run(cpu: &mut Cpu, norm: &Norm<'_, Cpu>) {
         add_up(cpu, norm, token, row);
         cpu.simd.vectorise(
             #[inline(always)]
-            || normalize(row, norm.kind, 1e-5, norm.weight, norm.bias),
+            || normalize(row, norm.kind, norm.epsilon, norm.weight, norm.bias),
         );
     };
 
@@ -92,9 +91,4 @@ fn mix(cpu: &mut Cpu, shift: Field, mixes: &[(Vec<f32>, Buffer)], normal: &[f32]
         });
         cpu.buffers[output.id] = values;
     }
-}
-
-fn fill_rows(values: &mut [f32], width: usize, fill: impl Fn(usize, &mut [f32]) + Sync) {
-    let rows = values.par_chunks_mut(width).enumerate().with_min_len(items_per_task(4 * width));
-    rows.for_each(|(index, row)| fill(index, row));
 }

@@ -24,14 +24,15 @@ pub(super) fn run(cpu: &mut Cpu, wkv: &Wkv7<'_, Cpu>) {
 #[inline(always)]
 fn scan(head: &mut Head<'_>, wkv: &Wkv7<'_, Cpu>) -> Vec<f32> {
     let size = head.size;
-    let [w0, a0, k_k, k_a, r_k, weight, bias] =
-        [wkv.w0, wkv.a0, wkv.k_k, wkv.k_a, wkv.r_k, wkv.norm_weight, wkv.norm_bias].map(|all| head.of(all));
+    let [w0, a0, k_k, k_a, r_k] = [wkv.w0, wkv.a0, wkv.k_k, wkv.k_a, wkv.r_k].map(|all| head.of(all));
+    let norm = wkv.norm.map(|[weight, bias]| (head.of(weight), head.of(bias)));
     let [mut decay, mut kappa, mut removal, mut key, mut value, mut bonus] = [(); 6].map(|()| vec![0f32; size]);
     let mut output = vec![0.; head.tokens.len() * size];
 
     for (token, y) in head.tokens.clone().zip(output.chunks_mut(size)) {
         let read = |buffer| head.read(buffer, token);
-        let [r, k, v, w, a, g, v_first] = [wkv.r, wkv.k, wkv.v, wkv.w, wkv.a, wkv.g, wkv.v_first].map(read);
+        let [r, k, v, w, a, v_first] = [wkv.r, wkv.k, wkv.v, wkv.w, wkv.a, wkv.v_first].map(read);
+        let g = wkv.g.map(read);
 
         for c in 0..size {
             kappa[c] = k[c] * k_k[c];
@@ -57,9 +58,12 @@ fn scan(head: &mut Head<'_>, wkv: &Wkv7<'_, Cpu>) -> Vec<f32> {
         head.multiply(&kappa, y);
         head.advance(&decay, [(y, &removal), (&value, &key)]);
         head.multiply(r, y);
-        normalize(y, NormKind::Layer, 64e-5, weight, bias);
-        for c in 0..size {
-            y[c] = (y[c] + bonus * value[c]) * g[c];
+        if let Some((weight, bias)) = norm {
+            normalize(y, NormKind::Layer, 64e-5, weight, bias);
+        }
+        y.iter_mut().zip(&value).for_each(|(y, value)| *y += bonus * value);
+        if let Some(g) = g {
+            y.iter_mut().zip(g).for_each(|(y, g)| *y *= g);
         }
     }
     output

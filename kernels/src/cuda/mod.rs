@@ -24,8 +24,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use skein_model::engine::{
-    Backend, Batch, Blend, Buffer, Capacity, Costs, Field, Finished, Layout, Matmul, MatrixUse, Norm, Pass, Plan, Wkv4,
-    Wkv6, Wkv7,
+    Backend, Batch, Blend, Buffer, Capacity, Costs, DeepEmbed, Field, Finished, Gla, Layout, Matmul, MatrixUse, Norm,
+    Pass, Plan, ShapeLimits, Wkv4, Wkv6, Wkv7,
 };
 use skein_model::sampling::Sampler;
 use skein_model::{DType, Error, MatrixSource, Quant, Result, Shape, Version};
@@ -193,6 +193,18 @@ impl Backend for Cuda {
         ops::gate(self, delta, gate)
     }
 
+    fn scale(&mut self, _: Buffer, _: Buffer, _: Option<&Memory>) -> Result<()> {
+        Err(no_kernel("scaling hidden activations"))
+    }
+
+    fn deep_embed(&mut self, _: &DeepEmbed) -> Result<()> {
+        Err(no_kernel("DeepEmbed"))
+    }
+
+    fn gla(&mut self, _: &Gla<'_, Self>) -> Result<()> {
+        Err(no_kernel("gated linear attention"))
+    }
+
     fn wkv4(&mut self, wkv: &Wkv4<'_, Self>) -> Result<()> {
         ops::wkv4(self, wkv)
     }
@@ -226,20 +238,23 @@ pub(crate) fn costs(shape: &Shape, state: DType) -> Result<Costs> {
     })
 }
 
-/// Every published model passes.
+/// Every published RWKV from 4 to 7 passes.
 fn check_shape(shape: &Shape) -> Result<()> {
-    let (heads, max_width): (&[_], _) = match shape.version {
+    let (head_sizes, max_width): (&[_], _) = match shape.version {
         Version::V4 => (&[1], 5120),
+        Version::V5_0 | Version::V5_1 | Version::V5_2 | Version::V6 => (&[8, 64], 4096),
         Version::V7 => (&[64], 4096),
-        _ => (&[8, 64], 4096),
+        Version::V7a | Version::Rwkv6Qwen2 | Version::Arwkv => {
+            let family = shape.version.family();
+            return Err(Error::Invalid(format!(
+                "the CUDA kernels do not run {family} yet; use --backend wgpu or --backend cpu"
+            )));
+        }
     };
-    let mut inner_sizes = shape.named_ranks().into_iter().map(|(_, rank)| rank).chain([shape.hidden]);
-    let is_aligned = shape.width.is_multiple_of(64) && inner_sizes.all(|size| size.is_multiple_of(8));
-    if is_aligned && heads.contains(&shape.head_size) && shape.width <= max_width {
-        return Ok(());
-    }
-    Err(Error::Invalid(format!(
-        "the CUDA kernels need a head size in {heads:?}, a width that is a multiple of 64 up to {max_width}, and other \
-         sizes that are multiples of 8, but the model is {shape:?}; use --backend cpu"
-    )))
+    ShapeLimits { kernels: "the CUDA kernels", head_sizes, width_multiple: 64, max_width }.check(shape)
+}
+
+/// For an operation that only the families which [`check_shape`] refuses have.
+fn no_kernel(operation: &str) -> Error {
+    Error::Failed(format!("the CUDA back end has no kernel for {operation}"))
 }

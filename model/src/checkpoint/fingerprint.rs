@@ -2,13 +2,13 @@
 
 use rayon::prelude::*;
 
-use crate::{DType, Result, Tensor, Weights};
+use crate::{DType, Result, Shape, Tensor, Weights};
 
 /// Tensors are hashed in runs of whole rows, of up to this many values.
 const RUN_VALUES: usize = 1 << 20;
 
 /// Hashes the version, the head size, and each canonical tensor's name, shape and values, in the order of the names.
-/// A tuned state that was merged into the model comes last.
+/// A conversion of Qwen adds its epsilon, which no tensor shows. A tuned state that was merged into the model comes last.
 pub(super) fn of(weights: &dyn Weights, initial_state: &[Tensor]) -> Result<[u8; 32]> {
     let shape = weights.shape();
     let mut tensors = shape.tensors(0..shape.layers);
@@ -17,10 +17,26 @@ pub(super) fn of(weights: &dyn Weights, initial_state: &[Tensor]) -> Result<[u8;
     let mut hasher = blake3::Hasher::new();
     hasher.update(format!("RWKV-{} {}\n", shape.version, shape.head_size).as_bytes());
     hasher.update(hashes.as_flattened());
+    if shape.version.is_qwen() {
+        hasher.update(&shape.switches.norm_epsilon.to_le_bytes());
+    }
     for tensor in initial_state {
         hasher.update(&tensor.hash());
     }
     Ok(hasher.finalize().into())
+}
+
+/// The name holds the options, which with the shape decide every value.
+pub(super) fn of_random(name: &str, shape: &Shape) -> [u8; 32] {
+    let Shape { version, layers, width, hidden, vocab, head_size, ranks, switches } = shape;
+    let mut text = format!(
+        "{name} Shape {{ version: {version:?}, layers: {layers}, width: {width}, hidden: {hidden}, vocab: {vocab}, \
+         head_size: {head_size}, ranks: {ranks:?} }}"
+    );
+    if version.is_qwen() {
+        text += &format!(" {switches:?}");
+    }
+    blake3::hash(text.as_bytes()).into()
 }
 
 fn tensor(weights: &dyn Weights, name: &str, shape: &[usize]) -> Result<[u8; 32]> {

@@ -38,6 +38,7 @@ pub(super) fn read_shards(index: &Path) -> Result<Contents> {
         ensure!(path.exists(), "the shard {shard:?} is missing; the model has {}", shards.len());
         let contents = file::read(&path).map_err(|cause| invalid!("shard {shard:?}: {cause}"))?;
         whole.is_pth = contents.is_pth;
+        whole.qwen = contents.qwen;
         for (name, tensor) in contents.tensors {
             ensure!(!whole.tensors.contains_key(&name), "tensor {name:?} is in two shards");
             whole.tensors.insert(name, tensor);

@@ -1,4 +1,4 @@
-//! llama.cpp's files of RWKV-6 and 7, given the author's names and with what its converter folded in taken out again.
+//! llama.cpp's files, given the author's names and with what its converter folded in taken out again.
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -8,9 +8,12 @@ use serde_json::json;
 
 use super::file::{cut_off, memory_budget, not_float};
 use super::layouts::{insert, split_stack};
-use super::{Contents, Lazy, Span, Stored, folder, listing, settings};
+use super::{Contents, Lazy, Span, Stored, folder, listing, qwen, settings};
 use crate::error::{ensure, invalid};
-use crate::{DType, Result, TensorDesc};
+use crate::{DType, Mixer, Result, TensorDesc, Version};
+
+const ARCHITECTURES: [(&str, Version); 4] =
+    [("rwkv6", Version::V6), ("rwkv7", Version::V7), ("rwkv6qwen2", Version::Rwkv6Qwen2), ("arwkv7", Version::Arwkv)];
 
 const ENDS: [(&str, &str); 4] =
     [("token_embd", "emb"), ("token_embd_norm", "blocks.0.ln0"), ("output_norm", "ln_out"), ("output", "head")];
@@ -79,17 +82,29 @@ impl Part {
 fn assemble(parts: &[Part]) -> Result<Contents> {
     let metadata = &parts[0].header.metadata;
     let architecture = text(metadata, "general.architecture").unwrap_or_default();
-    let is_v6 = architecture == "rwkv6";
-    ensure!(is_v6 || architecture == "rwkv7", "its architecture is {architecture:?}, and Skein runs rwkv6 and rwkv7");
+    let Some((_, version)) = ARCHITECTURES.into_iter().find(|&(name, _)| name == architecture) else {
+        let known = ARCHITECTURES.map(|(name, _)| name).join(", ");
+        return Err(invalid!("its architecture is {architecture:?}, and Skein runs {known}"));
+    };
+    let is_v6 = version.layer().mixer != Mixer::Rwkv7;
     let setting = |key| metadata.get(&format!("{architecture}.{key}"));
     if let Some(&Value::F32(epsilon)) = setting("attention.layer_norm_epsilon") {
         settings::check("layer_norm_epsilon", &json!(epsilon), &json!(1e-5))?;
     }
     let shifts = setting("token_shift_count").and_then(Value::as_u32);
-    settings::check("token_shift_count", &json!(shifts), &json!(2))?;
+    settings::check("token_shift_count", &json!(shifts), &json!(if version.is_qwen() { 1 } else { 2 }))?;
     let head_size = setting("wkv.head_size").and_then(Value::as_u32).filter(|&size| size > 0);
     let head_size = head_size.ok_or_else(|| invalid!("it has no {architecture}.wkv.head_size"))? as usize;
-    let halved_every = setting("rescale_every_n_layers").and_then(Value::as_u32).filter(|_| is_v6).unwrap_or(0);
+    let halved_every = setting("rescale_every_n_layers").and_then(Value::as_u32).filter(|_| version == Version::V6);
+    let halved_every = halved_every.unwrap_or(0);
+    let mut qwen = None;
+    if version.is_qwen() {
+        let Some(&Value::F32(epsilon)) = setting("attention.layer_norm_rms_epsilon") else {
+            return Err(invalid!("it has no {architecture}.attention.layer_norm_rms_epsilon"));
+        };
+        let key_heads = setting("attention.head_count_kv").and_then(Value::as_u32).map(|heads| heads as usize);
+        qwen = Some(qwen::Settings::from_gguf(version, epsilon, head_size, key_heads));
+    }
 
     let mut tensors = Stored::new();
     let infos = parts.iter().flat_map(|part| part.header.tensor_infos.iter().map(|info| (&part.file, info)));
@@ -98,7 +113,12 @@ fn assemble(parts: &[Part]) -> Result<Contents> {
         let name = authors_name(&info.name, is_v6).ok_or_else(unknown)?;
         let mut tensor = tensor(file, info)?;
         if let Some(prefix) = name.strip_suffix("fused") {
-            split_stack(&mut tensors, prefix, if is_v6 { "wkvrg" } else { "rwkvag" }, &tensor)?;
+            let letters = match version {
+                _ if is_v6 => "wkvrg",
+                Version::Arwkv if tensor.desc().shape.first() == Some(&5) => "rwkva",
+                _ => "rwkvag",
+            };
+            split_stack(&mut tensors, prefix, letters, &tensor)?;
             continue;
         }
         if name.ends_with(".r_k") {
@@ -113,7 +133,7 @@ fn assemble(parts: &[Part]) -> Result<Contents> {
         }
         insert(&mut tensors, name, tensor)?;
     }
-    Ok(Contents { vocabulary: vocabulary(metadata), ..tensors.into() })
+    Ok(Contents { vocabulary: vocabulary(metadata), qwen, ..tensors.into() })
 }
 
 fn authors_name(name: &str, is_v6: bool) -> Option<String> {
@@ -123,7 +143,10 @@ fn authors_name(name: &str, is_v6: bool) -> Option<String> {
     };
     let (block, part) = match module {
         "attn_norm" => return Some(format!("blocks.{layer}.ln1.{kind}")),
-        "attn_norm_2" => return Some(format!("blocks.{layer}.ln2.{kind}")),
+        "attn_norm_2" | "ffn_norm" => return Some(format!("blocks.{layer}.ln2.{kind}")),
+        "ffn_gate" => ("ffn", "gate"),
+        "ffn_up" => ("ffn", "key"),
+        "ffn_down" => ("ffn", "value"),
         _ => match module.split_once("_mix_")? {
             ("time", part) => ("att", part),
             ("channel", part) => ("ffn", part),

@@ -8,11 +8,12 @@ use crate::error::{ensure, invalid};
 /// What trainers and libraries put before a name.
 const PREFIXES: [&str; 8] = ["_forward_module", "module", "base_model", "model", "rwkv", "rwkv5", "rwkv6", "rwkv7"];
 
-/// What PyTorch puts into a name, at any depth, when it compiles, shards or checkpoints a module.
-const WRAPPERS: [&str; 3] = ["_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"];
+/// What PyTorch puts into a name, at any depth, when it compiles, shards or checkpoints a module, and the
+/// module that ARWKV has inside each attention.
+const WRAPPERS: [&str; 4] = ["_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "time_mixer"];
 
-/// One part of a name, in `transformers`, `transformers-rwkv` and `fla`, and then as the author has it.
-const PARTS: [(&str, &str); 26] = [
+/// One part of a name, in `transformers`, `transformers-rwkv`, `fla` and Qwen, and then as the author has it.
+const PARTS: [(&str, &str); 31] = [
     ("embed_tokens", "emb"),
     ("embedding_norm", "blocks.0.ln0"),
     ("input_layernorm", "ln1"),
@@ -31,6 +32,11 @@ const PARTS: [(&str, &str); 26] = [
     ("attention", "att"),
     ("attn", "att"),
     ("feed_forward", "ffn"),
+    ("self_attn", "att"),
+    ("gate_proj", "gate"),
+    ("up_proj", "key"),
+    ("down_proj", "value"),
+    ("q_proj", "receptance"),
     ("r_proj", "receptance"),
     ("k_proj", "key"),
     ("v_proj", "value"),
@@ -103,5 +109,7 @@ fn refuse_other_kinds(tensors: &Stored) -> Result<()> {
     ensure!(!is_lora, "it is a LoRA; pass it to --lora, with its base model as --model");
     ensure!(!tuned_state::is_alone(tensors), "it is a tuned state, not a model");
     ensure!(!any(".attn.x_proj."), "it is RWKV-6 as `fla` lays it out; use the author's .pth");
+    ensure!(!any(".qkv.k_emb."), "it is RWKV-7b, with DeepEmbed attention, which Skein does not run");
+    ensure!(!any("rosa"), "it is RWKV-8, with ROSA, which Skein does not run");
     Ok(())
 }

@@ -26,6 +26,8 @@ enum Source {
     /// A stack of matrices, each to be transposed.
     Transposed(Lazy),
     Scaled(Lazy, f32),
+    /// Matrices that lie one below the other, and the place that each has in the base.
+    Reordered(Lazy, &'static [usize]),
     /// `base + scale · up · down`
     Merged {
         base: Lazy,
@@ -59,6 +61,16 @@ impl Lazy {
                 values.iter_mut().for_each(|value| *value *= factor);
                 desc.dtype.encode(values)
             }
+            Source::Reordered(base, places) => {
+                let height = self.desc.shape[0] / places.len();
+                let whole = base.whole()?;
+                let mut bytes = Vec::with_capacity(values.len() * size);
+                for row in rows {
+                    let source = places[row / height] * height + row % height;
+                    bytes.extend_from_slice(&whole.bytes()[source * length * size..][..length * size]);
+                }
+                bytes.into()
+            }
             Source::Merged { base, up, down, scale } => {
                 let mut values = base.rows(rows.clone())?.to_f32();
                 add_product(&mut values, &up.rows(rows)?.to_f32(), &down.to_f32(), length, *scale);
@@ -80,7 +92,10 @@ impl Lazy {
         match &*self.source {
             Source::Plain(_) => false,
             Source::Blocks(..) => true,
-            Source::Transposed(base) | Source::Scaled(base, _) | Source::Merged { base, .. } => base.is_quantised(),
+            Source::Transposed(base)
+            | Source::Scaled(base, _)
+            | Source::Reordered(base, _)
+            | Source::Merged { base, .. } => base.is_quantised(),
         }
     }
 
@@ -125,6 +140,11 @@ impl Lazy {
     /// The type stays, so the factor should be a power of two.
     pub(super) fn scaled(self, factor: f32) -> Self {
         Self::new(self.desc.clone(), Source::Scaled(self, factor))
+    }
+
+    /// Matrix `i` becomes the one at `places[i]`. The rows must be a whole number of matrices.
+    pub(super) fn reordered(self, places: &'static [usize]) -> Self {
+        Self::new(self.desc.clone(), Source::Reordered(self, places))
     }
 
     /// Adds `scale · up · down` to a matrix. The sum is f32, since 16 bits would lose much of a small change.
@@ -201,6 +221,12 @@ mod tests {
         assert_eq!(lazy.desc().shape, [6, 2]);
         assert_eq!(lazy.rows(1..5).unwrap().to_f32(), [1., 4., 2., 5., 6., 9., 7., 10.]);
         assert!(lazy.rows(5..7).is_err());
+    }
+
+    #[test]
+    fn reorders_any_rows_of_a_stack() {
+        let lazy = Lazy::from(counting(&[6, 1])).reordered(&[2, 0, 1]);
+        assert_eq!(lazy.rows(1..5).unwrap().to_f32(), [5., 0., 1., 2.]);
     }
 
     #[test]

@@ -47,6 +47,11 @@ impl Lora {
         self.alpha
     }
 
+    /// Whether it replaces a whole tensor of such a name.
+    pub(super) fn replaces(&self, is_wanted: fn(&str) -> bool) -> bool {
+        self.replacements.keys().any(|name| is_wanted(name))
+    }
+
     fn read(path: &Path) -> Result<Self> {
         let entry = folder::entry(path)?;
         let tensors = Contents::read(&entry)?.tensors;

@@ -1,8 +1,8 @@
 //! Checkpoints: files in any layout, the built-in model or random weights, each served in the canonical layout.
 //!
 //! A file's index is read (`file`, `pth`, `gguf`, `folder`), its tensors get the author's names (`layouts`), and they are
-//! held against the shape that they imply (`detect`). No value is read (`span`) or converted (`lazy`) until it is
-//! wanted.
+//! held against the shape that they imply (`detect`, `qwen`). No value is read (`span`) or converted (`lazy`) until
+//! it is wanted.
 
 mod detect;
 mod file;
@@ -15,6 +15,7 @@ pub mod listing;
 mod lora;
 mod pickle;
 mod pth;
+mod qwen;
 mod random;
 mod settings;
 mod span;
@@ -28,7 +29,7 @@ use std::sync::{Arc, OnceLock};
 use bytes::Bytes;
 
 use crate::error::invalid;
-use crate::{DType, Result, Shape, Tensor, TensorDesc, Weights};
+use crate::{DType, Result, Shape, Tensor, TensorDesc, Version, Weights};
 pub use file::read_tensors;
 pub(crate) use file::read_text;
 pub(crate) use folder::{file_name, list};
@@ -105,22 +106,27 @@ impl Checkpoint {
     fn from_path(path: &Path) -> Result<Self> {
         let entry = folder::entry(path)?;
         let config = entry.with_file_name(MODEL_CONFIG);
+        let mut qwen = None;
         if (path.is_dir() || listing::is_standard(&file_name(&entry))) && config.exists() {
-            settings::check_model(&folder::read_json(&config)?)?;
+            qwen = settings::read_model(&folder::read_json(&config)?)?;
         }
         let (name, origin) = if path.is_dir() {
             (file_name(&path.canonicalize().unwrap_or(path.into())), Origin::Folder(path.into()))
         } else {
             (file_name(path), Origin::File(path.into()))
         };
-        Self::from_contents(&name, origin, Contents::read(&entry)?)
+        let contents = Contents::read(&entry)?;
+        Self::from_contents(&name, origin, Contents { qwen: contents.qwen.or(qwen), ..contents })
     }
 
     fn from_contents(name: &str, origin: Origin, contents: Contents) -> Result<Self> {
         let tensors = layouts::to_authors(contents.tensors)?;
         let (state, mut tensors): (Stored, Stored) =
             tensors.into_iter().partition(|(name, _)| tuned_state::is_part(name));
-        let (shape, low_rank_transposed) = detect::shape(&mut tensors)?;
+        if let Some(qwen) = &contents.qwen {
+            qwen.tie_head(&mut tensors);
+        }
+        let (shape, low_rank_transposed) = detect::shape(&mut tensors, contents.qwen.as_ref())?;
 
         let mut canonical = Stored::new();
         for (name, axes) in shape.tensors(0..shape.layers) {
@@ -129,7 +135,11 @@ impl Checkpoint {
             } else {
                 tensors[&name].clone().reshape(&axes)?
             };
-            canonical.insert(name.clone(), tensor.named(&name));
+            let mut tensor = tensor.named(&name);
+            if let Some(qwen) = &contents.qwen {
+                tensor = qwen.reorder(tensor);
+            }
+            canonical.insert(name, tensor);
         }
         let origin = contents.vocabulary.map_or(origin, Origin::WithVocabulary);
         let mut model = Self::new(name, origin, shape, Source::Stored(Arc::new(canonical)));
@@ -144,6 +154,10 @@ impl Checkpoint {
     /// This model with a LoRA merged into its weights.
     pub fn merged(mut self, lora: &Lora, alpha: f32) -> Result<Self> {
         let merged = match &mut self.source {
+            // The layouts order those stacks differently, and nothing tells which order the LoRA has.
+            _ if self.shape.version == Version::Rwkv6Qwen2 && lora.replaces(qwen::is_stack) => {
+                Err(invalid!("it replaces time_maa_w1 or time_maa_w2, which Skein cannot do in RWKV6Qwen2"))
+            }
             Source::Stored(tensors) => lora.apply(Arc::make_mut(tensors), alpha),
             Source::Random(_) => Err(invalid!("random weights take none")),
         };
@@ -159,8 +173,7 @@ impl Checkpoint {
     pub fn fingerprint(&self) -> Result<[u8; 32]> {
         let compute = || match self.source {
             Source::Stored(_) => fingerprint::of(self, self.initial_state().map_or(&[], |state| state)),
-            // The name holds the options, which with the shape decide every value.
-            Source::Random(_) => Ok(blake3::hash(format!("{} {:?}", self.name, self.shape).as_bytes()).into()),
+            Source::Random(_) => Ok(fingerprint::of_random(&self.name, &self.shape)),
         };
         self.fingerprint.get_or_init(compute).clone()
     }
@@ -233,6 +246,7 @@ struct Contents {
     tensors: Stored,
     vocabulary: Option<Result<Vec<String>>>,
     is_pth: bool,
+    qwen: Option<qwen::Settings>,
 }
 
 impl Contents {
@@ -243,7 +257,7 @@ impl Contents {
 
 impl From<Stored> for Contents {
     fn from(tensors: Stored) -> Self {
-        Self { tensors, vocabulary: None, is_pth: false }
+        Self { tensors, vocabulary: None, is_pth: false, qwen: None }
     }
 }
 
@@ -306,6 +320,10 @@ mod tests {
         let nudge = |values: &mut [f32]| values[9] = values[9].next_up();
         let nudged = fingerprint_after(|tensors| widen(tensors.get_mut("blocks.3.att.g2").unwrap(), nudge));
         assert_eq!(nudged, "874462f913ab83c4445bec8cdad1b53b04894aa837bbf24244b62e5cf0c25b87");
+
+        let random = "random:0.1b Shape { version: V7, layers: 12, width: 768, hidden: 3072, vocab: 65536, \
+                      head_size: 64, ranks: Ranks { w: 64, a: 64, v: 32, g: 128, mix: 0 } }";
+        assert_eq!(blake3::hash(random.as_bytes()), Checkpoint::open("random:0.1b").unwrap().fingerprint().unwrap());
     }
 
     #[test]

@@ -11,7 +11,7 @@ use rayon::prelude::*;
 use crate::error::{ensure, invalid};
 use crate::sampling::mix;
 use crate::tensor::bytes_of;
-use crate::{DType, Ranks, Result, Shape, Tensor, TensorDesc, Version};
+use crate::{DType, Ranks, Result, Shape, Switches, Tensor, TensorDesc, Version};
 
 /// Name, layers, width, ranks, and the share of zeros. Shares are those reported for the published 1.5b and 7.2b.
 const SIZES: [(&str, usize, usize, [usize; 4], f32); 6] = [
@@ -22,6 +22,10 @@ const SIZES: [(&str, usize, usize, [usize; 4], f32); 6] = [
     ("7.2b", 32, 4096, [128, 128, 96, 480], 0.90),
     ("13.3b", 61, 4096, [192, 192, 128, 384], 0.90),
 ];
+
+/// Name, layers, width, hidden width, and heads for each key. They are those of Qwen2.5, which RWKV6Qwen2 converts.
+const QWEN_SIZES: [(&str, usize, usize, usize, usize); 2] =
+    [("qrwkv-32b", 64, 5120, 27_648, 5), ("qrwkv-72b", 80, 8192, 29_568, 8)];
 
 #[derive(Clone, Copy)]
 pub(super) struct Random {
@@ -50,29 +54,26 @@ impl Random {
     pub(super) fn parse(spec: &str) -> Result<(Shape, Self)> {
         let mut parts = spec.split(',');
         let size = parts.next().unwrap_or_default();
-        let Some(&(_, mut layers, width, [w, a, v, g], mut zeros)) = SIZES.iter().find(|known| known.0 == size) else {
-            return Err(invalid!("the sizes are {}", SIZES.map(|known| known.0).join(", ")));
-        };
-        let mut version = Version::V7;
+        let (mut zeros, mut layers, mut version) = (None, None, None);
         for part in parts {
-            let unknown = || invalid!("{part:?} is none of zeros=SHARE, layers=COUNT and version=4|5.0|5.1|5.2|6|7");
+            let unknown = || {
+                let versions = Version::ALL.map(|version| version.to_string()).join("|");
+                invalid!("{part:?} is none of zeros=SHARE, layers=COUNT and version={versions}")
+            };
             match part.split_once('=') {
-                Some(("zeros", share)) => zeros = share.parse().map_err(|_| unknown())?,
-                Some(("layers", count)) => layers = count.parse().map_err(|_| unknown())?,
+                Some(("zeros", share)) => zeros = Some(share.parse().map_err(|_| unknown())?),
+                Some(("layers", count)) => layers = Some(count.parse().map_err(|_| unknown())?),
                 Some(("version", name)) => {
-                    version = Version::ALL.into_iter().find(|known| known.to_string() == name).ok_or_else(unknown)?;
+                    version =
+                        Some(Version::ALL.into_iter().find(|known| known.to_string() == name).ok_or_else(unknown)?);
                 }
                 _ => return Err(unknown()),
             }
         }
+        let (shape, usual_zeros) = published(size, version)?;
+        let zeros = zeros.unwrap_or(usual_zeros);
         ensure!((0.01..=0.99).contains(&zeros), "zeros must be from 0.01 to 0.99");
-        let (hidden, head_size, ranks) = match version {
-            Version::V4 => (4 * width, 1, Ranks::default()),
-            Version::V6 => (7 * width / 2, 64, Ranks { w: 64, mix: 32, ..Ranks::default() }),
-            Version::V7 => (4 * width, 64, Ranks { w, a, v, g, mix: 0 }),
-            _ => (7 * width / 2, 64, Ranks::default()),
-        };
-        let shape = Shape { version, layers, width, hidden, vocab: 65_536, head_size, ranks };
+        let shape = Shape { layers: layers.unwrap_or(shape.layers), ..shape };
         shape.validate()?;
         Ok((shape, Self { zeros }))
     }
@@ -106,6 +107,7 @@ impl Random {
             "ffn.value.weight" => Distribution::Centred { mean: 0., deviation: 0.2 * unit_gain },
             "ffn.x_k" | "ffn.time_maa_k" => Distribution::Uniform { max: 0.05 },
             "ffn.time_mix_k" => normal(0.975, 0.01),
+            "ffn.s2" => normal(0., 0.05 * unit_gain),
             "att.time_maa_w2" | "att.time_decay_w2" => normal(0., 0.2 * unit_gain),
             "att.output.weight" => normal(0., 0.2 * unit_gain),
             "att.w0" | "att.time_decay" => normal(-2., 1.),
@@ -120,6 +122,36 @@ impl Random {
             _ => normal(0., unit_gain),
         }
     }
+}
+
+/// The published shape of that name with its share of zeros, or the same layers and width in another version.
+fn published(size: &str, version: Option<Version>) -> Result<(Shape, f32)> {
+    let qwen = |heads_per_key, has_head_norm| Switches { norm_epsilon: 1e-6, heads_per_key, has_head_norm };
+    if let Some((_, layers, width, hidden, heads_per_key)) = QWEN_SIZES.into_iter().find(|known| known.0 == size) {
+        let version = version.unwrap_or(Version::Rwkv6Qwen2);
+        ensure!(version == Version::Rwkv6Qwen2, "{size} has no other version");
+        // These are the ranks that the authors' code gives a model of this width.
+        let ranks = Ranks { w: 128, mix: 64, ..Ranks::default() };
+        let switches = qwen(heads_per_key, false);
+        let shape = Shape { version, layers, width, hidden, vocab: 152_064, head_size: 128, ranks, switches };
+        return Ok((shape, Random::TYPICAL.zeros));
+    }
+    let Some((_, layers, width, [w, a, v, g], zeros)) = SIZES.into_iter().find(|known| known.0 == size) else {
+        let names = [&SIZES.map(|known| known.0)[..], &QWEN_SIZES.map(|known| known.0)].concat();
+        return Err(invalid!("the sizes are {}", names.join(", ")));
+    };
+    let version = version.unwrap_or(Version::V7);
+    let v6_ranks = Ranks { w: 64, mix: 32, ..Ranks::default() };
+    let v7_ranks = Ranks { w, a, v, g, mix: 0 };
+    let (hidden, head_size, ranks, switches) = match version {
+        Version::V4 => (4 * width, 1, Ranks::default(), Switches::RWKV),
+        Version::V5_0 | Version::V5_1 | Version::V5_2 => (7 * width / 2, 64, Ranks::default(), Switches::RWKV),
+        Version::V6 => (7 * width / 2, 64, v6_ranks, Switches::RWKV),
+        Version::V7 | Version::V7a => (4 * width, 64, v7_ranks, Switches::RWKV),
+        Version::Rwkv6Qwen2 => (4 * width, 128, v6_ranks, qwen(2, false)),
+        Version::Arwkv => (4 * width, 64, v7_ranks, qwen(1, true)),
+    };
+    Ok((Shape { version, layers, width, hidden, vocab: 65_536, head_size, ranks, switches }, zeros))
 }
 
 impl Distribution {

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::listing;
+use super::{listing, qwen};
 use crate::Result;
 use crate::error::{ensure, invalid};
 
@@ -66,9 +66,13 @@ pub(super) fn check_adapter(config: &Value) -> Result<()> {
 }
 
 /// Checks a `config.json` for what no tensor shows. Dimensions are left alone, since converters leave stale ones there.
-pub(super) fn check_model(config: &Value) -> Result<()> {
+/// Only a conversion of Qwen has settings to keep.
+pub(super) fn read_model(config: &Value) -> Result<Option<qwen::Settings>> {
     if let Some(kind) = config["model_type"].as_str() {
         listing::check_architecture(kind)?;
+    }
+    if let Some(settings) = qwen::Settings::from_config(config)? {
+        return Ok(Some(settings));
     }
     // These are the settings of `transformers`, `transformers-rwkv`, `fla` and the RWKV organisation's own code.
     let implemented = [
@@ -86,7 +90,8 @@ pub(super) fn check_model(config: &Value) -> Result<()> {
         ("attn", Value::Null),
         ("quantization_config", Value::Null),
     ];
-    implemented.iter().try_for_each(|(key, expected)| check(key, &config[key], expected))
+    implemented.iter().try_for_each(|(key, expected)| check(key, &config[key], expected))?;
+    Ok(None)
 }
 
 /// Fails unless a model's setting is absent, or has the one value that Skein implements.

@@ -55,6 +55,11 @@ pub trait Backend: Sized + 'static {
     /// `delta = delta · gate`, for each channel.
     fn gate(&mut self, delta: Buffer, gate: Buffer) -> Result<()>;
 
+    /// `values = values · (factors + bias)`, for each channel. Both buffers hold activations.
+    fn scale(&mut self, values: Buffer, factors: Buffer, bias: Option<&Self::Vector>) -> Result<()>;
+
+    fn deep_embed(&mut self, deep_embed: &DeepEmbed) -> Result<()>;
+
     /// Up to seven matmuls that do not depend on each other, and that have the same number of rows. Some may be
     /// quantised and others not.
     fn multiply(&mut self, matmuls: &[Matmul<'_, Self>]) -> Result<()>;
@@ -62,6 +67,7 @@ pub trait Backend: Sized + 'static {
     fn wkv4(&mut self, wkv: &Wkv4<'_, Self>) -> Result<()>;
     fn wkv6(&mut self, wkv: &Wkv6<'_, Self>) -> Result<()>;
     fn wkv7(&mut self, wkv: &Wkv7<'_, Self>) -> Result<()>;
+    fn gla(&mut self, gla: &Gla<'_, Self>) -> Result<()>;
 
     /// Calls `head` for each of the [`head_windows`] of the batch's logit rows. During a call, the operations see only
     /// that window's logit rows. A back end whose buffers grow as needed may take them all at once.
@@ -110,9 +116,10 @@ pub enum MatrixUse {
     SparseInput,
 }
 
-/// `normal = norm(x + delta) · weight + bias`, over all channels, with ε = 1e-5.
+/// `normal = norm(x + delta) · weight + bias`, over all channels.
 pub struct Norm<'a, B: Backend> {
     pub kind: NormKind,
+    pub epsilon: f32,
     pub x: Buffer,
     pub delta: Option<Buffer>,
     /// Where `x + delta` goes. It is never `x`, whose rows neighbouring tokens still read.
@@ -144,6 +151,15 @@ pub struct Blend<'a, B: Backend> {
     pub now: Buffer,
     pub before: Buffer,
     pub parts: &'a [(B::Vector, Buffer, Buffer)],
+}
+
+/// Each token's `input`, as a row, times a square matrix of that token's own: `output = input · (table + projected)`.
+pub struct DeepEmbed {
+    pub input: Buffer,
+    /// The matrix's two terms, with one row after the other. The first is f32.
+    pub table: Buffer,
+    pub projected: Buffer,
+    pub output: Buffer,
 }
 
 /// `output = activation(input · matrixᵀ)`, with f32 sums.
@@ -228,7 +244,8 @@ pub struct Wkv7<'a, B: Backend> {
     pub v: Buffer,
     pub w: Buffer,
     pub a: Buffer,
-    pub g: Buffer,
+    /// One if absent, as in some ARWKVs.
+    pub g: Option<Buffer>,
     pub v_first: Buffer,
     /// `v0` and `v_gate`, in every layer but the first.
     pub value_residual: Option<(&'a B::Vector, Buffer)>,
@@ -237,7 +254,29 @@ pub struct Wkv7<'a, B: Backend> {
     pub k_k: &'a B::Vector,
     pub k_a: &'a B::Vector,
     pub r_k: &'a B::Vector,
-    pub norm_weight: &'a B::Vector,
-    pub norm_bias: &'a B::Vector,
+    /// `norm_weight` and `norm_bias`. Without them, `S r` stays as it is.
+    pub norm: Option<&'a [B::Vector; 2]>,
+    pub output: Buffer,
+}
+
+/// RWKV6Qwen2's recurrence, a gated linear attention. `k` and `v` may have fewer heads than `r`, and then neighbouring
+/// heads share one. Each of the three has its bias added first. For each head, with its state `S[value, key]`:
+///
+/// ```text
+/// decay = exp(max(-5, -exp(w0 + w)))
+/// S = S · diag(decay) + v (k · (1 - decay))ᵀ
+/// output = S r / √head_size · g
+/// ```
+pub struct Gla<'a, B: Backend> {
+    pub head_size: usize,
+    pub state: Field,
+    pub r: Buffer,
+    pub k: Buffer,
+    pub v: Buffer,
+    pub w: Buffer,
+    pub g: Buffer,
+    pub w0: &'a B::Vector,
+    /// Of `r`, `k` and `v`.
+    pub biases: &'a [B::Vector; 3],
     pub output: Buffer,
 }

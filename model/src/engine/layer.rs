@@ -3,26 +3,20 @@
 //! A block's output waits in `delta`, and the next norm adds it to the residual stream. So between blocks the stream is
 //! `x + delta`, except where a stage begins.
 
+use super::feed_forward::ChannelMix;
 use super::parts::{Affine, Linear, Loader, Mixes, multiply};
 use super::scratch::{Path, Scratch, TimeBuffers};
-use super::{Activation, Backend, Field, MatrixUse, NormOutput, rwkv4, rwkv6, rwkv7};
+use super::{Activation, Backend, Field, MatrixUse, NormOutput, Plan, rwkv4, rwkv6, rwkv7};
 use crate::Result;
 
 pub(super) struct Layer<B: Backend> {
-    ln1: Shift<B>,
+    ln1: Affine<B>,
+    /// The token shift that makes the time mix's inputs.
+    shift: Field,
+    mixes: Mixes<B>,
     time_mix: TimeMix<B>,
     output: Linear<B>,
-    ln2: Shift<B>,
-    /// The channel mix's key and, before RWKV-7, its gate.
-    inward: Vec<Linear<B>>,
-    value: Linear<B>,
-}
-
-/// A norm, and the token shift that makes a block's inputs from it.
-struct Shift<B: Backend> {
-    affine: Affine<B>,
-    field: Field,
-    mixes: Mixes<B>,
+    channel_mix: ChannelMix<B>,
 }
 
 /// All between a time mix's token shift and its output matrix.
@@ -35,77 +29,70 @@ enum TimeMix<B: Backend> {
 impl<B: Backend> Layer<B> {
     /// `pending` says whether `delta` holds the output of a layer before.
     pub(super) fn forward(&self, backend: &mut B, s: &Scratch, pending: bool) -> Result<()> {
-        backend.norm(&self.ln1.affine.norm(s.x, pending.then_some(s.delta), Some(s.x_between), self.ln1.mixed()))?;
+        let mixed = NormOutput::Mixed { shift: self.shift, mixes: &self.mixes };
+        backend.norm(&self.ln1.norm(s.x, pending.then_some(s.delta), Some(s.x_between), mixed))?;
         match &self.time_mix {
             TimeMix::V4(time_mix) => time_mix.forward(backend, s.wkv),
             TimeMix::V6(time_mix) => time_mix.forward(backend, s.wkv),
             TimeMix::V7(time_mix) => time_mix.forward(backend, s.wkv),
         }?;
         multiply(backend, [&self.output])?;
-
-        backend.norm(&self.ln2.affine.norm(s.x_between, Some(s.delta), Some(s.x), self.ln2.mixed()))?;
-        multiply(backend, &self.inward)?;
-        multiply(backend, [&self.value])?;
-        s.ffn_gate.map_or(Ok(()), |gate| backend.gate(s.delta, gate.output))
+        self.channel_mix.forward(backend, s)
     }
 
     /// `state` has a field for each of [`crate::Shape::state_tensors`].
     pub(super) fn load(loader: &mut Loader<'_, B>, index: usize, s: &Scratch, state: &[Field]) -> Result<Self> {
         loader.prefix = format!("blocks.{index}.");
-        let (mut time_mixes, mut channel_mixes) = (Mixes::<B>::new(), Mixes::<B>::new());
+        let mut mixes = Mixes::<B>::new();
         let time_mix = match s.time {
             TimeBuffers::V4(buffers) => {
-                TimeMix::V4(rwkv4::TimeMix::load(loader, buffers, [state[1], state[2], state[3]], &mut time_mixes)?)
+                TimeMix::V4(rwkv4::TimeMix::load(loader, buffers, [state[1], state[2], state[3]], &mut mixes)?)
             }
             TimeBuffers::V6(ref buffers) => {
-                TimeMix::V6(rwkv6::TimeMix::load(loader, buffers, state[1], &mut time_mixes)?.into())
+                TimeMix::V6(rwkv6::TimeMix::load(loader, buffers, state[1], &mut mixes)?.into())
             }
             TimeBuffers::V7(ref buffers) => {
-                TimeMix::V7(rwkv7::TimeMix::load(loader, index, buffers, state[1], &mut time_mixes)?)
+                TimeMix::V7(rwkv7::TimeMix::load(loader, index, buffers, state[1], &mut mixes)?)
             }
         };
         let output = loader.linear("att.output.weight", Path { input: s.wkv, output: s.delta }, Activation::None)?;
-
-        let mut inward = vec![loader.shifted("ffn", "key", s.ffn, Activation::ReluSquared, &mut channel_mixes)?];
-        if let Some(gate) = s.ffn_gate {
-            inward.push(loader.shifted("ffn", "receptance", gate, Activation::Sigmoid, &mut channel_mixes)?);
-        }
-        let value = loader.matrix("ffn.value.weight", MatrixUse::SparseInput)?;
-        Ok(Self {
-            ln1: Shift { affine: loader.affine("ln1")?, field: state[0], mixes: time_mixes },
-            time_mix,
-            output,
-            ln2: Shift { affine: loader.affine("ln2")?, field: state[state.len() - 1], mixes: channel_mixes },
-            inward,
-            value: Linear {
-                matrix: value,
-                path: Path { input: s.ffn.output, output: s.delta },
-                activation: Activation::None,
-            },
-        })
+        let channel_mix = ChannelMix::load(loader, s, state)?;
+        Ok(Self { ln1: loader.affine("ln1")?, shift: state[0], mixes, time_mix, output, channel_mix })
     }
 }
 
-impl<B: Backend> Shift<B> {
-    fn mixed(&self) -> NormOutput<'_, B> {
-        NormOutput::Mixed { shift: self.field, mixes: &self.mixes }
-    }
-}
-
+/// What a stage does before its first layer.
 pub(super) struct Embedding<B: Backend> {
-    table: B::Matrix,
-    ln0: Affine<B>,
+    /// The first stage has it.
+    table: Option<B::Matrix>,
+    /// A conversion of Qwen has none. With DeepEmbed, every stage has it.
+    ln0: Option<Affine<B>>,
 }
 
 impl<B: Backend> Embedding<B> {
     pub(super) fn forward(&self, backend: &mut B, s: &Scratch) -> Result<()> {
-        backend.embed(&self.table, s.x_between)?;
-        backend.norm(&self.ln0.norm(s.x_between, None, None, NormOutput::Plain(s.x)))
+        match (&self.table, &self.ln0) {
+            (Some(table), Some(ln0)) => {
+                let rows = s.embedding.map_or(s.x_between, |embedding| embedding.input);
+                backend.embed(table, rows)?;
+                backend.norm(&ln0.norm(rows, None, None, NormOutput::Plain(s.x)))?;
+            }
+            (Some(table), None) => backend.embed(table, s.x)?,
+            (None, _) => {}
+        }
+        if let (Some(ln0), Some(Path { input, output })) = (&self.ln0, s.embedding) {
+            backend.norm(&ln0.norm(input, None, None, NormOutput::Plain(output)))?;
+        }
+        Ok(())
     }
 
-    pub(super) fn load(loader: &mut Loader<'_, B>) -> Result<Self> {
+    pub(super) fn load(loader: &mut Loader<'_, B>, plan: &Plan) -> Result<Self> {
         loader.prefix.clear();
-        Ok(Self { table: loader.matrix("emb.weight", MatrixUse::Lookup)?, ln0: loader.affine("blocks.0.ln0")? })
+        let has_ln0 = !plan.shape.version.is_qwen() && (plan.is_first() || plan.scratch.embedding.is_some());
+        Ok(Self {
+            table: plan.is_first().then(|| loader.matrix("emb.weight", MatrixUse::Lookup)).transpose()?,
+            ln0: has_ln0.then(|| loader.affine("blocks.0.ln0")).transpose()?,
+        })
     }
 }
 

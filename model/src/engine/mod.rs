@@ -1,9 +1,11 @@
 //! One stage of a pipeline: a range of layers, a table of state slots, and the steps that run through them.
 //!
 //! [`Plan`] lays out a stage's buffers and state. [`Stage`] loads its weights into a [`Backend`], and runs `layer.rs`
-//! on it, with the time mix of `rwkv4.rs`, `rwkv6.rs` or `rwkv7.rs`. Workers see only the [`Engine`] trait.
+//! on it, with the time mix of `rwkv4.rs`, `rwkv6.rs` or `rwkv7.rs`, and `feed_forward.rs`. Workers see only the
+//! [`Engine`] trait.
 
 mod backend;
+mod feed_forward;
 mod layer;
 mod layout;
 mod output;
@@ -20,13 +22,13 @@ mod step;
 mod timing;
 
 pub use backend::{
-    Activation, Backend, Batch, Blend, Finished, Matmul, MatrixUse, Norm, NormKind, NormOutput, Pass, Wkv4, Wkv6, Wkv7,
-    head_windows,
+    Activation, Backend, Batch, Blend, DeepEmbed, Finished, Gla, Matmul, MatrixUse, Norm, NormKind, NormOutput, Pass,
+    Wkv4, Wkv6, Wkv7, head_windows,
 };
 pub use layout::{Buffer, Capacity, Field, Layout, Per, Phase, Precision};
 pub use output::{Logprobs, MAX_TOP_LOGPROBS, Output, OutputKind, RowOutput};
 pub use plan::{Costs, Footprint, Plan};
-pub use processor::Processor;
+pub use processor::{Processor, ShapeLimits};
 pub use sampled::Sampled;
 pub use stage::Stage;
 pub use step::{Command, LogitRow, Mask, Row, Step};

@@ -2,7 +2,7 @@
 
 use super::scratch::{LowRankPath, Path};
 use super::{Activation, Backend, Buffer, Matmul, MatrixUse, Norm, NormKind, NormOutput};
-use crate::{Quant, Result, Version, Weights};
+use crate::{Mixer, Quant, Result, Weights};
 
 /// Moves named weights onto a back end.
 pub(super) struct Loader<'a, B> {
@@ -21,20 +21,35 @@ impl<B: Backend> Loader<'_, B> {
         self.backend.load_vector(self.weights.vector(&self.name(name))?)
     }
 
+    /// A vector that has the same value in every channel of the residual stream.
+    pub(super) fn constant(&mut self, value: f32) -> Result<B::Vector> {
+        self.backend.load_vector(vec![value; self.weights.shape().width])
+    }
+
     pub(super) fn affine(&mut self, name: &str) -> Result<Affine<B>> {
-        Ok(Affine { weight: self.vector(&format!("{name}.weight"))?, bias: self.vector(&format!("{name}.bias"))? })
+        let shape = *self.weights.shape();
+        let kind = shape.version.layer().norm;
+        let weight = self.vector(&format!("{name}.weight"))?;
+        let bias = match kind {
+            NormKind::Layer => self.vector(&format!("{name}.bias"))?,
+            NormKind::Rms => self.constant(0.)?,
+        };
+        Ok(Affine { kind, epsilon: shape.switches.norm_epsilon, weight, bias })
+    }
+
+    /// The weight and the bias of the norm of each head's output.
+    pub(super) fn head_norm(&mut self) -> Result<[B::Vector; 2]> {
+        Ok([self.vector("att.ln_x.weight")?, self.vector("att.ln_x.bias")?])
     }
 
     /// The previous token's share in one of a block's inputs. RWKV-4 and 5 store the present token's.
     pub(super) fn mix(&mut self, block: &str, input: &str) -> Result<B::Vector> {
-        match self.weights.shape().version {
-            Version::V7 => self.vector(&format!("{block}.x_{input}")),
-            Version::V6 => self.vector(&format!("{block}.time_maa_{input}")),
-            _ => {
-                let present = self.weights.vector(&self.name(&format!("{block}.time_mix_{input}")))?;
-                self.backend.load_vector(present.iter().map(|share| 1. - share).collect())
-            }
+        let mixer = self.weights.shape().version.layer().mixer;
+        let mut shares = self.weights.vector(&self.name(&format!("{block}.{}_{input}", mixer.mix_prefix())))?;
+        if matches!(mixer, Mixer::Rwkv4 | Mixer::Rwkv5) {
+            shares.iter_mut().for_each(|share| *share = 1. - *share);
         }
+        self.backend.load_vector(shares)
     }
 
     pub(super) fn matrix(&mut self, name: &str, usage: MatrixUse) -> Result<B::Matrix> {
@@ -98,10 +113,12 @@ pub(super) fn multiply<'a, B: Backend + 'a>(
     backend.multiply(&linears.into_iter().map(matmul).collect::<Vec<_>>())
 }
 
-/// A layer norm's weights.
+/// A norm over all channels, with its weights.
 pub(super) struct Affine<B: Backend> {
-    pub(super) weight: B::Vector,
-    pub(super) bias: B::Vector,
+    kind: NormKind,
+    epsilon: f32,
+    weight: B::Vector,
+    bias: B::Vector,
 }
 
 impl<B: Backend> Affine<B> {
@@ -112,6 +129,6 @@ impl<B: Backend> Affine<B> {
         sum: Option<Buffer>,
         output: NormOutput<'a, B>,
     ) -> Norm<'a, B> {
-        Norm { kind: NormKind::Layer, x, delta, sum, weight: &self.weight, bias: &self.bias, output }
+        Norm { kind: self.kind, epsilon: self.epsilon, x, delta, sum, weight: &self.weight, bias: &self.bias, output }
     }
 }

@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::sync::Arc;
 
 use super::{Capacity, Costs, Engine, Plan};
+use crate::error::invalid;
 use crate::{DType, Result, Shape, Weights};
 
 /// Something to compute on, which shows as its name. Any number of engines may share it.
@@ -35,4 +36,38 @@ pub trait Processor: Display + Send + Sync {
 
     /// The engine belongs to the calling thread.
     fn load(self: Arc<Self>, plan: Plan, state: DType, weights: &dyn Weights) -> Result<Box<dyn Engine>>;
+}
+
+/// The dimensions that a GPU back end's kernels are written for. They take every other size in multiples of 8.
+pub struct ShapeLimits {
+    /// The subject of a refusal, such as "the CUDA kernels".
+    pub kernels: &'static str,
+    pub head_sizes: &'static [usize],
+    pub width_multiple: usize,
+    pub max_width: usize,
+}
+
+impl ShapeLimits {
+    /// Names the first dimension that does not fit.
+    pub fn check(&self, shape: &Shape) -> Result<()> {
+        let &Self { kernels, head_sizes, width_multiple, max_width } = self;
+        let refuse = |need: String, found: usize| {
+            let family = shape.version.family();
+            Err(invalid!("{kernels} need {need}, and this {family} has {found}; use --backend cpu"))
+        };
+        if !head_sizes.contains(&shape.head_size) {
+            let sizes: Vec<_> = head_sizes.iter().map(usize::to_string).collect();
+            return refuse(format!("a head size of {}", sizes.join(" or ")), shape.head_size);
+        }
+        if shape.width > max_width || !shape.width.is_multiple_of(width_multiple) {
+            return refuse(format!("a width that is a multiple of {width_multiple}, up to {max_width}"), shape.width);
+        }
+        if !shape.hidden.is_multiple_of(8) {
+            return refuse("a hidden width that is a multiple of 8".into(), shape.hidden);
+        }
+        match shape.named_ranks().into_iter().find(|(_, rank)| !rank.is_multiple_of(8)) {
+            Some((name, rank)) => refuse(format!("a rank {name} that is a multiple of 8"), rank),
+            None => Ok(()),
+        }
+    }
 }

@@ -1,9 +1,10 @@
 //! The time mix of RWKV-6, and of RWKV-5, which is the same with a constant decay and constant token shifts.
+//! RWKV6Qwen2 makes its inputs as RWKV-6 does, and has another recurrence.
 
-use super::parts::{Affine, Linear, Loader, Mixes, multiply};
+use super::parts::{Linear, Loader, Mixes, multiply};
 use super::scratch::{LowRankPath, Path};
-use super::{Activation, Backend, Blend, Buffer, Field, Layout, Wkv6};
-use crate::{Result, Shape, Version};
+use super::{Activation, Backend, Blend, Buffer, Field, Gla, Layout, Wkv6};
+use crate::{Mixer, Result, Shape};
 
 pub(super) struct TimeMix<B: Backend> {
     buffers: Buffers,
@@ -12,8 +13,12 @@ pub(super) struct TimeMix<B: Backend> {
     dynamic: Option<Dynamic<B>>,
     inward: Vec<Linear<B>>,
     w0: B::Vector,
-    bonus: B::Vector,
-    ln_x: Affine<B>,
+    recurrence: Recurrence<B>,
+}
+
+enum Recurrence<B: Backend> {
+    Wkv { bonus: B::Vector, ln_x: [B::Vector; 2] },
+    Gla { w: Buffer, g: Buffer, biases: [B::Vector; 3] },
 }
 
 /// What RWKV-6 adds: low-rank pairs that move each input's token shift, and one that moves the decay.
@@ -36,28 +41,27 @@ impl<B: Backend> TimeMix<B> {
         if let Some(dynamic) = &self.dynamic {
             multiply(backend, [&dynamic.decay])?;
         }
-        let s = &self.buffers;
-        backend.wkv6(&Wkv6 {
-            head_size: self.head_size,
-            state: self.state,
-            r: s.r.output,
-            k: s.k.output,
-            v: s.v.output,
-            w: s.dynamic.map(|dynamic| dynamic.w.output),
-            g: s.g.map(|g| g.output),
-            w0: &self.w0,
-            bonus: &self.bonus,
-            norm_weight: &self.ln_x.weight,
-            norm_bias: &self.ln_x.bias,
-            output,
-        })
+        let Self { buffers: ref s, head_size, state, ref w0, .. } = *self;
+        let [r, k, v] = [s.r, s.k, s.v].map(|path| path.output);
+        match &self.recurrence {
+            Recurrence::Wkv { bonus, ln_x: [norm_weight, norm_bias] } => {
+                let w = s.dynamic.map(|dynamic| dynamic.w.output);
+                let g = s.g.map(|g| g.output);
+                backend.wkv6(&Wkv6 { head_size, state, r, k, v, w, g, w0, bonus, norm_weight, norm_bias, output })
+            }
+            &Recurrence::Gla { w, g, ref biases } => {
+                backend.gla(&Gla { head_size, state, r, k, v, w, g, w0, biases, output })
+            }
+        }
     }
 
     pub(super) fn load(loader: &mut Loader<'_, B>, s: &Buffers, state: Field, mixes: &mut Mixes<B>) -> Result<Self> {
+        let is_gla = loader.weights.shape().version.layer().mixer == Mixer::Gla;
+        let gating = if is_gla { Activation::Sigmoid } else { Activation::Silu };
         // In the order in which RWKV-6 stacks its pairs, after the decay's.
         let plain =
             [("key", s.k), ("value", s.v), ("receptance", s.r)].map(|(name, path)| (name, path, Activation::None));
-        let matrices = plain.into_iter().chain(s.g.map(|g| ("gate", g, Activation::Silu)));
+        let matrices = plain.into_iter().chain(s.g.map(|g| ("gate", g, gating)));
         let mut inputs = Mixes::<B>::new();
         let inward =
             matrices.map(|(name, path, activation)| loader.shifted("att", name, path, activation, &mut inputs));
@@ -77,10 +81,19 @@ impl<B: Backend> TimeMix<B> {
             // Shares of 0 and 1 give the token itself and the one before.
             inputs.push((loader.mix("att", "x")?, shifts[0].input));
             for (share, buffer) in [(0., now), (1., before)] {
-                inputs.push((loader.backend.load_vector(vec![share; buffer.width])?, buffer));
+                inputs.push((loader.constant(share)?, buffer));
             }
         }
         mixes.extend(inputs);
+
+        let recurrence = match (s.dynamic, s.g) {
+            (Some(dynamic), Some(g)) if is_gla => {
+                let mut bias = |name: &str| loader.vector(&format!("att.{name}.bias"));
+                let biases = [bias("receptance")?, bias("key")?, bias("value")?];
+                Recurrence::Gla { w: dynamic.w.output, g: g.output, biases }
+            }
+            _ => Recurrence::Wkv { bonus: loader.vector("att.time_faaaa")?, ln_x: loader.head_norm()? },
+        };
         Ok(Self {
             buffers: *s,
             head_size: loader.weights.shape().head_size,
@@ -88,8 +101,7 @@ impl<B: Backend> TimeMix<B> {
             dynamic,
             inward,
             w0: loader.vector("att.time_decay")?,
-            bonus: loader.vector("att.time_faaaa")?,
-            ln_x: loader.affine("att.ln_x")?,
+            recurrence,
         })
     }
 }
@@ -113,10 +125,12 @@ struct DynamicBuffers {
 }
 
 impl Buffers {
-    pub(super) fn plan(&Shape { version, width, ranks, .. }: &Shape, layout: &mut Layout) -> Self {
-        let [r, k, v] = [width; 3].map(|width| layout.time_path(width));
+    pub(super) fn plan(shape: &Shape, layout: &mut Layout) -> Self {
+        let Shape { version, width, ranks, .. } = *shape;
+        let [r, k, v] = [width, shape.key_width(), shape.key_width()]
+            .map(|outputs| Path { input: layout.time_buffer(width), output: layout.time_buffer(outputs) });
         let g = version.has_gate_matrix().then(|| layout.time_path(width));
-        let dynamic = (version == Version::V6).then(|| {
+        let dynamic = (version.layer().mixer != Mixer::Rwkv5).then(|| {
             let [now, before, x, w] = [width; 4].map(|width| layout.time_buffer(width));
             let shifts = [ranks.mix; 5].map(|rank| layout.low_rank_path(x, rank));
             DynamicBuffers { now, before, shifts, w: layout.low_rank_path(w, ranks.w) }

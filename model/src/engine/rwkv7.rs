@@ -1,6 +1,6 @@
-//! RWKV-7's time mix.
+//! RWKV-7's time mix. ARWKV's is the same, but may lack the gate or the norm of each head.
 
-use super::parts::{Affine, Linear, Loader, Mixes, multiply};
+use super::parts::{Linear, Loader, Mixes, multiply};
 use super::scratch::{LowRankPath, Path};
 use super::{Activation, Backend, Buffer, Field, Layout, Per, Phase, Precision, Wkv7};
 use crate::{Result, Shape};
@@ -18,7 +18,7 @@ pub(super) struct TimeMix<B: Backend> {
     k_k: B::Vector,
     k_a: B::Vector,
     r_k: B::Vector,
-    ln_x: Affine<B>,
+    ln_x: Option<[B::Vector; 2]>,
 }
 
 impl<B: Backend> TimeMix<B> {
@@ -34,7 +34,7 @@ impl<B: Backend> TimeMix<B> {
             v: s.v.output,
             w: s.w.output,
             a: s.a.output,
-            g: s.g.output,
+            g: s.g.map(|g| g.output),
             v_first: s.v_first,
             value_residual: self.v0.as_ref().map(|v0| (v0, s.v_gate.output)),
             w0: &self.w0,
@@ -42,8 +42,7 @@ impl<B: Backend> TimeMix<B> {
             k_k: &self.k_k,
             k_a: &self.k_a,
             r_k: &self.r_k,
-            norm_weight: &self.ln_x.weight,
-            norm_bias: &self.ln_x.bias,
+            norm: self.ln_x.as_ref(),
             output,
         })
     }
@@ -59,8 +58,9 @@ impl<B: Backend> TimeMix<B> {
         for (name, path) in [("receptance", s.r), ("key", s.k), ("value", s.v)] {
             inward.push(loader.shifted("att", name, path, Activation::None, mixes)?);
         }
-        let pairs = [("w", s.w, Activation::Tanh), ("a", s.a, Activation::None), ("g", s.g, Activation::Sigmoid)];
-        for (name, path, _) in pairs {
+        let mut pairs = vec![("w", s.w, Activation::Tanh), ("a", s.a, Activation::None)];
+        pairs.extend(s.g.map(|g| ("g", g, Activation::Sigmoid)));
+        for &(name, path, _) in &pairs {
             mixes.push((loader.mix("att", name)?, path.input));
         }
         for (name, path, between) in pairs.into_iter().chain((layer > 0).then_some(("v", s.v_gate, Activation::None))) {
@@ -80,7 +80,7 @@ impl<B: Backend> TimeMix<B> {
             k_k: loader.vector("att.k_k")?,
             k_a: loader.vector("att.k_a")?,
             r_k: loader.vector("att.r_k")?,
-            ln_x: loader.affine("att.ln_x")?,
+            ln_x: loader.weights.shape().switches.has_head_norm.then(|| loader.head_norm()).transpose()?,
         })
     }
 }
@@ -93,7 +93,7 @@ pub(super) struct Buffers {
     v: Path,
     w: LowRankPath,
     a: LowRankPath,
-    g: LowRankPath,
+    g: Option<LowRankPath>,
     v_gate: LowRankPath,
 }
 
@@ -101,10 +101,12 @@ impl Buffers {
     pub(super) fn plan(&Shape { width, ranks, .. }: &Shape, layout: &mut Layout) -> Self {
         let v_first = layout.add_buffer(width, Precision::Full, Per::Token, Phase::Always);
         let [r, k, v] = [width; 3].map(|width| layout.time_path(width));
-        let [w, a, g] = [ranks.w, ranks.a, ranks.g].map(|rank| {
+        let mut pair = |rank| {
             let input = layout.time_buffer(width);
             layout.low_rank_path(input, rank)
-        });
+        };
+        let [w, a] = [ranks.w, ranks.a].map(&mut pair);
+        let g = (ranks.g > 0).then(|| pair(ranks.g));
         Self { v_first, r, k, v, w, a, g, v_gate: layout.low_rank_path(v.input, ranks.v) }
     }
 }

@@ -1,7 +1,7 @@
 //! The buffers of a pass, which all of a stage's layers share.
 
-use super::{Buffer, Layout, Per, Phase, Precision, rwkv4, rwkv6, rwkv7};
-use crate::{Shape, Version};
+use super::{Buffer, Layout, Per, Phase, Precision, feed_forward, rwkv4, rwkv6, rwkv7};
+use crate::{Mixer, Shape};
 
 #[derive(Clone)]
 pub(super) struct Scratch {
@@ -13,9 +13,9 @@ pub(super) struct Scratch {
     pub(super) tap: Buffer,
     pub(super) time: TimeBuffers,
     pub(super) wkv: Buffer,
-    pub(super) ffn: Path,
-    /// Before RWKV-7.
-    pub(super) ffn_gate: Option<Path>,
+    pub(super) ffn: feed_forward::Buffers,
+    /// For DeepEmbed, each token's embedding before and after its norm.
+    pub(super) embedding: Option<Path>,
     pub(super) head: Option<Path>,
 }
 
@@ -41,7 +41,7 @@ pub(super) struct LowRankPath {
 
 impl Scratch {
     pub(super) fn plan(shape: &Shape, layout: &mut Layout) -> Self {
-        let Shape { version, width, hidden, .. } = *shape;
+        let Shape { version, width, .. } = *shape;
         let head = layout.sampled_vocab.map(|vocab| Path {
             input: layout.add_buffer(width, Precision::Activation, Per::LogitRow, Phase::Head),
             output: layout.add_buffer(vocab, Precision::Full, Per::LogitRow, Phase::Head),
@@ -49,20 +49,22 @@ impl Scratch {
         let mut add = |precision| layout.add_buffer(width, precision, Per::Token, Phase::Always);
         let ([x, x_between, tap], delta) = ([Precision::Full; 3].map(&mut add), add(Precision::Partial));
 
-        let mut add = |width| layout.add_buffer(width, Precision::Activation, Per::Token, Phase::ChannelMix);
-        let ffn = Path { input: add(width), output: add(hidden) };
-        let ffn_gate = (version != Version::V7).then(|| Path { input: add(width), output: add(width) });
-        let time = match version {
-            Version::V4 => TimeBuffers::V4(rwkv4::Buffers::plan(shape, layout)),
-            Version::V7 => TimeBuffers::V7(rwkv7::Buffers::plan(shape, layout).into()),
-            _ => TimeBuffers::V6(rwkv6::Buffers::plan(shape, layout).into()),
+        let ffn = feed_forward::Buffers::plan(shape, layout);
+        let embedding = ffn
+            .normed_embedding()
+            .map(|output| Path { input: layout.add_buffer(width, Precision::Full, Per::Token, Phase::Always), output });
+        let time = match version.layer().mixer {
+            Mixer::Rwkv4 => TimeBuffers::V4(rwkv4::Buffers::plan(shape, layout)),
+            Mixer::Rwkv5 | Mixer::Rwkv6 | Mixer::Gla => TimeBuffers::V6(rwkv6::Buffers::plan(shape, layout).into()),
+            Mixer::Rwkv7 => TimeBuffers::V7(rwkv7::Buffers::plan(shape, layout).into()),
         };
-        Self { x, x_between, delta, tap, time, wkv: layout.time_buffer(width), ffn, ffn_gate, head }
+        Self { x, x_between, delta, tap, time, wkv: layout.time_buffer(width), ffn, embedding, head }
     }
 
-    /// What RWKV-7 sends across a cut beside the residual stream.
-    pub(super) fn v_first(&self) -> Option<Buffer> {
-        if let TimeBuffers::V7(buffers) = &self.time { Some(buffers.v_first) } else { None }
+    /// What crosses a cut beside the residual stream, in the order of [`Shape::crossing`].
+    pub(super) fn carried(&self) -> impl Iterator<Item = Buffer> {
+        let v_first = if let TimeBuffers::V7(buffers) = &self.time { Some(buffers.v_first) } else { None };
+        v_first.into_iter().chain(self.embedding.map(|embedding| embedding.input))
     }
 }
 

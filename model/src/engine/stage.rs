@@ -12,7 +12,7 @@ use crate::{DType, Result, Shape, Tensor, Weights};
 
 pub struct Stage<B: Backend> {
     plan: Plan,
-    embedding: Option<Embedding<B>>,
+    embedding: Embedding<B>,
     layers: Vec<Layer<B>>,
     head: Option<Head<B>>,
     backend: B,
@@ -35,7 +35,7 @@ impl<B: Backend> Stage<B> {
     /// Loads the planned layers into a back end that was made for the plan's layout.
     pub fn load(plan: Plan, mut backend: B, weights: &dyn Weights) -> Result<Self> {
         let loader = &mut Loader { backend: &mut backend, weights, quant: plan.quant, prefix: String::new() };
-        let embedding = plan.is_first().then(|| Embedding::load(loader)).transpose()?;
+        let embedding = Embedding::load(loader, &plan)?;
         let layers = (plan.layers.clone().zip(&plan.states))
             .map(|(index, state)| Layer::load(loader, index, &plan.scratch, state))
             .collect::<Result<_>>()?;
@@ -75,13 +75,13 @@ impl<B: Backend> Stage<B> {
             return Ok(submitted);
         }
 
-        let inputs: Vec<_> = [scratch.x].into_iter().chain(scratch.v_first()).zip(inputs).collect();
+        let inputs: Vec<_> = [scratch.x].into_iter().chain(scratch.carried()).zip(inputs).collect();
         let mut outputs = Vec::new();
         match scratch.head {
             Some(head) if read_rows > 0 => outputs.push((head.output, 0..read_rows)),
             Some(_) => {}
             None => {
-                let crossing = [scratch.x_between].into_iter().chain(scratch.v_first());
+                let crossing = [scratch.x_between].into_iter().chain(scratch.carried());
                 outputs.extend(crossing.map(|buffer| (buffer, 0..step.tokens.len())));
             }
         }
@@ -96,9 +96,7 @@ impl<B: Backend> Stage<B> {
         }
 
         let pass = |backend: &mut B| {
-            if let Some(embedding) = &self.embedding {
-                embedding.forward(backend, scratch)?;
-            }
+            self.embedding.forward(backend, scratch)?;
             for (layer, index) in self.layers.iter().zip(self.plan.layers()) {
                 layer.forward(backend, scratch, index > self.plan.layers.start)?;
                 if tap == Some(index) {

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 use skein_model::Result;
-use skein_model::engine::{Blend, Buffer};
+use skein_model::engine::{Blend, Buffer, DeepEmbed};
 
 use super::MAX_MIXES;
 use crate::Wgpu;
@@ -39,6 +39,14 @@ struct BlendPart {
     vector: u32,
 }
 
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Scale {
+    values: Rows,
+    factors: Rows,
+    bias: u32,
+}
+
 pub(crate) fn embed(wgpu: &mut Wgpu, table: &Matrix, output: Buffer) -> Result<()> {
     let (shader, grid) = over_channels("embed", output, wgpu.tables.tokens);
     table.pieces.iter().try_for_each(|piece| {
@@ -67,6 +75,20 @@ fn combine(wgpu: &mut Wgpu, buffers: [Buffer; 3], is_gate: bool) -> Result<()> {
     let parameters = buffers.map(|buffer| wgpu.scratch.rows(buffer));
     wgpu.scratch.set_partial_sums(buffers[2], 1);
     wgpu.recorder.dispatch(&shader.with([("GATE", is_gate.into())]), &parameters, Bound::default(), grid)
+}
+
+pub(crate) fn scale(wgpu: &mut Wgpu, values: Buffer, factors: Buffer, bias: Option<u32>) -> Result<()> {
+    let (shader, grid) = over_channels("scale", values, wgpu.tables.tokens);
+    let parameters =
+        Scale { values: wgpu.scratch.rows(values), factors: wgpu.scratch.rows(factors), bias: bias.unwrap_or(0) };
+    let bound = Bound { weights: Some(&wgpu.weights.vectors), states: None };
+    wgpu.recorder.dispatch(&shader.with([("BIAS", bias.is_some().into())]), &parameters, bound, grid)
+}
+
+pub(crate) fn deep_embed(wgpu: &mut Wgpu, &DeepEmbed { input, table, projected, output }: &DeepEmbed) -> Result<()> {
+    let (shader, grid) = over_channels("deep_embed", output, wgpu.tables.tokens);
+    let parameters = [input, table, projected, output].map(|buffer| wgpu.scratch.rows(buffer));
+    wgpu.recorder.dispatch(&shader, &parameters, Bound::default(), grid)
 }
 
 pub(crate) fn blend(wgpu: &mut Wgpu, &Blend { now, before, parts }: &Blend<'_, Wgpu>) -> Result<()> {

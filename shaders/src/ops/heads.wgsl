@@ -69,8 +69,11 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) in
     }
 
     let octet = group.x * OCTETS + thread % OCTETS;
+#if NO_HEAD_NORM
+#else
     let norm_weight = load_vector(p.norm_weight, octet);
     let norm_bias = load_vector(p.norm_bias, octet);
+#end
     // A length that the compiler knows leaves it no loop, and so fewer registers to keep.
     let len = select(row.len, 1, CHUNK == 1);
     for (var done = 0u; done < len; done += CHUNK) {
@@ -93,11 +96,15 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) in
         var y = Eight();
         each c in 8 { y[c / 4][c % 4] = values[8 * (thread % CHUNK_THREADS) + c]; }
         let bonus = prepared.value * prepared.bonus;
+#if NO_HEAD_NORM
+        y += bonus;
+#else
         if BONUS_IS_NORMED { y += bonus; }
         y -= splat(head_sum(vec2f(sum8(y), 0)).x / f32(HEAD));
         y *= inverseSqrt(head_sum(vec2f(dot8(y, y), 0)).x / f32(HEAD) + 64e-5);
         y = times(y, norm_weight) + norm_bias;
         if !BONUS_IS_NORMED { y += bonus; }
+#end
         if is_real { store_activation(p.output, token, octet, times(y, prepared.gate)); }
     }
 

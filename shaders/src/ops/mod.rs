@@ -6,13 +6,13 @@ mod norm;
 mod sample;
 mod wkv;
 
-pub(crate) use channels::{add, blend, embed, gate};
+pub(crate) use channels::{add, blend, deep_embed, embed, gate, scale};
 #[cfg(test)]
 pub(crate) use multiply::choose;
 pub(crate) use multiply::multiply;
 pub(crate) use norm::norm;
 pub(crate) use sample::sample;
-pub(crate) use wkv::{wkv4, wkv6, wkv7};
+pub(crate) use wkv::{gla, wkv4, wkv6, wkv7};
 
 /// The most outputs of a norm or a blend.
 const MAX_MIXES: usize = 6;
@@ -23,6 +23,6 @@ macro_rules! sources {
 
 /// Every `.wgsl` file, by name.
 pub(crate) const SOURCES: &[(&str, &str)] = sources!(
-    "blend" "combine" "common" "cooperative" "embed" "heads" "logprobs" "matmul" "matvec" "memory" "norm" "sample"
-    "scalar" "sparse" "survey" "tiled" "wkv4" "wkv6" "wkv7"
+    "blend" "combine" "common" "cooperative" "deep_embed" "embed" "gla" "heads" "logprobs" "matmul" "matvec" "memory"
+    "norm" "sample" "scalar" "scale" "sparse" "survey" "tiled" "wkv4" "wkv6" "wkv7"
 );

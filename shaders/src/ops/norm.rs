@@ -1,6 +1,6 @@
 use bytemuck::{Pod, Zeroable};
-use skein_model::Result;
 use skein_model::engine::{Norm, NormKind, NormOutput, Per};
+use skein_model::{Result, Switches};
 
 use super::MAX_MIXES;
 use crate::Wgpu;
@@ -45,6 +45,8 @@ pub(crate) fn norm(wgpu: &mut Wgpu, norm: &Norm<'_, Wgpu>) -> Result<()> {
     let octets = norm.x.width / 8;
     let threads = wgpu.gpu.features.threads(octets, NORM_THREADS);
     let shader = Shader::new("norm").with([("THREADS", threads), ("OCTETS", octets.div_ceil(threads))]);
+    let has_own_epsilon = norm.epsilon != Switches::RWKV.norm_epsilon;
+    let shader = shader.with(has_own_epsilon.then_some(("EPSILON_BITS", norm.epsilon.to_bits() as usize)));
     let shader = |mixes| shader.with([("MIXES", mixes), ("MAX_MIXES", MAX_MIXES)]);
     let weights = Some(&wgpu.weights.vectors);
 

@@ -97,7 +97,11 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
             squares += vec2f(dot8(own[i], own[i]), dot8(other[i], other[i]));
         }
     }
+#if EPSILON_BITS
+    let scales = inverseSqrt(group_sum(squares, thread, 1) * share + bitcast<f32>(EPSILON_BITS));
+#else
     let scales = inverseSqrt(group_sum(squares, thread, 1) * share + 1e-5);
+#end
 
     each i in OCTETS {
         let octet = thread + i * THREADS;

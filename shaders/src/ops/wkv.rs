@@ -1,7 +1,7 @@
 //! The recurrences. Those with heads are compiled twice: for rows of one token, and for longer ones.
 
 use bytemuck::{Pod, Zeroable};
-use skein_model::engine::{Field, Wkv4, Wkv6, Wkv7};
+use skein_model::engine::{Field, Gla, Wkv4, Wkv6, Wkv7};
 use skein_model::{DType, Result};
 
 use super::channels::over_channels;
@@ -32,20 +32,31 @@ pub(crate) fn wkv6(wgpu: &mut Wgpu, wkv: &Wkv6<'_, Wgpu>) -> Result<()> {
     let buffers = [Some(wkv.r), Some(wkv.k), Some(wkv.v), wkv.w, wkv.g, Some(wkv.output)];
     let buffers = buffers.map(|buffer| wgpu.scratch.rows(buffer));
     let vectors = [*wkv.w0, *wkv.bonus, *wkv.norm_weight, *wkv.norm_bias];
-    heads(wgpu, "wkv6", wkv.head_size, wkv.state, |bank| Parameters(buffers, bank, vectors))
+    heads(wgpu, Shader::new("wkv6"), wkv.head_size, wkv.state, |bank| Parameters(buffers, bank, vectors))
 }
 
 pub(crate) fn wkv7(wgpu: &mut Wgpu, wkv: &Wkv7<'_, Wgpu>) -> Result<()> {
     let (v0, v_gate) = wkv.value_residual.unzip();
-    let [r, k, v, w, a, g, v_first] = [wkv.r, wkv.k, wkv.v, wkv.w, wkv.a, wkv.g, wkv.v_first].map(Some);
-    let buffers = [r, k, v, w, a, g, v_first, v_gate, Some(wkv.output)].map(|buffer| wgpu.scratch.rows(buffer));
-    let vectors = [wkv.w0, wkv.a0, v0.unwrap_or(&0), wkv.k_k, wkv.k_a, wkv.r_k, wkv.norm_weight, wkv.norm_bias];
-    heads(wgpu, "wkv7", wkv.head_size, wkv.state, |bank| Parameters(buffers, bank, vectors.map(|vector| *vector)))
+    let [r, k, v, w, a, v_first] = [wkv.r, wkv.k, wkv.v, wkv.w, wkv.a, wkv.v_first].map(Some);
+    let buffers = [r, k, v, w, a, wkv.g, v_first, v_gate, Some(wkv.output)].map(|buffer| wgpu.scratch.rows(buffer));
+    let [norm_weight, norm_bias] = wkv.norm.unwrap_or(&[0; 2]);
+    let vectors = [wkv.w0, wkv.a0, v0.unwrap_or(&0), wkv.k_k, wkv.k_a, wkv.r_k, norm_weight, norm_bias];
+    let shader = Shader::new("wkv7")
+        .with(wkv.g.is_none().then_some(("NO_GATE", 1)))
+        .with(wkv.norm.is_none().then_some(("NO_HEAD_NORM", 1)));
+    heads(wgpu, shader, wkv.head_size, wkv.state, |bank| Parameters(buffers, bank, vectors.map(|vector| *vector)))
+}
+
+pub(crate) fn gla(wgpu: &mut Wgpu, gla: &Gla<'_, Wgpu>) -> Result<()> {
+    let buffers = [gla.r, gla.k, gla.v, gla.w, gla.g, gla.output].map(|buffer| wgpu.scratch.rows(buffer));
+    let [r_bias, k_bias, v_bias] = *gla.biases;
+    let shader = Shader::new("gla").with([("NO_HEAD_NORM", 1)]);
+    heads(wgpu, shader, gla.head_size, gla.state, |bank| Parameters(buffers, bank, [*gla.w0, r_bias, k_bias, v_bias]))
 }
 
 fn heads<P: Pod>(
     wgpu: &mut Wgpu,
-    name: &'static str,
+    shader: Shader,
     size: usize,
     state: Field,
     parameters: impl Fn(Bank) -> P,
@@ -58,11 +69,11 @@ fn heads<P: Pod>(
     }
     if wgpu.tables.has_longer_rows {
         let lanes = tuning::prefill_lanes(size, features);
-        kinds.push((lanes, 8 * lanes));
+        kinds.push((lanes, tuning::prefill_chunk(size, lanes)));
     }
     let grid = [state.len / (size * size), wgpu.tables.rows, 1];
     for (lanes, chunk) in kinds {
-        let shader = Shader::new(name).with([
+        let shader = shader.clone().with([
             ("HEAD", size),
             ("LANES", lanes),
             ("CHUNK", chunk),

@@ -37,7 +37,11 @@ fn prepare(token: u32, octet: u32, is_real: bool) -> Prepared {
     let r = load_activation(p.r, token, octet);
     let k = load_activation(p.k, token, octet);
     var v = load_activation(p.v, token, octet);
+#if NO_GATE
+    let gate = splat(1);
+#else
     let gate = load_activation(p.g, token, octet);
+#end
     let rate = sigmoid(load_vector(p.a0, octet) + load_activation(p.a, token, octet));
     let decay = exp8(sigmoid(load_vector(p.w0, octet) + load_activation(p.w, token, octet)) * -0.60653066);
     let key = times(k, splat(1) + times(rate - splat(1), load_vector(p.k_a, octet)));

@@ -119,7 +119,7 @@ impl Operands {
 
     fn run(&self, cuda: &mut Cuda, step: &Step) {
         let &Self { inputs: [r, k, v, w, a, g], output, v_first, .. } = self;
-        let [w0, a0, k_k, k_a, r_k, norm_weight, norm_bias] = &self.vectors;
+        let [w0, a0, k_k, k_a, r_k, norm @ ..] = &self.vectors;
         let pass = |cuda: &mut Cuda| {
             self.states.iter().try_for_each(|&state| {
                 cuda.wkv7(&Wkv7 {
@@ -130,7 +130,7 @@ impl Operands {
                     v,
                     w,
                     a,
-                    g,
+                    g: Some(g),
                     v_first,
                     value_residual: None,
                     w0,
@@ -138,8 +138,7 @@ impl Operands {
                     k_k,
                     k_a,
                     r_k,
-                    norm_weight,
-                    norm_bias,
+                    norm: Some(norm),
                     output,
                 })
             })

@@ -36,6 +36,7 @@ pub(super) struct Norm {
     is_f32: u32,
 }
 
+/// The kernels have the epsilon of RWKV built in, which every model that this back end takes has.
 pub(in crate::cuda) fn norm(cuda: &Cuda, norm: &engine::Norm<'_, Cuda>) -> Result<()> {
     let mut parameter = Norm {
         residual: residual(cuda, norm.x, norm.delta, norm.sum),

@@ -56,6 +56,9 @@ pub(super) struct Wkv7Deferred {
 
 pub(in crate::cuda) fn wkv7(cuda: &Cuda, wkv: &engine::Wkv7<'_, Cuda>) -> Result<()> {
     let Cuda { scratch, tables, slots, gpu, stream, .. } = cuda;
+    let (Some(g), Some([norm_weight, norm_bias])) = (wkv.g, wkv.norm) else {
+        return Err(crate::cuda::no_kernel("RWKV-7's recurrence without a gate or a norm"));
+    };
     let (v0, v_gate) = wkv.value_residual.map_or((0, 0), |(v0, gate)| (v0.address(), scratch.address(gate)));
     let heads = wkv.r.width / wkv.head_size;
     // Scanning ahead is more work, which pays once three pieces of a row run together. It carries the state in f16.
@@ -63,11 +66,11 @@ pub(in crate::cuda) fn wkv7(cuda: &Cuda, wkv: &engine::Wkv7<'_, Cuda>) -> Result
     let parameter = Wkv7 {
         rows: tables.singles.address,
         state: slots.field(wkv.state),
-        inputs: [wkv.r, wkv.k, wkv.v, wkv.w, wkv.a, wkv.g].map(|buffer| scratch.address(buffer)),
+        inputs: [wkv.r, wkv.k, wkv.v, wkv.w, wkv.a, g].map(|buffer| scratch.address(buffer)),
         v_gate,
         v_first: scratch.address(wkv.v_first),
         v0,
-        vectors: [wkv.w0, wkv.a0, wkv.k_k, wkv.k_a, wkv.r_k, wkv.norm_weight, wkv.norm_bias].map(Memory::address),
+        vectors: [wkv.w0, wkv.a0, wkv.k_k, wkv.k_a, wkv.r_k, norm_weight, norm_bias].map(Memory::address),
         output: scratch.address(wkv.output),
         turns: cuda.recurrence.turns.address(),
         width: wkv.r.width as u64,
