@@ -4,11 +4,13 @@ use std::collections::BTreeMap;
 
 use skein_model::engine::{Logprobs, OutputKind, RowOutput};
 use skein_model::sampling::Sampling;
-use skein_model::{self as model, Ranks, Shape, Version, engine};
+use skein_model::{self as model, Ranks, Shape, Switches, Version, engine};
 use tonic::Status;
 
 use super::command::Action;
-use super::{Command, DType, Footprint, Mask, ModelShape, Quant, Reset, RowResult, SetSampler, Step, StepResult};
+use super::{
+    Command, DType, Footprint, Mask, ModelShape, ModelSwitches, Quant, Reset, RowResult, SetSampler, Step, StepResult,
+};
 
 pub fn status_of(error: model::Error) -> Status {
     match error {
@@ -216,6 +218,11 @@ impl From<Shape> for ModelShape {
             rank_g: shape.ranks.g as u32,
             rank_mix: shape.ranks.mix as u32,
             version: shape.version.to_string(),
+            switches: shape.version.is_qwen().then_some(ModelSwitches {
+                norm_epsilon: shape.switches.norm_epsilon,
+                heads_per_key: shape.switches.heads_per_key as u32,
+                has_head_norm: shape.switches.has_head_norm,
+            }),
         }
     }
 }
@@ -235,6 +242,11 @@ impl TryFrom<ModelShape> for Shape {
             vocab: shape.vocab as usize,
             head_size: shape.head_size as usize,
             ranks: Ranks { w, a, v, g, mix },
+            switches: shape.switches.map_or(Switches::RWKV, |switches| Switches {
+                norm_epsilon: switches.norm_epsilon,
+                heads_per_key: switches.heads_per_key as usize,
+                has_head_norm: switches.has_head_norm,
+            }),
         })
     }
 }
