@@ -41,7 +41,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         ensure!(args.gpus.iter().map(|(count, _)| count).sum::<usize>() <= 1024, "a pool has at most 1,024 workers");
         let (config, _) = args.pipeline.open(0, args.slots.into())?;
         let memories: Vec<_> = args.gpus.iter().flat_map(|&(count, bytes)| vec![bytes as u64; count]).collect();
-        let footprint = Device::cuda_footprint(*config.model.shape(), config.quant, config.state_dtype)?;
+        let footprint = Device::card_footprint(*config.model.shape(), config.quant, config.state_dtype)?;
         skein_coordinator::plan(&config, footprint, &memories)?
     };
     if args.json { output::line(json!({ "pipelines": report::pipelines(&pipelines) })) } else { print(&pipelines) }

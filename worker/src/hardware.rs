@@ -1,6 +1,6 @@
 //! The choice of a device. This is the only place that knows every back end.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use skein_kernels::{Card, CudaKernels, Host, Simulation};
 use skein_model::engine::{Capacity, Engine, Footprint, Plan, Processor};
@@ -9,11 +9,22 @@ use skein_shaders::{Gpu, Options};
 
 /// Something to compute on. Clones share it.
 #[derive(Clone)]
-pub struct Device(Arc<dyn Processor>);
+pub struct Device {
+    processor: Arc<dyn Processor>,
+    /// Only a device that [`BackendChoice::Auto`] chose has one.
+    fallback: Option<Arc<Fallback>>,
+}
+
+/// The next best device, for a model that the one before cannot run. It is opened when it is first needed.
+struct Fallback {
+    open: Box<dyn Fn() -> Option<Device> + Send + Sync>,
+    opened: OnceLock<Option<Device>>,
+}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum BackendChoice {
-    /// CUDA if it works, then a GPU through WGPU, and otherwise the CPU. Each step down comes with a warning.
+    /// CUDA if it works, then a GPU through WGPU, and otherwise the CPU. Each step down comes with a warning. A model
+    /// that one of them cannot run goes on to the next: see [`Device::for_model`].
     Auto,
     Cuda(CudaKernels),
     Wgpu(Options),
@@ -38,13 +49,13 @@ impl Device {
 
     fn best(index: usize) -> Result<Self> {
         let no_cuda = match Card::open(index, CudaKernels::Auto) {
-            Ok(card) => return Ok(Self::new(card)),
+            Ok(card) => return Ok(Self::new(card).or(move || Self::after_cuda(index))),
             Err(why) => why,
         };
         match Gpu::open(index, Options::default()) {
             Ok(gpu) => {
                 tracing::warn!("running on {gpu}, because {no_cuda}. `--backend wgpu` silences this.");
-                Ok(Self::new(gpu))
+                Ok(Self::new(gpu).or(move || Self::after_wgpu(index)))
             }
             // Whoever names a card does not mean the CPU.
             Err(no_wgpu) if index > 0 => Err(Error::Failed(format!("{no_cuda}, and {no_wgpu}"))),
@@ -55,12 +66,39 @@ impl Device {
         }
     }
 
+    fn after_cuda(index: usize) -> Option<Self> {
+        match Gpu::open(index, Options::default()) {
+            Ok(gpu) => Some(Self::new(gpu).or(move || Self::after_wgpu(index))),
+            Err(_) => Self::after_wgpu(index),
+        }
+    }
+
+    fn after_wgpu(index: usize) -> Option<Self> {
+        (index == 0).then(|| Self::new(Host))
+    }
+
+    /// The device that runs a model of this shape: this one, unless it cannot and has another to fall back on.
+    pub fn for_model(&self, shape: &Shape) -> &Self {
+        let Some(fallback) = &self.fallback else { return self };
+        let Err(why) = self.processor.costs(shape, DType::F16, DType::F16) else { return self };
+        let next = fallback.opened.get_or_init(|| {
+            let next = (fallback.open)()?;
+            tracing::warn!("going on to {}, because {why}", next.name());
+            Some(next)
+        });
+        next.as_ref().map_or(self, |next| next.for_model(shape))
+    }
+
     pub fn simulated(simulation: Simulation) -> Self {
         Self::new(simulation)
     }
 
     fn new(processor: impl Processor + 'static) -> Self {
-        Self(Arc::new(processor))
+        Self { processor: Arc::new(processor), fallback: None }
+    }
+
+    fn or(self, open: impl Fn() -> Option<Self> + Send + Sync + 'static) -> Self {
+        Self { fallback: Some(Arc::new(Fallback { open: Box::new(open), opened: OnceLock::new() })), ..self }
     }
 
     pub fn cuda_count() -> usize {
@@ -71,31 +109,36 @@ impl Device {
         Gpu::count()
     }
 
-    /// What a model would take on any NVIDIA card. This needs none.
-    pub fn cuda_footprint(shape: Shape, quant: Option<Quant>, state: Option<DType>) -> Result<Footprint> {
-        Card::footprint(shape, quant, state)
+    /// What a model would take on any NVIDIA card: with CUDA if that can run it, and otherwise through WGPU, which has
+    /// no FP8. This needs no card.
+    pub fn card_footprint(shape: Shape, quant: Option<Quant>, state: Option<DType>) -> Result<Footprint> {
+        match Card::footprint(shape, quant, state) {
+            Err(why) if quant == Some(Quant::Fp8) => Err(Error::Invalid(format!("--quant fp8 needs CUDA, but {why}"))),
+            Err(_) => Gpu::footprint(shape, quant, state),
+            with_cuda => with_cuda,
+        }
     }
 
     pub fn backend(&self) -> &'static str {
-        self.0.backend()
+        self.processor.backend()
     }
 
     pub fn name(&self) -> String {
-        self.0.to_string()
+        self.processor.to_string()
     }
 
     pub fn free_memory(&self) -> Result<u64> {
-        self.0.free_memory()?.map_or_else(Host::available_memory, Ok)
+        self.processor.free_memory()?.map_or_else(Host::available_memory, Ok)
     }
 
     /// All that is in use on a GPU, by any process.
     pub fn used_gpu_memory(&self) -> Result<Option<u64>> {
-        self.0.used_memory()
+        self.processor.used_memory()
     }
 
     /// The largest step that is worth running, with one slot.
     pub fn max_step(&self) -> Capacity {
-        self.0.max_step()
+        self.processor.max_step()
     }
 
     /// What a model whose matrices are `stored` would take here. Fails if it cannot run here.
@@ -106,19 +149,21 @@ impl Device {
         quant: Option<Quant>,
         state: Option<DType>,
     ) -> Result<Footprint> {
-        self.check_quant(quant)?;
-        let costs = self.0.costs(&shape, stored, state.unwrap_or(self.0.state_dtype()))?;
-        Footprint::new(shape, quant, self.max_step(), &costs)
+        let device = self.for_model(&shape);
+        device.check_quant(quant)?;
+        let costs = device.processor.costs(&shape, stored, state.unwrap_or(device.processor.state_dtype()))?;
+        Footprint::new(shape, quant, device.max_step(), &costs)
     }
 
     /// The engine belongs to the calling thread.
     pub fn load(&self, plan: Plan, state: Option<DType>, weights: &dyn Weights) -> Result<Box<dyn Engine>> {
-        self.check_quant(plan.quant())?;
-        self.0.clone().load(plan, state.unwrap_or(self.0.state_dtype()), weights)
+        let device = self.for_model(plan.shape());
+        device.check_quant(plan.quant())?;
+        device.processor.clone().load(plan, state.unwrap_or(device.processor.state_dtype()), weights)
     }
 
     pub fn has_fp8(&self) -> bool {
-        self.0.has_fp8()
+        self.processor.has_fp8()
     }
 
     fn check_quant(&self, quant: Option<Quant>) -> Result<()> {
@@ -130,5 +175,39 @@ impl Device {
             )));
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use skein_model::Checkpoint;
+
+    use super::*;
+
+    /// The WGPU shaders take no hidden width of 100, and the CPU takes any.
+    #[test]
+    fn a_model_goes_on_to_a_device_that_can_run_it() {
+        let gpu = match Device::open(BackendChoice::WGPU, 0) {
+            Ok(gpu) => gpu,
+            Err(why) => {
+                assert!(std::env::var_os("SKEIN_TEST_NO_SKIPS").is_none(), "{why}");
+                // The test runner would swallow `eprintln!`.
+                let _ = std::io::Write::write_all(&mut std::io::stderr(), format!("SKIPPED: {why}\n").as_bytes());
+                return;
+            }
+        };
+        let usual = *Checkpoint::open("tiny").unwrap().shape();
+        let odd = Checkpoint::random(Shape { hidden: 100, ..usual }).unwrap();
+        let load = |device: &Device| {
+            let plan = Plan::new(*odd.shape(), 0..1, device.for_model(odd.shape()).max_step()).unwrap();
+            device.load(plan, None, &odd).map(drop)
+        };
+
+        let auto = gpu.clone().or(|| Device::after_wgpu(0));
+        assert_eq!([&usual, odd.shape()].map(|shape| auto.for_model(shape).backend()), ["wgpu", "cpu"]);
+        assert_eq!(load(&auto), Ok(()));
+        for named in [gpu.clone(), gpu.or(|| Device::after_wgpu(1))] {
+            assert!(load(&named).unwrap_err().to_string().contains("use --backend cpu"));
+        }
     }
 }
