@@ -13,7 +13,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use clap::{Args, ValueEnum};
 use skein_coordinator::Config;
-use skein_model::{Checkpoint, DType, Quant};
+use skein_model::{Checkpoint, DType, Quant, Weights};
 use skein_monitor::Monitor;
 use skein_proto::transport::Link;
 use skein_sdk::Client;
@@ -74,8 +74,8 @@ enum KernelClass {
 }
 
 impl DeviceArgs {
-    /// Opens the device, and says how many bytes each of that many workers gets.
-    pub(crate) fn open(&self, workers: usize) -> Result<(Device, u64)> {
+    /// Opens the device, and says how many bytes each of that many workers gets. A lone worker knows no model yet.
+    pub(crate) fn open(&self, workers: usize, model: Option<&Checkpoint>) -> Result<(Device, u64)> {
         let kernels = self.cuda_kernels();
         let choice = match self.backend {
             Backend::Auto if kernels == CudaKernels::Auto => BackendChoice::Auto,
@@ -90,6 +90,7 @@ impl DeviceArgs {
             }
             None => Device::open(choice, self.device)?,
         };
+        let device = model.map_or(&device, |model| device.for_model(model.shape())).clone();
         let memory = match self.memory {
             Some(bytes) => bytes as u64,
             None => device.free_memory()? / workers as u64,
@@ -199,7 +200,7 @@ impl PipelineArgs {
             model,
         };
         config.validate()?;
-        let device = (workers > 0).then(|| self.device.open(workers)).transpose()?;
+        let device = (workers > 0).then(|| self.device.open(workers, Some(&config.model))).transpose()?;
         let weights = Arc::new(config.model.clone());
         Ok((config, device.map(|(device, memory)| Workers { count: workers, device, memory, weights })))
     }

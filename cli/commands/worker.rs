@@ -61,7 +61,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     args.access.check_exposure(listener.local_addr()?, link.key.is_some(), "--cluster-token")?;
     let monitor = Monitor::worker();
     let _traces = args.monitoring.start(&monitor, "skein-worker").await?;
-    let (device, memory) = args.device.open(1)?;
+    let (device, memory) = args.device.open(1, None)?;
     output::line(format_args!("listening on {}", listener.local_addr()?))?;
 
     let Args { worker_name: name, coordinator, advertise, hang_timeout, .. } = args;

@@ -98,8 +98,8 @@ impl Service {
 impl WorkerService for Service {
     async fn describe(&self, request: Request<DescribeRequest>) -> Result<Response<DescribeResponse>, Status> {
         let request = request.into_inner();
-        let device = &self.config.device;
         let shape = shape(&request.shape)?;
+        let device = self.config.device.for_model(&shape);
         let source = weights_source(&request.fingerprint, request.quant(), request.state_dtype())?;
         let stored = request.matrix_dtype().known().unwrap_or(DType::F32);
         let footprint = device.footprint(shape, stored, source.quant, source.state_dtype).map_err(status_of)?;
@@ -130,7 +130,7 @@ impl WorkerService for Service {
         }
 
         // The engine takes the device's largest step, so that it can stay when the other stages change.
-        let capacity = Capacity { slots: request.slots as usize, ..self.config.device.max_step() };
+        let capacity = Capacity { slots: request.slots as usize, ..self.config.device.for_model(&shape).max_step() };
         if request.step_tokens as usize > capacity.tokens || request.step_logit_rows as usize > capacity.logit_rows {
             return Err(Status::invalid_argument("the assignment's steps are larger than this worker described"));
         }
