@@ -6,19 +6,22 @@ use skein_model::engine::{Capacity, Command, Engine, Logprobs, Output, OutputKin
 use skein_model::quant::Rounded;
 use skein_model::reference::{self, relative_error};
 use skein_model::sampling::{Sampling, log_probability, mix, top_logprobs};
-use skein_model::{Checkpoint, DType, Quant, Shape, Version, Weights};
+use skein_model::{Checkpoint, DType, Quant, Shape, Tensor, Version, Weights};
 use skein_sdk::v1::{ScoreRequest, TokenIds, score_request};
 use skein_worker::{BackendChoice, Device};
 
 use crate::support::models::{changed, changed_tiny, ids, path, tiny};
 use crate::support::process::serve;
-use crate::support::{assert_mentions, device};
+use crate::support::{assert_mentions, device, is_software};
 
 on_every_backend!(
     ragged_batches_match,
     a_wide_model_matches,
     long_rows_pass_their_state_on,
     older_versions_match,
+    further_families_match_with_and_without_quantising + wgpu,
+    a_decay_stops_at_its_floor_and_a_norm_has_its_own_epsilon + wgpu,
+    ids_beyond_16_bits_are_sampled_and_embedded + wgpu,
     quantised_matrices_match,
     quantising_barely_moves_the_predictions,
     fp8_survives_an_outlier_or_is_refused,
@@ -183,6 +186,93 @@ async fn older_versions_match(device: Device) {
     check_batches(&device, &fixture("v6"), Some(DType::F32), None, &[vec![1; 70], vec![150, 1]]);
 }
 
+/// Whether the device runs RWKV6Qwen2, ARWKV and RWKV-7a. CUDA must say that it does not.
+pub(crate) fn runs_further_families(device: &Device) -> bool {
+    if device.backend() != "cuda" {
+        return true;
+    }
+    let refusal = device.footprint(small_shape(Version::Arwkv), DType::F16, None, None).unwrap_err();
+    assert_mentions(&refusal.to_string(), &["do not run ARWKV", "--backend wgpu"]);
+    false
+}
+
+fn small_shape(version: Version) -> Shape {
+    let shape = *Checkpoint::open(&format!("random:0.1b,layers=2,version={version}")).unwrap().shape();
+    Shape { width: 256, hidden: 296, vocab: 300, ..shape }
+}
+
+async fn further_families_match_with_and_without_quantising(device: Device) {
+    if !runs_further_families(&device) {
+        return;
+    }
+    let batches = if is_software(&device) { vec![vec![1, 17, 2]] } else { small_batches() };
+    for version in [Version::V7a, Version::Rwkv6Qwen2, Version::Arwkv] {
+        let model = Checkpoint::random(small_shape(version)).unwrap();
+        for quant in [None, Some(Quant::Int8), Some(Quant::Nf4)] {
+            check_batches(&device, &model, None, quant, &batches);
+        }
+    }
+}
+
+/// A model whose every decay would be far below RWKV6Qwen2's floor.
+struct Forgetful(Checkpoint);
+
+impl Weights for Forgetful {
+    fn shape(&self) -> &Shape {
+        self.0.shape()
+    }
+
+    fn read(&self, name: &str, rows: std::ops::Range<usize>) -> skein_model::Result<Tensor> {
+        if name.ends_with(".time_decay") {
+            return Tensor::from_f32(name, &[rows.len()], vec![6.; rows.len()]);
+        }
+        self.0.read(name, rows)
+    }
+}
+
+/// No conformance model reaches the floor, and none has an epsilon that is large enough to show in f16.
+async fn a_decay_stops_at_its_floor_and_a_norm_has_its_own_epsilon(device: Device) {
+    if !runs_further_families(&device) {
+        return;
+    }
+    let mut shape = small_shape(Version::Rwkv6Qwen2);
+    shape.switches.norm_epsilon = 0.5;
+    let model = Forgetful(Checkpoint::random(shape).unwrap());
+    let plan = Plan::new(shape, 0..2, Capacity { slots: 2, tokens: 8, logit_rows: 8 }).unwrap();
+    let mut engine = device.load(plan, Some(DType::F32), &model).unwrap();
+
+    // The first layer's inputs are the same in both slots, so their states differ by what is left of the old one.
+    let mut state = engine.read_state(1, 0).unwrap();
+    state[1] = Tensor::from_f32("wkv", &state[1].desc().shape, vec![1.; 2 * 128 * 128]).unwrap();
+    engine.write_state(1, 0, &state).unwrap();
+    let output = engine.run(&step([0, 1].map(|slot| (slot, vec![7], OutputKind::Logits))), &[]).unwrap();
+    let [fresh, old] = [0, 1].map(|slot| engine.read_state(slot, 0).unwrap()[1].to_f32());
+    assert!(fresh.iter().zip(old).all(|(fresh, old)| (old - fresh - (-5f32).exp()).abs() < 1e-5));
+
+    let expected = reference::forward(&model, &[vec![7]], 1).unwrap();
+    assert!(relative_error(output.rows[0].values(), &expected.logits[0][0]) <= tolerance(&device));
+}
+
+async fn ids_beyond_16_bits_are_sampled_and_embedded(device: Device) {
+    const LAST: u32 = 152_063;
+    if !runs_further_families(&device) {
+        return;
+    }
+    let shape = Shape { layers: 1, width: 64, vocab: LAST as usize + 1, ..small_shape(Version::Arwkv) };
+    let model = Checkpoint::random(shape).unwrap();
+    let plan = Plan::new(shape, 0..1, Capacity { slots: 1, tokens: 1, logit_rows: 1 }).unwrap();
+    let mut engine = device.load(plan, None, &model).unwrap();
+    let biases = [(LAST, 99.)].into();
+    let commands =
+        vec![Command::SetSampler { slot: 0, sampling: Sampling::PRESET, biases, prompt_ids: vec![], history: vec![] }];
+    let first = engine.run(&Step { commands, ..step([(0, vec![70_000], OutputKind::Sample)]) }, &[]).unwrap();
+    assert_eq!(first.rows[0].token(), Some(LAST));
+
+    let second = engine.run(&step([(0, vec![Step::LAST_SAMPLED], OutputKind::Logits)]), &[]).unwrap();
+    let expected = reference::forward(&model, &[vec![70_000, LAST]], 1).unwrap();
+    assert!(relative_error(second.rows[0].values(), &expected.logits[0][0]) <= tolerance(&device));
+}
+
 /// No conformance file is of this version, which has a gate and one decay and bonus for each head.
 #[test]
 fn rwkv_5_1_is_5_2_with_equal_channels() {
@@ -315,7 +405,7 @@ async fn fp8_survives_an_outlier_or_is_refused(device: Device) {
 fn a_quantised_layer_takes_a_half_or_a_quarter() {
     for size in ["0.1b", "0.4b", "1.5b", "2.9b", "7.2b", "13.3b"] {
         let shape = *Checkpoint::open(&format!("random:{size}")).unwrap().shape();
-        let bytes = |quant| Device::cuda_footprint(shape, quant, None).unwrap().layer as f64;
+        let bytes = |quant| Device::card_footprint(shape, quant, None).unwrap().layer as f64;
         let [int8, nf4] = [Quant::Int8, Quant::Nf4].map(|quant| bytes(Some(quant)) / bytes(None));
         assert!(int8 <= 0.55 && nf4 <= 0.32, "{size}: {int8} and {nf4}");
     }

@@ -2,6 +2,7 @@
 
 mod bad_files;
 mod changed_files;
+mod families;
 mod files;
 mod gguf;
 mod mutations;

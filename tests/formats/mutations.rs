@@ -11,6 +11,7 @@ use skein_model::{Checkpoint, Lora, Result, StateFile, Tokenizer, Weights, read_
 
 use super::V7;
 use super::files::{Folder, kept};
+use crate::support::external;
 
 /// The readers' own budget of 64 MiB, with room for lists that double as they grow.
 const MAX_MEMORY: isize = 160 << 20;
@@ -65,6 +66,25 @@ fn safetensors_folders() {
     for (fixture, name, header) in files {
         mutate(&Folder::of(fixture), name, header, |folder| load(&Checkpoint::open(&folder.path(""))?));
     }
+}
+
+#[test]
+fn further_families() {
+    let files = [
+        ("variants/rwkv6qwen2", "model.safetensors", 5_000),
+        ("variants/rwkv6qwen2", "config.json", 800),
+        ("variants/arwkv", "model.safetensors", 10_000),
+        ("variants/arwkv", "config.json", 800),
+        ("variants/arwkv-nonorm-f16.gguf", "arwkv-nonorm-f16.gguf", 4_500),
+        ("variants/v7a.pth", "v7a.pth", 9_000),
+    ];
+    for (fixture, name, header) in files {
+        mutate(&Folder::of(fixture), name, header, |folder| load(&Checkpoint::open(&folder.path(""))?));
+    }
+    let Some(gguf) = external("variants/rwkv6qwen2-f16.gguf") else { return };
+    let folder = Folder::new();
+    let path = folder.write("model.gguf", fs::read(gguf).unwrap());
+    mutate(&folder, "model.gguf", 3_500, |_| load(&Checkpoint::open(&path)?));
 }
 
 #[test]
