@@ -239,6 +239,7 @@ pub struct Wkv6<'a, B: Backend> {
 pub struct Wkv7<'a, B: Backend> {
     pub head_size: usize,
     pub state: Field,
+    /// In an ARWKV, `r` and `k` may both be f32.
     pub r: Buffer,
     pub k: Buffer,
     pub v: Buffer,

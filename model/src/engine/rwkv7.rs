@@ -3,7 +3,7 @@
 use super::parts::{Linear, Loader, Mixes, multiply};
 use super::scratch::{LowRankPath, Path};
 use super::{Activation, Backend, Buffer, Field, Layout, Per, Phase, Precision, Wkv7};
-use crate::{Result, Shape};
+use crate::{Result, Shape, Version};
 
 pub(super) struct TimeMix<B: Backend> {
     buffers: Buffers,
@@ -98,9 +98,17 @@ pub(super) struct Buffers {
 }
 
 impl Buffers {
-    pub(super) fn plan(&Shape { width, ranks, .. }: &Shape, layout: &mut Layout) -> Self {
+    pub(super) fn plan(&Shape { version, width, ranks, switches, .. }: &Shape, layout: &mut Layout) -> Self {
         let v_first = layout.add_buffer(width, Precision::Full, Per::Token, Phase::Always);
-        let [r, k, v] = [width; 3].map(|width| layout.time_path(width));
+        // At a sequence's first token a head gives `v (r · k)`, and where that sum nearly cancels, the head's norm
+        // magnifies its rounding. RWKV-7 itself keeps activations here, which is what its CUDA kernels read.
+        let is_exact = version == Version::Arwkv && switches.has_head_norm;
+        let precision = if is_exact { Precision::Full } else { Precision::Activation };
+        let [r, k] = [width; 2].map(|width| Path {
+            input: layout.time_buffer(width),
+            output: layout.add_buffer(width, precision, Per::Token, Phase::TimeMix),
+        });
+        let v = layout.time_path(width);
         let mut pair = |rank| {
             let input = layout.time_buffer(width);
             layout.low_rank_path(input, rank)

@@ -1,7 +1,7 @@
 //! The recurrences. Those with heads are compiled twice: for rows of one token, and for longer ones.
 
 use bytemuck::{Pod, Zeroable};
-use skein_model::engine::{Field, Gla, Wkv4, Wkv6, Wkv7};
+use skein_model::engine::{Field, Gla, Precision, Wkv4, Wkv6, Wkv7};
 use skein_model::{DType, Result};
 
 use super::channels::over_channels;
@@ -42,6 +42,7 @@ pub(crate) fn wkv7(wgpu: &mut Wgpu, wkv: &Wkv7<'_, Wgpu>) -> Result<()> {
     let [norm_weight, norm_bias] = wkv.norm.unwrap_or(&[0; 2]);
     let vectors = [wkv.w0, wkv.a0, v0.unwrap_or(&0), wkv.k_k, wkv.k_a, wkv.r_k, norm_weight, norm_bias];
     let shader = Shader::new("wkv7")
+        .with((wkv.k.precision == Precision::Full).then_some(("F32_KEYS", 1)))
         .with(wkv.g.is_none().then_some(("NO_GATE", 1)))
         .with(wkv.norm.is_none().then_some(("NO_HEAD_NORM", 1)));
     heads(wgpu, shader, wkv.head_size, wkv.state, |bank| Parameters(buffers, bank, vectors.map(|vector| *vector)))

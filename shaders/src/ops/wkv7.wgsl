@@ -34,8 +34,13 @@ const REMOVAL = 4u;
 const TERMS = 5u;
 
 fn prepare(token: u32, octet: u32, is_real: bool) -> Prepared {
+#if F32_KEYS
+    let r = load_f32(p.r, token, octet);
+    let k = load_f32(p.k, token, octet);
+#else
     let r = load_activation(p.r, token, octet);
     let k = load_activation(p.k, token, octet);
+#end
     var v = load_activation(p.v, token, octet);
 #if NO_GATE
     let gate = splat(1);
