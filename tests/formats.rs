@@ -11,7 +11,7 @@ mod trainers;
 use std::fs;
 
 use serde_json::{Value, json};
-use skein_model::{Checkpoint, Lora, Tensor, Tokenizer, Weights};
+use skein_model::{Checkpoint, Lora, Tensor, Tokenizer, Weights, read_tensors};
 use skein_worker::Device;
 
 use crate::conformance::{Case, check_client_api, limits};
@@ -19,7 +19,7 @@ use crate::support::external;
 use crate::support::models::ids;
 use crate::support::pipeline::Pipeline;
 use crate::support::process::{run, run_with, skein};
-use files::{Folder, View, fixture, kept, pth, safetensors, tensors_of};
+use files::{Folder, View, archive_in_order, fixture, kept, pickled_dict, pth, safetensors, tensors_of};
 
 on_every_backend!(every_layout_and_lora_matches_split_and_unsplit + wgpu, a_server_of_each_matches);
 
@@ -104,7 +104,7 @@ fn a_model_has_one_fingerprint_in_every_lossless_layout() {
 }
 
 #[test]
-fn a_training_checkpoint_may_hold_views_of_one_storage() {
+fn a_training_checkpoint_may_hold_views_of_one_storage_in_either_byte_order() {
     let (mut storage, mut views) = (vec![0; 6], Vec::new());
     for (name, tensor) in tensors_of(V7) {
         let mut view = View::plain(&format!("_forward_module.{name}"), &tensor.desc().shape, storage.len() / 2);
@@ -118,6 +118,11 @@ fn a_training_checkpoint_may_hold_views_of_one_storage() {
     }
     let folder = Folder::new();
     assert_eq!(fingerprint(&folder.write("views.pth", pth(&views, &storage))), fingerprint(&kept(V7)));
+
+    storage.chunks_mut(2).for_each(<[u8]>::reverse);
+    let big_endian = archive_in_order(&pickled_dict(&views, &storage), &storage, "big");
+    assert_eq!(read_tensors(big_endian.clone().into()).unwrap().len(), views.len());
+    assert_eq!(fingerprint(&folder.write("big.pth", big_endian)), fingerprint(&kept(V7)));
 }
 
 #[test]

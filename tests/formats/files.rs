@@ -116,14 +116,21 @@ pub(super) fn pickled(text: &str) -> Vec<u8> {
 
 /// A zip archive in PyTorch's arrangement, without checksums.
 pub(super) fn archive(pickle: &[u8], storage: &[u8]) -> Vec<u8> {
+    archive_in_order(pickle, storage, "little")
+}
+
+/// `order` is the byte order of the machine that wrote the storage.
+pub(super) fn archive_in_order(pickle: &[u8], storage: &[u8], order: &str) -> Vec<u8> {
     let pickle = [b"\x80\x02", pickle, b"."].concat();
     let word = |number: usize| (number as u32).to_le_bytes();
     let (mut file, mut directory) = (Vec::new(), Vec::new());
-    for (name, data) in [("model/data.pkl", &pickle[..]), ("model/data/0", storage)] {
+    for (name, data) in
+        [("model/data.pkl", &pickle[..]), ("model/byteorder", order.as_bytes()), ("model/data/0", storage)]
+    {
         let header = [&[0; 14][..], &word(data.len()), &word(data.len()), &word(name.len())].concat();
         directory.extend([&b"PK\x01\x02\0\0"[..], &header, &[0; 10], &word(file.len()), name.as_bytes()].concat());
         file.extend([&b"PK\x03\x04"[..], &header, name.as_bytes(), data].concat());
     }
-    let end = [&b"PK\x05\x06\0\0\0\0\x02\0\x02\0"[..], &word(directory.len()), &word(file.len()), &[0; 2]].concat();
+    let end = [&b"PK\x05\x06\0\0\0\0\x03\0\x03\0"[..], &word(directory.len()), &word(file.len()), &[0; 2]].concat();
     [file, directory, end].concat()
 }

@@ -23,6 +23,8 @@ enum Source {
     Plain(Span),
     /// GGUF's quantised blocks. Only f32 holds their values exactly.
     Blocks(GgufType, Span),
+    /// Each value's bytes are to be reversed.
+    ByteSwapped(Lazy),
     /// A stack of matrices, each to be transposed.
     Transposed(Lazy),
     Scaled(Lazy, f32),
@@ -55,6 +57,7 @@ impl Lazy {
         let bytes = match &*self.source {
             Source::Plain(span) => span.read_part(values.start * size..values.end * size)?,
             Source::Blocks(kind, span) => dequantise(*kind, span, values)?,
+            Source::ByteSwapped(base) => swap_bytes(&base.rows(rows)?),
             Source::Transposed(base) => columns_of(&base.whole()?, rows, length),
             Source::Scaled(base, factor) => {
                 let mut values = base.rows(rows)?.to_f32();
@@ -84,13 +87,14 @@ impl Lazy {
         match &*self.source {
             // This works for a tensor without rows too.
             Source::Plain(span) => Tensor::new(self.desc.clone(), span.read()?),
+            Source::ByteSwapped(base) => Tensor::new(self.desc.clone(), swap_bytes(&base.whole()?)),
             _ => self.rows(0..self.desc.shape.first().copied().unwrap_or(0)),
         }
     }
 
     pub(super) fn is_quantised(&self) -> bool {
         match &*self.source {
-            Source::Plain(_) => false,
+            Source::Plain(_) | Source::ByteSwapped(_) => false,
             Source::Blocks(..) => true,
             Source::Transposed(base)
             | Source::Scaled(base, _)
@@ -116,6 +120,7 @@ impl Lazy {
         ensure!(desc.byte_len()? == self.desc.byte_len()?, "tensor {} should have shape {shape:?}", self.desc);
         match *self.source {
             Source::Plain(_) | Source::Blocks(..) => Ok(Self { desc, ..self }),
+            Source::ByteSwapped(ref base) => Ok(base.clone().reshape(shape)?.byte_swapped().named(&desc.name)),
             _ if self.desc == desc => Ok(self),
             _ => Ok(self.whole()?.reshape(shape)?.into()),
         }
@@ -124,6 +129,11 @@ impl Lazy {
     pub(super) fn named(mut self, name: &str) -> Self {
         name.clone_into(&mut self.desc.name);
         self
+    }
+
+    /// For a tensor that its file holds in big-endian order.
+    pub(super) fn byte_swapped(self) -> Self {
+        Self::new(self.desc.clone(), Source::ByteSwapped(self))
     }
 
     /// Swaps the last two axes. The matrices of a stack end up one below the other.
@@ -168,6 +178,12 @@ impl From<Tensor> for Lazy {
     fn from(tensor: Tensor) -> Self {
         Self::new(tensor.desc().clone(), Source::Plain(Span::Memory(tensor.bytes().clone())))
     }
+}
+
+fn swap_bytes(tensor: &Tensor) -> Bytes {
+    let mut bytes = tensor.bytes().to_vec();
+    bytes.chunks_exact_mut(tensor.desc().dtype.size()).for_each(<[u8]>::reverse);
+    bytes.into()
 }
 
 /// Some columns of a stack of matrices with `height` rows each. They are counted through all of the matrices.

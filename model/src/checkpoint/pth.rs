@@ -27,9 +27,10 @@ pub(super) fn parse(file: &Span) -> Result<Stored> {
     }
     let archive =
         Archive::open(file).map_err(|error| invalid!("the .pth archive is damaged: {:?}", error.to_string()))?;
-    if let Ok(order) = archive.entry("byteorder") {
-        ensure!(order.read_part(0..3)? != "big", "its byteorder is big-endian, and Skein reads only little-endian");
-    }
+    let is_big_endian = match archive.entry("byteorder") {
+        Ok(order) => order.read_part(0..3)? == "big",
+        Err(_) => false,
+    };
     let pickle = archive.entry("data.pkl")?;
     ensure!(pickle.len() <= MAX_PICKLE_BYTES, "its pickle is larger than {MAX_PICKLE_BYTES} bytes");
     let pickle = Pickle::parse(&pickle.read()?)?;
@@ -43,7 +44,8 @@ pub(super) fn parse(file: &Span) -> Result<Stored> {
         };
         ensure!(name.len() <= MAX_NAME_BYTES, "a tensor's name is longer than {MAX_NAME_BYTES} bytes");
         let view = View::new(&pickle, name, arguments)?;
-        tensors.insert(name.to_owned(), view.tensor(&archive, &mut budget)?);
+        let tensor = view.tensor(&archive, &mut budget)?;
+        tensors.insert(name.to_owned(), if is_big_endian { tensor.byte_swapped() } else { tensor });
     }
     Ok(tensors)
 }
