@@ -3,19 +3,18 @@
 //! A cache file is named by a hash of all that went into it, and ends with a hash of its content. It can always be
 //! deleted, and one that is damaged or cannot be written costs only the time to compile again.
 
-use std::ffi::{CStr, CString};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::{env, fs, ptr};
+use std::{env, fs};
 
-use cudarc::nvrtc::{result, sys};
 use rayon::prelude::*;
 use skein_model::quant::NF4_CODES;
 use skein_model::{Error, Quant, Result};
 
 use super::class::Abilities;
 use super::logs::LOG_ENTRIES;
+use super::nvrtc::Nvrtc;
 use super::ops::{HEADERS, SOURCES, Source};
 
 #[derive(Debug, Clone, Copy)]
@@ -32,17 +31,17 @@ pub(super) struct Unit {
     pub(super) quant: Option<Quant>,
 }
 
-/// The machine code of every unit that the target can run. NVRTC must be loaded.
-pub(super) fn all(target: Target) -> Result<Vec<(Unit, Vec<u8>)>> {
+/// The machine code of every unit that the target can run.
+pub(super) fn all(nvrtc: &Nvrtc, target: Target) -> Result<Vec<(Unit, Vec<u8>)>> {
     let folder = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|folder| folder.is_absolute());
     let folder = folder.or_else(|| Some(env::home_dir()?.join(".cache"))).map(|cache| cache.join("skein/kernels"));
     let cached = |unit: Unit| {
-        let key = hash(&(unit.text(), HEADERS, target.options(unit), nvrtc_version()));
+        let key = hash(&(unit.text(), HEADERS, target.options(unit), nvrtc.version));
         let path = folder.as_ref().map(|folder| folder.join(format!("{}-{key:016x}.bin", unit.source.file)));
         if let Some(cubin) = path.as_deref().and_then(read) {
             return Ok((unit, cubin));
         }
-        let (cubin, _) = compile(unit, target)?;
+        let (cubin, _) = compile(nvrtc, unit, target)?;
         if let Some(Err(error)) = path.map(|path| write(&path, &cubin)) {
             tracing::info!("cannot cache the kernels of {}: {error}", unit.source.file);
         }
@@ -94,54 +93,11 @@ impl Unit {
 }
 
 /// The machine code, and the compiler's warnings.
-fn compile(unit: Unit, target: Target) -> Result<(Vec<u8>, String)> {
-    let c_string = |text: &str| CString::new(text).unwrap_or_default();
-    let (text, name) = (c_string(&unit.text()), c_string(unit.source.file));
-    let (names, texts) = (HEADERS.map(|(name, _)| c_string(name)), HEADERS.map(|(_, text)| c_string(text)));
-    let (names, texts) = (names.each_ref().map(|name| name.as_ptr()), texts.each_ref().map(|text| text.as_ptr()));
-    let failed = |cause: String| {
-        let (major, minor) = nvrtc_version();
-        Error::Failed(format!(
-            "NVRTC {major}.{minor} cannot compile {} for sm_{}: {cause}",
-            unit.source.file, target.capability
-        ))
-    };
-
-    let mut program = ptr::null_mut();
-    // SAFETY: the strings outlive the program, which is destroyed once, and the buffer has the size that NVRTC names.
-    unsafe {
-        sys::nvrtcCreateProgram(
-            &mut program,
-            text.as_ptr(),
-            name.as_ptr(),
-            names.len() as i32,
-            texts.as_ptr(),
-            names.as_ptr(),
-        )
-        .result()
-        .map_err(|error| failed(error.to_string()))?;
-        let cubin = result::compile_program(program, &target.options(unit)).and_then(|()| {
-            let mut size = 0;
-            sys::nvrtcGetCUBINSize(program, &mut size).result()?;
-            let mut cubin = vec![0u8; size];
-            sys::nvrtcGetCUBIN(program, cubin.as_mut_ptr().cast()).result().map(|()| cubin)
-        });
-        let log = result::get_program_log(program).unwrap_or_default();
-        let _ = result::destroy_program(program);
-        let log = CStr::from_bytes_until_nul(bytemuck::cast_slice(&log)).unwrap_or_default().to_string_lossy();
-        match cubin {
-            Ok(cubin) => Ok((cubin, log.trim().to_owned())),
-            Err(error) if log.is_empty() => Err(failed(error.to_string())),
-            Err(_) => Err(failed(log.trim().to_owned())),
-        }
-    }
-}
-
-fn nvrtc_version() -> (i32, i32) {
-    let (mut major, mut minor) = (0, 0);
-    // SAFETY: both pointers are valid.
-    unsafe { sys::nvrtcVersion(&mut major, &mut minor) };
-    (major, minor)
+fn compile(nvrtc: &Nvrtc, unit: Unit, target: Target) -> Result<(Vec<u8>, String)> {
+    let (file, (major, minor)) = (unit.source.file, nvrtc.version);
+    nvrtc.compile(file, &unit.text(), &HEADERS, &target.options(unit)).map_err(|cause| {
+        Error::Failed(format!("NVRTC {major}.{minor} cannot compile {file} for sm_{}: {cause}", target.capability))
+    })
 }
 
 fn read(path: &Path) -> Option<Vec<u8>> {
@@ -168,15 +124,14 @@ fn hash(value: &impl Hash) -> u64 {
 mod tests {
     use super::*;
     use crate::cuda::CudaKernels;
-    use crate::cuda::libraries::NVRTC;
 
     #[test]
     fn every_kernel_compiles_for_every_card_and_spills_no_register() {
-        if !NVRTC.load(13) {
-            assert!(env::var_os("SKEIN_TEST_NO_SKIPS").is_none(), "NVRTC cannot be found");
+        let Ok(nvrtc) = Nvrtc::find(120, 13) else {
+            assert!(env::var_os("SKEIN_TEST_NO_SKIPS").is_none(), "NVRTC 12.8 or later cannot be found");
             let _ = writeln!(io::stderr(), "SKIPPED: compiling the kernels needs `pip install nvidia-cuda-nvrtc-cu12`");
             return;
-        }
+        };
         let mut work = Vec::new();
         let cards = [(75, 64), (80, 163), (86, 99), (89, 99), (90, 227), (100, 227), (120, 99)];
         for (capability, shared_kibibytes) in cards {
@@ -186,7 +141,7 @@ mod tests {
         }
         // The compiler also reports warp-group matmuls that it had to run one at a time.
         let complaint = |(unit, target): (Unit, Target)| {
-            let (_, warnings) = compile(unit, target).unwrap_or_else(|error| panic!("{error}"));
+            let (_, warnings) = compile(&nvrtc, unit, target).unwrap_or_else(|error| panic!("{error}"));
             (!warnings.is_empty()).then(|| format!("sm_{}, {:?}: {warnings}", target.capability, unit.quant))
         };
         let complaints: Vec<String> = work.into_par_iter().with_max_len(1).filter_map(complaint).collect();

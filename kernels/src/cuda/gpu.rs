@@ -12,6 +12,7 @@ use super::class::{Abilities, CudaKernels};
 use super::compile::{self, Target, Unit};
 use super::driver::{Kernel, call};
 use super::libraries;
+use super::nvrtc::Nvrtc;
 use super::ops::blas_error;
 
 pub(crate) struct Gpu {
@@ -51,7 +52,7 @@ impl Gpu {
         let multiprocessors = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
         let shared_bytes = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?;
         let abilities = Abilities::new(capability, multiprocessors, shared_bytes, class)?;
-        libraries::load(driver_version / 1000)?;
+        let nvrtc = libraries::load(capability, driver_version / 1000)?;
 
         let mut gpu = Self {
             name,
@@ -63,7 +64,7 @@ impl Gpu {
             context: ptr::null_mut(),
         };
         call!(cuDevicePrimaryCtxRetain(&mut gpu.context, device))?;
-        gpu.load_kernels(Target { capability, abilities })?;
+        gpu.load_kernels(&nvrtc, Target { capability, abilities })?;
         gpu.blas = lt::create_handle().map_err(blas_error)?;
         Ok(gpu)
     }
@@ -104,9 +105,9 @@ impl Gpu {
         kernel.ok_or_else(|| Error::Failed(format!("the CUDA back end has no kernel {name} for {quant:?}")))
     }
 
-    fn load_kernels(&mut self, target: Target) -> Result<()> {
+    fn load_kernels(&mut self, nvrtc: &Nvrtc, target: Target) -> Result<()> {
         self.bind()?;
-        for (Unit { source, quant }, cubin) in compile::all(target)? {
+        for (Unit { source, quant }, cubin) in compile::all(nvrtc, target)? {
             let mut module = ptr::null_mut();
             call!(cuModuleLoadData(&mut module, cubin.as_ptr().cast()))?;
             self.modules.push(module);

@@ -1,36 +1,13 @@
 //! Finds NVRTC and cuBLASLt where a toolkit, conda or NVIDIA's pip packages put them.
-//!
-//! cudarc loads a library by its bare name. That also finds one which this process has already loaded by its full path,
-//! so loading it here first is all that it takes.
 
 use std::env;
 use std::path::PathBuf;
 
-use cudarc::{cublaslt, nvrtc};
+use cudarc::cublaslt;
 use glob::{Pattern, glob};
 use skein_model::{Error, Result};
 
-pub(super) struct Library {
-    title: &'static str,
-    /// Its files, in the order in which they must be loaded.
-    files: &'static [&'static str],
-    package: &'static str,
-    is_present: unsafe fn() -> bool,
-}
-
-pub(super) const NVRTC: Library = Library {
-    title: "NVRTC",
-    files: &["libnvrtc-builtins", "libnvrtc"],
-    package: "nvidia-cuda-nvrtc-cu12",
-    is_present: nvrtc::sys::is_culib_present,
-};
-
-const CUBLAS_LT: Library = Library {
-    title: "cuBLASLt",
-    files: &["libcublasLt"],
-    package: "nvidia-cublas-cu12",
-    is_present: cublaslt::sys::is_culib_present,
-};
+use super::nvrtc::Nvrtc;
 
 /// Below an installation's root, the folders that may hold libraries.
 const FOLDERS: [&str; 6] = [
@@ -42,42 +19,37 @@ const FOLDERS: [&str; 6] = [
     "lib64/python3*/site-packages/nvidia/*/lib",
 ];
 
-/// Loads both libraries, for a driver that supports this major version of CUDA.
-pub(super) fn load(driver_major: i32) -> Result<()> {
+/// Loads both libraries, for a card of this compute capability and a driver that supports this major version of CUDA.
+pub(super) fn load(capability: usize, driver_major: i32) -> Result<Nvrtc> {
+    const NO_CUBLAS: &str = "CUDA's cuBLASLt cannot be found; install the CUDA toolkit and set CUDA_HOME, or run \
+                             `pip install nvidia-cublas-cu12`";
     if driver_major < 12 {
         return Err(Error::Failed(format!(
             "the NVIDIA driver supports CUDA {driver_major}, and Skein needs 12 or later"
         )));
     }
-    let missing: Vec<_> = [NVRTC, CUBLAS_LT].into_iter().filter(|library| !library.load(driver_major)).collect();
-    if missing.is_empty() {
-        return Ok(());
+    match (Nvrtc::find(capability, driver_major), load_cublas(driver_major)) {
+        (nvrtc, true) => nvrtc,
+        (Ok(_), false) => Err(Error::Failed(NO_CUBLAS.into())),
+        (Err(no_nvrtc), false) => Err(Error::Failed(format!("{no_nvrtc}; and {NO_CUBLAS}"))),
     }
-    let list = |part: fn(&Library) -> &'static str, between| missing.iter().map(part).collect::<Vec<_>>().join(between);
-    Err(Error::Failed(format!(
-        "CUDA's {} cannot be found; install the CUDA toolkit and set CUDA_HOME, or run `pip install {}`",
-        list(|library| library.title, " and "),
-        list(|library| library.package, " "),
-    )))
 }
 
-impl Library {
-    /// Prefers the system's own copy, and then the newest that the driver can run.
-    pub(super) fn load(&self, driver_major: i32) -> bool {
-        // SAFETY: this loads NVIDIA's library, whose initialisers are sound.
-        let is_present = || unsafe { (self.is_present)() };
-        let mut candidates =
-            (12..=driver_major.min(13)).rev().flat_map(|major| folders().map(move |folder| (major, folder)));
-        is_present() || candidates.any(|(major, folder)| self.load_from(&folder, major) && is_present())
-    }
+/// Every copy of a library that the driver can run, with the newest major version first.
+pub(super) fn installed(library: &str, driver_major: i32) -> impl Iterator<Item = PathBuf> {
+    let majors = (12..=driver_major.min(13)).rev();
+    let patterns = majors.flat_map(move |major| folders().map(move |folder| format!("{folder}/{library}.so.{major}*")));
+    patterns.flat_map(|pattern| glob(&pattern).into_iter().flatten().flatten())
+}
 
-    fn load_from(&self, folder: &str, major: i32) -> bool {
-        self.files.iter().all(|file| {
-            // SAFETY: as above. The library stays loaded for good.
-            let load = |path: PathBuf| unsafe { libloading::Library::new(&path) }.map(std::mem::forget).is_ok();
-            glob(&format!("{folder}/{file}.so.{major}*")).into_iter().flatten().flatten().any(load)
-        })
-    }
+/// Prefers the system's own copy. cudarc loads a library by its bare name, which also finds one that this process has
+/// already loaded by its full path.
+fn load_cublas(driver_major: i32) -> bool {
+    // SAFETY: this loads NVIDIA's library, whose initialisers are sound.
+    let is_present = || unsafe { cublaslt::sys::is_culib_present() };
+    // SAFETY: as above. The library stays loaded for good.
+    let load = |path: PathBuf| unsafe { libloading::Library::new(&path) }.map(std::mem::forget).is_ok();
+    is_present() || installed("libcublasLt", driver_major).any(|path| load(path) && is_present())
 }
 
 /// Patterns for all the folders to look in.

@@ -13,6 +13,7 @@ mod harness;
 mod libraries;
 mod logs;
 mod matrix;
+mod nvrtc;
 mod ops;
 mod scratch;
 mod slots;
