@@ -1,7 +1,8 @@
-//! One stage on an adapter. A step uploads its tables, and is then one submission of the shaders in `ops/`.
+//! One stage on an adapter. A step uploads its tables, and then submits the shaders in `ops/`.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use skein_model::engine::{
     Backend, Batch, Blend, Buffer, Capacity, DeepEmbed, Field, Finished, Gla, Matmul, MatrixUse, Norm, Pass, Plan,
@@ -23,6 +24,8 @@ pub(crate) struct Wgpu {
     pub(crate) slots: Slots,
     pub(crate) tables: Tables,
     downloads: Downloads,
+    /// When each unpolled step was submitted, and its work.
+    running: VecDeque<(Instant, usize)>,
     pub(crate) capacity: Capacity,
     is_compiled: bool,
     /// Last, so that it waits for the device when the other buffers have been dropped.
@@ -44,6 +47,7 @@ impl Wgpu {
                 weights,
                 slots: Slots::new(&gpu, plan, state)?,
                 downloads: Downloads::default(),
+                running: VecDeque::new(),
                 recorder: Recorder::new(gpu.clone(), tables.memory.clone(), scratch.memory.clone()),
                 // Lavapipe compiles a shader only when it first runs.
                 is_compiled: gpu.features.is_software,
@@ -144,7 +148,9 @@ impl Backend for Wgpu {
                 let at = offset(wgpu.scratch.rows(buffer).start);
                 wgpu.gpu.queue.write_buffer(&wgpu.scratch.memory, at, tensor.bytes());
             }
+            wgpu.recorder.begin_step();
             pass(wgpu)?;
+            wgpu.running.push_back((Instant::now(), wgpu.recorder.step_work()));
             wgpu.downloads.push_batch(&wgpu.gpu, wgpu.recorder.encoder(), &wgpu.scratch, batch);
             wgpu.recorder.submit();
             Ok(())
@@ -159,7 +165,13 @@ impl Backend for Wgpu {
             }
             self.gpu.poll(wgpu::PollType::Poll)?;
         }
-        self.downloads.pop_batch()
+        let finished = self.downloads.pop_batch()?;
+        if finished.is_some()
+            && let Some((submitted, work)) = self.running.pop_front()
+        {
+            self.gpu.pace.observe(work, submitted.elapsed());
+        }
+        Ok(finished)
     }
 
     fn embed(&mut self, table: &Matrix, output: Buffer) -> Result<()> {

@@ -10,6 +10,7 @@ use skein_model::{Error, Result};
 use wgpu::{DeviceType, ErrorFilter};
 
 use crate::features::{Features, Path};
+use crate::pace::Pace;
 use crate::wgsl::Shader;
 
 /// Engines share it, and with it every pipeline.
@@ -18,6 +19,7 @@ pub struct Gpu {
     pub(crate) device: wgpu::Device,
     pub(crate) queue: wgpu::Queue,
     pub(crate) features: Features,
+    pub(crate) pace: Pace,
     pub(crate) pipelines: Mutex<HashMap<Shader, wgpu::ComputePipeline>>,
     /// Why the device can no longer be used.
     failure: Arc<OnceLock<String>>,
@@ -76,7 +78,7 @@ impl Gpu {
         let (on_loss, on_error) = (failure.clone(), failure.clone());
         device.set_device_lost_callback(move |_, why| drop(on_loss.set(format!("the device was lost ({why})"))));
         device.on_uncaptured_error(Arc::new(move |error| drop(on_error.set(error.to_string()))));
-        Ok(Self { adapter, device, queue, features, pipelines: Mutex::default(), failure })
+        Ok(Self { adapter, device, queue, features, pace: Pace::default(), pipelines: Mutex::default(), failure })
     }
 
     /// How many adapters there are, with those that compute in software.

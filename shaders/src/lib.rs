@@ -9,6 +9,7 @@ mod downloads;
 mod features;
 mod gpu;
 mod ops;
+mod pace;
 mod recorder;
 mod scratch;
 mod slots;

@@ -1,7 +1,9 @@
-//! Collects a step's commands for one submission. Every shader has the same five bindings, and all that differs between
-//! steps is in the tables. So a dispatch's bind group is made once, and found again by what it holds.
+//! Collects a step's commands, for as few submissions as their work allows. Every shader has the same five bindings,
+//! and all that differs between steps is in the tables. So a dispatch's bind group is made once, and found again by
+//! what it holds.
 
 use std::collections::HashMap;
+use std::mem;
 use std::sync::{Arc, PoisonError};
 use std::time::Duration;
 
@@ -27,10 +29,23 @@ pub(crate) struct Recorder {
     /// Those of the device's that this engine has used. Finding one here takes no lock.
     pipelines: HashMap<Shader, ComputePipeline>,
     bind_groups: HashMap<(Vec<u8>, Buffer, Buffer), BindGroup>,
-    dispatches: Vec<(ComputePipeline, BindGroup, [u32; 3])>,
+    dispatches: Vec<Dispatch>,
+    /// The most work of one submission, as `pace.rs` counts it.
+    work_limit: usize,
+    /// The work that was recorded since the step began, and since the last submission or cut.
+    step_work: usize,
+    uncut_work: usize,
     encoder: Option<CommandEncoder>,
     /// The calls of `record` since the last submission.
     waiting: usize,
+}
+
+struct Dispatch {
+    pipeline: ComputePipeline,
+    bind_group: BindGroup,
+    grid: [u32; 3],
+    /// Whether what came before is to be submitted first.
+    follows_cut: bool,
 }
 
 /// What a dispatch binds beside its parameters, the tables and the scratch buffers.
@@ -61,9 +76,42 @@ impl Recorder {
             pipelines: HashMap::new(),
             bind_groups: HashMap::new(),
             dispatches: Vec::new(),
+            work_limit: usize::MAX,
+            step_work: 0,
+            uncut_work: 0,
             encoder: None,
             waiting: 0,
             gpu,
+        }
+    }
+
+    /// Takes up the adapter's present limit. Before the first step there is none.
+    pub(crate) fn begin_step(&mut self) {
+        self.work_limit = self.gpu.pace.limit();
+        self.step_work = 0;
+    }
+
+    pub(crate) fn work_limit(&self) -> usize {
+        self.work_limit
+    }
+
+    pub(crate) fn step_work(&self) -> usize {
+        self.step_work
+    }
+
+    /// Counts the work of the dispatch that was recorded last. If that passes the limit, it begins a new submission.
+    pub(crate) fn count_work(&mut self, work: usize) {
+        self.step_work += work;
+        self.uncut_work += work;
+        if self.uncut_work > self.work_limit
+            && let Some(last) = self.dispatches.last_mut()
+        {
+            last.follows_cut = true;
+            self.uncut_work = work;
+        }
+        #[cfg(test)]
+        if self.work_limit < usize::MAX {
+            self.gpu.pace.largest.fetch_max(self.uncut_work, std::sync::atomic::Ordering::Relaxed);
         }
     }
 
@@ -90,13 +138,15 @@ impl Recorder {
             let descriptor = wgpu::BindGroupDescriptor { label: None, layout: &self.layout, entries: &entries };
             self.gpu.device.create_bind_group(&descriptor)
         });
-        self.dispatches.push((pipeline, bind_group.clone(), grid.map(|groups| groups as u32)));
+        let grid = grid.map(|groups| groups as u32);
+        self.dispatches.push(Dispatch { pipeline, bind_group: bind_group.clone(), grid, follows_cut: false });
         Ok(())
     }
 
     /// Drops the dispatches that are not yet encoded. Their pipelines and bind groups stay.
     pub(crate) fn discard(&mut self) {
         self.dispatches.clear();
+        self.uncut_work = 0;
     }
 
     /// Records commands that may have to wait long for a step to take them along. Many are submitted by themselves.
@@ -108,15 +158,20 @@ impl Recorder {
 
     /// For commands that follow all that has been recorded.
     pub(crate) fn encoder(&mut self) -> &mut CommandEncoder {
-        let encoder = self.encoder.get_or_insert_with(|| self.gpu.device.create_command_encoder(&Default::default()));
-        if !self.dispatches.is_empty() {
+        let new_encoder = || self.gpu.device.create_command_encoder(&Default::default());
+        let encoder = self.encoder.get_or_insert_with(new_encoder);
+        for run in self.dispatches.chunk_by(|_, next| !next.follows_cut) {
+            if run[0].follows_cut {
+                self.gpu.queue.submit([mem::replace(encoder, new_encoder()).finish()]);
+            }
             let mut pass = encoder.begin_compute_pass(&Default::default());
-            for (pipeline, bind_group, [x, y, z]) in self.dispatches.drain(..) {
-                pass.set_pipeline(&pipeline);
-                pass.set_bind_group(0, &bind_group, &[]);
-                pass.dispatch_workgroups(x, y, z);
+            for Dispatch { pipeline, bind_group, grid: [x, y, z], .. } in run {
+                pass.set_pipeline(pipeline);
+                pass.set_bind_group(0, bind_group, &[]);
+                pass.dispatch_workgroups(*x, *y, *z);
             }
         }
+        self.dispatches.clear();
         encoder
     }
 
@@ -124,6 +179,7 @@ impl Recorder {
     pub(crate) fn submit(&mut self) -> Option<wgpu::SubmissionIndex> {
         self.encoder();
         self.waiting = 0;
+        self.uncut_work = 0;
         self.gpu.queue.submit(self.encoder.take().map(CommandEncoder::finish))
     }
 

@@ -137,6 +137,19 @@ fn partial_sums_are_added_up_by_each_of_their_readers() {
     check(&gpu, &fixture("v6"), None, DType::F32, &[&[17], &[120]]);
 }
 
+/// The limit is a fraction of one large matmul of the longer step. With no time to aim for, it never grows.
+#[test]
+fn a_step_is_cut_into_submissions_of_bounded_work() {
+    const LIMIT: usize = 200_000;
+    let Some(mut gpu) = open(Path::Portable, None) else { return };
+    Arc::get_mut(&mut gpu).unwrap().pace = pace::Pace::new(LIMIT, std::time::Duration::ZERO);
+    for quant in [None, Some(Quant::Nf4)] {
+        check(&gpu, &fixture("v7"), quant, DType::F32, &[&[1], &[20], &[1]]);
+    }
+    let largest = gpu.pace.largest.load(std::sync::atomic::Ordering::Relaxed);
+    assert!((LIMIT / 2..=LIMIT).contains(&largest), "{largest}");
+}
+
 /// Lavapipe has other groups than a card, and its matrices are 8 × 8, so it cannot run all that cards do.
 #[test]
 fn the_matmuls_of_a_card_are_valid_and_fit_its_groups() {

@@ -136,6 +136,17 @@ impl Weights {
 }
 
 impl Matrix {
+    /// Its pieces, with those of more than `most` rows cut up. That must be a multiple of [`BAND`].
+    pub(crate) fn pieces_of(&self, most: usize) -> impl Iterator<Item = Piece> {
+        self.pieces.iter().flat_map(move |Piece { page, start, rows }| {
+            rows.clone().step_by(most).map(move |first| Piece {
+                page: page.clone(),
+                start: start + (first - rows.start) as u32 * self.stride,
+                rows: first..rows.end.min(first + most),
+            })
+        })
+    }
+
     /// Uploads whole bands, to the pieces that hold them.
     fn write(&self, gpu: &Gpu, rows: Range<usize>, bytes: &[u8]) {
         let row_bytes = offset(self.stride) as usize;

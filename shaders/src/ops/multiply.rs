@@ -51,12 +51,20 @@ pub(crate) fn multiply(wgpu: &mut Wgpu, matmuls: &[Matmul<'_, Wgpu>]) -> Result<
         wgpu.scratch.set_partial_sums(matmul.output, partial_sums);
     }
 
-    let pieces = matmuls.iter().flat_map(|matmul| matmul.matrix.pieces.iter().map(move |piece| (matmul, piece)));
+    // A dispatch cannot be shared between submissions, so it must fit one.
+    let most_rows = 1 << (wgpu.recorder.work_limit() / (work.tokens * work.inputs)).max(BAND).ilog2();
+    let pieces = matmuls.iter().flat_map(|matmul| matmul.matrix.pieces_of(most_rows).map(move |piece| (matmul, piece)));
     let mut pieces: Vec<_> = pieces.collect();
     // A dispatch has one format, and binds one page.
-    while let Some(&(first, Piece { page, .. })) = pieces.first() {
-        let belongs = |(matmul, piece): &mut (&Matmul<'_, Wgpu>, &Piece)| {
-            matmul.matrix.format == first.matrix.format && piece.page == *page
+    while let Some((first, Piece { page, .. })) = pieces.first() {
+        let (format, page) = (first.matrix.format, page.clone());
+        let mut rows = 0;
+        let belongs = |(matmul, piece): &mut (&Matmul<'_, Wgpu>, Piece)| {
+            let fits = matmul.matrix.format == format && piece.page == page && rows + piece.rows.len() <= most_rows;
+            if fits {
+                rows += piece.rows.len();
+            }
+            fits
         };
         let together: Vec<_> = pieces.extract_if(.., belongs).take(MAX_PARTS).collect();
         dispatch(wgpu, &together, work, partial_sums)?;
@@ -64,8 +72,8 @@ pub(crate) fn multiply(wgpu: &mut Wgpu, matmuls: &[Matmul<'_, Wgpu>]) -> Result<
     Ok(())
 }
 
-fn dispatch(wgpu: &mut Wgpu, pieces: &[(&Matmul<'_, Wgpu>, &Piece)], work: Work, partial_sums: usize) -> Result<()> {
-    let (Matmul { matrix, input, .. }, Piece { page, .. }) = pieces[0];
+fn dispatch(wgpu: &mut Wgpu, pieces: &[(&Matmul<'_, Wgpu>, Piece)], work: Work, partial_sums: usize) -> Result<()> {
+    let (Matmul { matrix, input, .. }, Piece { page, .. }) = &pieces[0];
     let (shader, [group_tokens, group_rows]) = choose(&wgpu.gpu.features, matrix.format, work);
 
     let mut parameters = Parameters {
@@ -87,7 +95,10 @@ fn dispatch(wgpu: &mut Wgpu, pieces: &[(&Matmul<'_, Wgpu>, &Piece)], work: Work,
     }
     // Tokens go along x, so that the groups which read the same weights run together.
     let grid = [work.tokens.div_ceil(group_tokens), groups, partial_sums];
-    wgpu.recorder.dispatch(&shader, &parameters, Bound { weights: Some(page), states: None }, grid)
+    wgpu.recorder.dispatch(&shader, &parameters, Bound { weights: Some(page), states: None }, grid)?;
+    let weights: usize = pieces.iter().map(|(matmul, piece)| piece.rows.len() * matmul.input.width).sum();
+    wgpu.recorder.count_work(work.tokens * weights);
+    Ok(())
 }
 
 /// A shader, and the tokens and rows that one of its groups takes.
