@@ -61,6 +61,20 @@ impl Processor for Gpu {
         if self.features.binding_limit >= 1 << 30 { tuning::LARGE_STEP } else { tuning::SMALL_STEP }
     }
 
+    /// A step's buffers must fit one binding, which the logits of a large vocabulary can overfill.
+    fn max_step_for(&self, shape: &Shape) -> Capacity {
+        let is_too_large = |step| {
+            let last = shape.layers.saturating_sub(1);
+            let plan = Plan::new(*shape, last..last + 1, Capacity { slots: u16::MAX.into(), ..step });
+            plan.is_ok_and(|plan| Scratch::bytes(plan.layout(), self.features.f16) > self.features.binding_limit)
+        };
+        let mut step = self.max_step();
+        while step.tokens > 1 && is_too_large(step) {
+            step = Capacity { slots: 1, tokens: step.tokens / 2, logit_rows: step.logit_rows / 2 };
+        }
+        step
+    }
+
     fn state_dtype(&self) -> DType {
         DType::F16
     }

@@ -259,6 +259,14 @@ fn names_what_it_cannot_hold() {
     );
 }
 
+/// Vulkan promises no larger binding than this one.
+#[test]
+fn a_step_shrinks_until_its_buffers_fit_a_binding() {
+    let Some(gpu) = open(Path::F16, Some(128 << 20)) else { return };
+    let tokens = |size| gpu.max_step_for(Checkpoint::open(&format!("random:{size}")).unwrap().shape()).tokens;
+    assert_eq!(["13.3b", "qrwkv-32b", "qrwkv-72b"].map(tokens), [256, 128, 128]);
+}
+
 #[test]
 fn knows_how_much_memory_is_free() {
     let Some(gpu) = open(Path::Portable, None) else { return };

@@ -11,6 +11,7 @@ use skein_shaders::{Gpu, Options};
 #[derive(Clone)]
 pub struct Device {
     processor: Arc<dyn Processor>,
+    max_step: Capacity,
     /// Only a device that [`BackendChoice::Auto`] chose has one.
     fallback: Option<Arc<Fallback>>,
 }
@@ -77,8 +78,14 @@ impl Device {
         (index == 0).then(|| Self::new(Host))
     }
 
-    /// The device that runs a model of this shape: this one, unless it cannot and has another to fall back on.
-    pub fn for_model(&self, shape: &Shape) -> &Self {
+    /// The device that runs a model of this shape: this one, unless it cannot and has another to fall back on. Its
+    /// largest step is that model's.
+    pub fn for_model(&self, shape: &Shape) -> Self {
+        let device = self.first_that_runs(shape);
+        Self { max_step: device.processor.max_step_for(shape), ..device.clone() }
+    }
+
+    fn first_that_runs(&self, shape: &Shape) -> &Self {
         let Some(fallback) = &self.fallback else { return self };
         let Err(why) = self.processor.costs(shape, DType::F16, DType::F16) else { return self };
         let next = fallback.opened.get_or_init(|| {
@@ -86,7 +93,7 @@ impl Device {
             tracing::warn!("going on to {}, because {why}", next.name());
             Some(next)
         });
-        next.as_ref().map_or(self, |next| next.for_model(shape))
+        next.as_ref().map_or(self, |next| next.first_that_runs(shape))
     }
 
     pub fn simulated(simulation: Simulation) -> Self {
@@ -94,7 +101,7 @@ impl Device {
     }
 
     fn new(processor: impl Processor + 'static) -> Self {
-        Self { processor: Arc::new(processor), fallback: None }
+        Self { max_step: processor.max_step(), processor: Arc::new(processor), fallback: None }
     }
 
     fn or(self, open: impl Fn() -> Option<Self> + Send + Sync + 'static) -> Self {
@@ -138,7 +145,7 @@ impl Device {
 
     /// The largest step that is worth running, with one slot.
     pub fn max_step(&self) -> Capacity {
-        self.processor.max_step()
+        self.max_step
     }
 
     /// What a model whose matrices are `stored` would take here. Fails if it cannot run here.
@@ -157,7 +164,7 @@ impl Device {
 
     /// The engine belongs to the calling thread.
     pub fn load(&self, plan: Plan, state: Option<DType>, weights: &dyn Weights) -> Result<Box<dyn Engine>> {
-        let device = self.for_model(plan.shape());
+        let device = self.first_that_runs(plan.shape());
         device.check_quant(plan.quant())?;
         device.processor.clone().load(plan, state.unwrap_or(device.processor.state_dtype()), weights)
     }

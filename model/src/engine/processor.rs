@@ -28,6 +28,11 @@ pub trait Processor: Display + Send + Sync {
     /// The largest step that is worth running, with one slot.
     fn max_step(&self) -> Capacity;
 
+    /// The same for one model, whose buffers may be too large for that.
+    fn max_step_for(&self, _shape: &Shape) -> Capacity {
+        self.max_step()
+    }
+
     /// How it stores WKV state unless told otherwise. On a GPU, that is most of the traffic of a large batch.
     fn state_dtype(&self) -> DType;
 
