@@ -90,7 +90,7 @@ impl DeviceArgs {
             }
             None => Device::open(choice, self.device)?,
         };
-        let device = model.map_or(&device, |model| device.for_model(model.shape())).clone();
+        let device = model.map(|model| device.for_model(model.shape())).unwrap_or(device);
         let memory = match self.memory {
             Some(bytes) => bytes as u64,
             None => device.free_memory()? / workers as u64,
