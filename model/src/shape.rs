@@ -205,7 +205,8 @@ impl Shape {
         parts.iter().map(|part| (format!("{name}.{part}"), vec![self.width])).collect()
     }
 
-    /// `add` takes names with spaces between them, and their shape. Every RWKV-5 has the tensors of 5.2, but for the gate.
+    /// `add` takes names with spaces between them, and their shape. Every RWKV-5 has the tensors of 5.2, but for
+    /// the gate.
     fn mixer_tensors(&self, layer: usize, mut add: impl FnMut(&str, &[usize])) {
         let Self { version, width, ranks, .. } = *self;
         let mixer = version.layer().mixer;

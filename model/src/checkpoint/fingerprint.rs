@@ -8,7 +8,8 @@ use crate::{DType, Result, Shape, Tensor, Weights};
 const RUN_VALUES: usize = 1 << 20;
 
 /// Hashes the version, the head size, and each canonical tensor's name, shape and values, in the order of the names.
-/// A conversion of Qwen adds its epsilon, which no tensor shows. A tuned state that was merged into the model comes last.
+/// A conversion of Qwen adds its epsilon, which no tensor shows. A tuned state that was merged into the model comes
+/// last.
 pub(super) fn of(weights: &dyn Weights, initial_state: &[Tensor]) -> Result<[u8; 32]> {
     let shape = weights.shape();
     let mut tensors = shape.tensors(0..shape.layers);
