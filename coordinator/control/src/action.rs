@@ -5,13 +5,22 @@ use std::collections::VecDeque;
 use skein_model::engine::{Capacity, Step};
 
 use crate::status::Totals;
-use crate::{PipelineId, SequenceId, Stages, State, Update, WorkerId};
+use crate::{
+    FollowerId, ModelId, PipelineId, Role, SequenceId, Stages, State, StoreCall, ToFollower, ToLeader, Update, WorkerId,
+};
 
 #[derive(Debug)]
 pub enum Action {
-    /// Makes a worker that stage of the pipeline.
+    /// Asks a worker what the model would cost on it. The answer is [`crate::Event::Described`].
+    Describe {
+        worker: WorkerId,
+        model: ModelId,
+    },
+    /// Makes a worker that stage of the pipeline, which takes that many `bytes` of its memory.
     Assign {
         pipeline: PipelineId,
+        model: ModelId,
+        bytes: u64,
         stages: Stages,
         stage: usize,
         capacity: Capacity,
@@ -44,11 +53,28 @@ pub enum Action {
         released: bool,
     },
     Deliver(SequenceId, Update),
+    /// A model's trial has ended. Unless it is ready, the control plane has forgotten the model.
+    Tried(ModelId, Trial),
+    /// The answer is [`crate::Event::StoreRead`]. There is one call at a time.
+    Store(StoreCall),
+    /// Ends all links to other coordinators. A follower then opens one to its leader, and again whenever that ends.
+    Become(Role),
+    ToLeader(ToLeader),
+    ToFollower(FollowerId, ToFollower),
     /// Tells the operator of a change in the pool. No client's text gets into these.
     Log {
         text: String,
         is_warning: bool,
     },
+}
+
+/// How the first load of a model ended.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Trial {
+    Ready,
+    /// It would fit once the models that it replaces have gone.
+    NeedsRoom,
+    Failed(String),
 }
 
 /// A move of one slot's state, on all stages of its pipeline.

@@ -1,7 +1,6 @@
 //! Which calls are let in. A call is admitted once, and from then on all its jobs are run, even while the server stops.
 
 use std::collections::{BTreeMap, HashMap};
-use std::time::{Duration, Instant};
 
 use crate::scheduler::Queued;
 use crate::{CallId, Owner, Settings};
@@ -10,23 +9,26 @@ use crate::{CallId, Owner, Settings};
 pub enum Refusal {
     #[error("the server is stopping")]
     Stopping,
-    #[error("{queue} is at its limit of {limit} {unit} (--max-queued-{unit}); try again later")]
-    QueueFull { queue: &'static str, limit: usize, unit: &'static str },
+    #[error("this coordinator stays out of its pool, whose models or settings are others; its log says which")]
+    Outside,
+    #[error(
+        "{} is at its limit of {limit} {unit} (--max-queued-{unit}); try again later",
+        if *is_shared { "this key's share of the queue" } else { "the queue" }
+    )]
+    QueueFull { is_shared: bool, limit: usize, unit: &'static str },
     #[error("the call has ended")]
     CallEnded,
 }
 
 pub(crate) struct Admission {
-    /// Each owner has an equal share of the queue.
     max_requests: usize,
     max_tokens: usize,
-    is_shared: bool,
-    drain_timeout: Duration,
+    /// Each has an equal share of the queue.
+    owners: usize,
     calls: HashMap<CallId, Call>,
     /// How many of each owner's calls are [`CallPhase::Preparing`].
     preparing: BTreeMap<Owner, usize>,
     next_id: CallId,
-    stopping_since: Option<Instant>,
 }
 
 struct Call {
@@ -45,82 +47,53 @@ enum CallPhase {
 impl Admission {
     pub(crate) fn new(settings: &Settings) -> Self {
         Self {
-            max_requests: settings.max_queued_requests.div_ceil(settings.owners),
-            max_tokens: settings.max_queued_tokens.div_ceil(settings.owners),
-            is_shared: settings.owners > 1,
-            drain_timeout: settings.drain_timeout,
+            max_requests: settings.max_queued_requests,
+            max_tokens: settings.max_queued_tokens,
+            owners: 1,
             calls: HashMap::new(),
             preparing: BTreeMap::new(),
             next_id: 0,
-            stopping_since: None,
         }
+    }
+
+    pub(crate) fn set_owners(&mut self, owners: usize) {
+        self.owners = owners.max(1);
     }
 
     /// `queued` is what the owner has in the queue. As many calls as there are `free_slots` will not have to wait.
     pub(crate) fn admit(&mut self, owner: Owner, queued: Queued, free_slots: usize) -> Result<CallId, Refusal> {
         let preparing = self.preparing.get(&owner).copied().unwrap_or(0);
-        if !self.is_stopping() && preparing + queued.sequences >= self.max_requests + free_slots {
+        if preparing + queued.sequences >= self.share(self.max_requests) + free_slots {
             return Err(self.full(self.max_requests, "requests"));
         }
-        let call = self.insert(owner, CallPhase::Preparing)?;
         self.preparing.insert(owner, preparing + 1);
-        Ok(call)
+        Ok(self.insert(owner, CallPhase::Preparing))
     }
 
-    pub(crate) fn admit_light(&mut self, owner: Owner) -> Result<CallId, Refusal> {
+    pub(crate) fn admit_light(&mut self, owner: Owner) -> CallId {
         self.insert(owner, CallPhase::Accepted)
     }
 
-    pub(crate) fn owner(&self, call: CallId) -> Result<Owner, Refusal> {
-        self.calls.get(&call).map(|call| call.owner).ok_or(Refusal::CallEnded)
+    /// The call's owner, and whether its next job is its first.
+    pub(crate) fn find(&self, call: CallId) -> Result<(Owner, bool), Refusal> {
+        let call = self.calls.get(&call).ok_or(Refusal::CallEnded)?;
+        Ok((call.owner, call.phase == CallPhase::Preparing))
     }
 
-    /// Takes a job of that many tokens. A call's first must fit the queue, which other calls' jobs may have filled since
-    /// its admission. An empty queue takes any.
-    pub(crate) fn accept(&mut self, id: CallId, tokens: usize, queued: Queued) -> Result<(), Refusal> {
-        let is_first = self.calls.get(&id).is_some_and(|call| call.phase == CallPhase::Preparing);
-        if is_first && queued.sequences >= self.max_requests {
+    /// A call's first job must fit the queue, which other calls' jobs may have filled since its admission. An empty
+    /// queue takes any.
+    pub(crate) fn check_first_job(&self, tokens: usize, queued: Queued) -> Result<(), Refusal> {
+        if queued.sequences >= self.share(self.max_requests) {
             return Err(self.full(self.max_requests, "requests"));
         }
-        if is_first && queued.sequences > 0 && queued.tokens + tokens > self.max_tokens {
+        if queued.sequences > 0 && queued.tokens + tokens > self.share(self.max_tokens) {
             return Err(self.full(self.max_tokens, "tokens"));
         }
-        self.stop_preparing(id);
         Ok(())
     }
 
-    pub(crate) fn end(&mut self, id: CallId) {
-        self.stop_preparing(id);
-        self.calls.remove(&id);
-    }
-
-    pub(crate) fn stop(&mut self, now: Instant) {
-        self.stopping_since.get_or_insert(now);
-    }
-
-    pub(crate) fn is_stopping(&self) -> bool {
-        self.stopping_since.is_some()
-    }
-
-    pub(crate) fn has_stopped(&self, now: Instant) -> bool {
-        self.stopping_since.is_some_and(|since| self.calls.is_empty() || now - since > self.drain_timeout)
-    }
-
-    #[cfg(test)]
-    pub(crate) fn is_empty(&self) -> bool {
-        self.calls.is_empty() && self.preparing.values().all(|&count| count == 0)
-    }
-
-    fn insert(&mut self, owner: Owner, phase: CallPhase) -> Result<CallId, Refusal> {
-        if self.is_stopping() {
-            return Err(Refusal::Stopping);
-        }
-        self.next_id += 1;
-        self.calls.insert(self.next_id, Call { owner, phase });
-        Ok(self.next_id)
-    }
-
-    fn stop_preparing(&mut self, id: CallId) {
+    /// From here on, none of the call's jobs is refused.
+    pub(crate) fn accept(&mut self, id: CallId) {
         if let Some(call) = self.calls.get_mut(&id)
             && call.phase == CallPhase::Preparing
         {
@@ -129,8 +102,31 @@ impl Admission {
         }
     }
 
+    pub(crate) fn end(&mut self, id: CallId) {
+        self.accept(id);
+        self.calls.remove(&id);
+    }
+
+    pub(crate) fn has_calls(&self) -> bool {
+        !self.calls.is_empty()
+    }
+
+    #[cfg(test)]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.calls.is_empty() && self.preparing.values().all(|&count| count == 0)
+    }
+
+    fn insert(&mut self, owner: Owner, phase: CallPhase) -> CallId {
+        self.next_id += 1;
+        self.calls.insert(self.next_id, Call { owner, phase });
+        self.next_id
+    }
+
+    fn share(&self, limit: usize) -> usize {
+        limit.div_ceil(self.owners)
+    }
+
     fn full(&self, limit: usize, unit: &'static str) -> Refusal {
-        let queue = if self.is_shared { "this key's share of the queue" } else { "the queue" };
-        Refusal::QueueFull { queue, limit, unit }
+        Refusal::QueueFull { is_shared: self.owners > 1, limit: self.share(limit), unit }
     }
 }

@@ -2,7 +2,10 @@
 
 use skein_model::engine::{RowOutput, StepTime};
 
-use crate::{CallId, Member, Permit, PipelineId, SequenceId, State, WorkerId};
+use crate::{
+    CallId, Fit, FollowerId, LinkEnd, Member, ModelId, ModelSettings, Permit, PipelineId, Reading, SequenceId, State,
+    ToFollower, ToLeader, WorkerId,
+};
 
 #[derive(Debug)]
 pub enum Event {
@@ -10,6 +13,16 @@ pub enum Event {
     /// Its connection closed, or it stopped answering.
     Left(WorkerId),
     Drain(WorkerId),
+    Described {
+        worker: WorkerId,
+        model: ModelId,
+        fit: Result<Fit, String>,
+    },
+    AddModel(ModelId, ModelSettings, Commitment),
+    /// Any sequences that it still has fail.
+    RemoveModel(ModelId),
+    /// How many owners share the queue.
+    Owners(usize),
     Report {
         pipeline: PipelineId,
         stage: usize,
@@ -27,10 +40,31 @@ pub enum Event {
     Permit(SequenceId, Permit),
     /// The last byte of the call's response is out, or its client has left.
     CallEnded(CallId),
+    /// What the store says of the leader, unless it gave no answer.
+    StoreRead(Option<Reading>),
+    /// The leader has let this coordinator in.
+    LinkOpened,
+    /// The link to the leader has ended, or could not be opened.
+    LinkEnded(LinkEnd),
+    FromLeader(ToFollower),
+    FollowerJoined(FollowerId),
+    FollowerLeft(FollowerId),
+    FromFollower(FollowerId, ToLeader),
     /// The coordinator is to finish the calls that it has, and take no more.
     Stop,
     /// Deadlines are checked at each of these.
     Tick,
+}
+
+/// How hard the pool tries to run a model.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Commitment {
+    /// For ever. A fixed pool that cannot run it at its first try is hopeless.
+    Required,
+    /// For ever.
+    Kept,
+    /// Once, and it is kept if that works. The models that it `replaces` will be removed after that.
+    Trial { replaces: Vec<ModelId> },
 }
 
 /// What a stage says.
@@ -58,6 +92,8 @@ pub struct Progress {
     pub chunks: u64,
     /// Whether it is the first stage, and holds a step back for a token that the last has not returned.
     pub awaits_token: bool,
+    /// Whether the device is busy with another model. The worker's own watchdog bounds that.
+    pub awaits_turn: bool,
     /// The share of the last second or so in which the device had work.
     pub busy: f32,
 }

@@ -5,18 +5,27 @@ use std::time::Duration;
 use skein_model::engine::{Logprobs, Mask};
 use skein_model::sampling::{Biases, Sampling};
 
-use crate::{CallId, State};
+use crate::{ModelId, Refusal, State};
 
 /// One sequence's work. The front end has validated it, and its prompt has a token at least unless it is to be saved.
 #[derive(Debug, Clone)]
 pub struct Job {
-    pub call: CallId,
+    pub model: ModelId,
     /// The state that the prompt follows. Holding it here lets a job outlive that state's deletion.
     pub initial_state: Option<InitialState>,
     pub prompt: Vec<u32>,
+    /// What the job had sampled before it came here. It goes on as if it had sampled them here.
+    pub generated: Vec<u32>,
     /// The length of a prefix that other jobs are likely to share, at which the cache is to keep a checkpoint.
     pub checkpoint: Option<usize>,
     pub task: Task,
+}
+
+impl Job {
+    /// Whether nothing is left to sample.
+    pub(crate) fn is_finished(&self) -> bool {
+        matches!(&self.task, Task::Generate(params) if self.generated.len() >= params.max_tokens)
+    }
 }
 
 #[derive(Debug, Clone)]
@@ -47,7 +56,6 @@ pub struct SamplingParams {
     pub sampling: Sampling,
     pub biases: Biases,
     pub max_tokens: usize,
-    pub end_of_text: Option<u32>,
     /// Whether each token comes with its logprob, and with how many top logprobs.
     pub top_logprobs: Option<usize>,
     pub permit: Permit,
@@ -68,10 +76,13 @@ impl Permit {
 /// News of a sequence.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Update {
+    /// The leader has taken a job that it could have refused.
+    Queued,
     /// So many tokens of the prompt were found in the prefix cache.
     Cached(usize),
     Token(u32, Option<Box<Logprobs>>),
-    Finished(Finish),
+    /// It has `max_tokens`. A reply that ends sooner is cancelled by its reader.
+    Finished,
     Scored(Vec<Logprobs>),
     Embedded(Vec<f32>),
     Saved(State),
@@ -81,14 +92,8 @@ pub enum Update {
 impl Update {
     /// Whether the sequence has ended with this.
     pub fn is_last(&self) -> bool {
-        !matches!(self, Self::Cached(_) | Self::Token(..))
+        !matches!(self, Self::Queued | Self::Cached(_) | Self::Token(..))
     }
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Finish {
-    Stop,
-    Length,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -106,4 +111,11 @@ pub enum Failure {
     StateRefused,
     #[error("the client read nothing for {0:?} (--reader-timeout)")]
     SlowReader(Duration),
+    #[error("the weights that this request began with are no longer served; try again")]
+    ModelGone,
+    #[error(transparent)]
+    Refused(Refusal),
+    /// The leader's own words for any of the others, and how a client is to take them.
+    #[error("{message}")]
+    AtLeader { code: i32, message: Box<str>, is_temporary: bool },
 }

@@ -6,10 +6,10 @@ use std::ops::{Range, RangeInclusive};
 
 use skein_model::engine::Footprint;
 
-use crate::{Settings, WorkerId};
+use crate::{ModelSettings, WorkerId};
 
 /// With fewer slots than this, another stage is worth its latency.
-const USEFUL_SLOTS: usize = 16;
+pub(crate) const USEFUL_SLOTS: usize = 16;
 /// A stage whose worker already holds its layers counts as this much quicker, so that weights stay where they are.
 const KEEPING: f64 = 0.85;
 
@@ -18,6 +18,7 @@ const KEEPING: f64 = 0.85;
 pub struct Offer {
     pub worker: WorkerId,
     pub device: String,
+    /// What other models have left of it.
     pub memory: u64,
     pub footprint: Footprint,
     /// The time of one token in one layer. It is 0 if that was not measured.
@@ -46,8 +47,8 @@ pub enum NoPlacement {
 }
 
 /// Uses the stages that were asked for, or the fewest that fit. Slots are given up before the model is.
-pub(crate) fn plan(offers: &[Offer], settings: &Settings) -> Result<Placement, NoPlacement> {
-    let &Settings { layers, stages, slots, .. } = settings;
+pub(crate) fn plan(offers: &[Offer], settings: &ModelSettings) -> Result<Placement, NoPlacement> {
+    let &ModelSettings { layers, stages, slots, .. } = settings;
     let needed = stages.unwrap_or(1);
     if offers.len() < needed {
         return Err(NoPlacement::TooFewWorkers { joined: offers.len(), needed });
@@ -77,6 +78,18 @@ pub(crate) fn plan(offers: &[Offer], settings: &Settings) -> Result<Placement, N
         }
     }
     best.ok_or(NoPlacement::TooLittleMemory { missing })
+}
+
+/// The bytes that each stage takes of its worker's memory.
+pub(crate) fn stage_bytes(
+    offers: &[Offer],
+    stages: &[(WorkerId, Range<usize>)],
+    layers: usize,
+    slots: usize,
+) -> Vec<u64> {
+    let offer = |id| offers.iter().find(|offer| offer.worker == id);
+    let bytes = |id, range| offer(id).map_or(0, |offer: &Offer| offer.footprint.stage(range, layers, slots));
+    stages.iter().map(|(id, range)| bytes(*id, range.clone())).collect()
 }
 
 /// The expected time of a token in each stage.
@@ -210,7 +223,7 @@ impl Candidate {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::simulation::settings;
+    use crate::simulation::model;
 
     /// Ten layers of 100 bytes, where the head weighs as much as two, and a slot takes a byte in each.
     fn offers(memories: &[u64]) -> Vec<Offer> {
@@ -228,7 +241,7 @@ mod tests {
     }
 
     fn place(offers: &[Offer], stages: Option<usize>, slots: usize) -> Result<Placement, NoPlacement> {
-        plan(offers, &Settings { layers: 10, stages, slots, ..settings() })
+        plan(offers, &ModelSettings { layers: 10, stages, slots, ..model() })
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! What the control plane is told when it starts.
+//! What the control plane is told of itself, and of each model.
 
 use std::time::Duration;
 
@@ -9,26 +9,16 @@ use crate::{SamplingParams, Task, Update};
 /// A field with no comment is the command-line setting of the same name, where it is documented.
 #[derive(Debug, Clone)]
 pub struct Settings {
-    /// The model's dimensions.
-    pub layers: usize,
-    pub width: usize,
-    pub vocab: usize,
-    pub stages: Option<usize>,
-    /// The slots that a pipeline should have, with those of the prefix cache.
-    pub slots: usize,
-    pub cache_slots: usize,
     /// How many workers there will ever be, if that is known.
     pub fixed_pool: Option<usize>,
     pub prefill_chunk: usize,
-    /// How many owners share the queue.
-    pub owners: usize,
     pub max_queued_requests: usize,
     pub max_queued_tokens: usize,
     pub reader_buffer_bytes: usize,
     pub snapshot_interval: usize,
-    /// How many snapshots the coordinator has memory for.
-    pub max_snapshots: usize,
+    pub snapshot_bytes: usize,
     pub settle_time: Duration,
+    pub eviction_timeout: Duration,
     pub step_timeout: Duration,
     pub pipeline_timeout: Duration,
     pub queue_timeout: Duration,
@@ -45,7 +35,25 @@ impl Settings {
         }
         (self.reader_buffer_bytes / bytes).max(2)
     }
+}
 
+#[derive(Debug, Clone)]
+pub struct ModelSettings {
+    /// For the log and the status. While a model is being replaced, two have the same.
+    pub name: String,
+    pub layers: usize,
+    pub width: usize,
+    pub vocab: usize,
+    /// The size of one sequence's state.
+    pub state_bytes: usize,
+    /// Without it, the fewest that can hold the model.
+    pub stages: Option<usize>,
+    /// The slots that a pipeline should have, with those of the prefix cache.
+    pub slots: usize,
+    pub cache_slots: usize,
+}
+
+impl ModelSettings {
     /// How many sequences run at once in that many slots. If memory is short, the cache gives up its share.
     pub(crate) fn running(&self, slots: usize) -> usize {
         slots - slots * self.cache_slots / self.slots

@@ -2,28 +2,39 @@
 
 use std::ops::Range;
 
-use crate::planner::{self, NoPlacement, Offer};
-use crate::pool::{Pipeline, Role};
-use crate::{Control, Member, Settings, WorkerId};
+use crate::planner::{self, Offer};
+use crate::pool::{Duty, Pipeline};
+use crate::{Control, Member, ModelId, ModelSettings, WorkerId};
 
 pub struct Status {
     pub workers: Vec<WorkerStatus>,
     pub pipelines: Vec<PipelineStatus>,
-    /// Sequences that hold a slot, and sequences that wait for one.
-    pub running: usize,
-    pub waiting: usize,
+    pub models: Vec<ModelStatus>,
     /// The share of the pipelines' weights that has been loaded.
     pub loaded: f32,
     pub totals: Totals,
 }
 
+pub struct ModelStatus {
+    pub id: ModelId,
+    pub name: String,
+    /// Why no pipeline serves it, if none does.
+    pub trouble: Option<String>,
+    /// Sequences that hold a slot, and sequences that wait for one.
+    pub running: usize,
+    pub waiting: usize,
+}
+
 pub struct WorkerStatus {
     pub member: Member,
+    /// Both are those of the first model that it has layers of, or else could have.
     pub layers: Option<Range<usize>>,
+    pub layer_seconds: f64,
     pub is_draining: bool,
 }
 
 pub struct PipelineStatus {
+    pub model: String,
     pub stages: Vec<StageStatus>,
     /// How many sequences it runs at once.
     pub slots: usize,
@@ -54,63 +65,96 @@ pub struct Totals {
 
 impl Control {
     pub fn status(&self) -> Status {
+        let pool = &self.serving.pool;
         let mut workers = Vec::new();
-        for (id, member) in self.pool.members().iter() {
-            let layers = self.pool.pipelines().find_map(|pipeline| pipeline.layers_of(id));
-            let is_draining = self.pool.members().is_draining(id);
-            workers.push(WorkerStatus { member: member.clone(), layers, is_draining });
+        for (id, member) in pool.members().iter() {
+            let held = pool.pipelines().find_map(|pipeline| Some((pipeline.model(), pipeline.layers_of(id)?)));
+            let mut models = held.iter().map(|(model, _)| *model).chain(pool.models().map(|(model, _)| model));
+            workers.push(WorkerStatus {
+                member: member.clone(),
+                layer_seconds: models.find_map(|model| member.offer(id, model)).map_or(0., |offer| offer.layer_seconds),
+                layers: held.map(|(_, layers)| layers),
+                is_draining: pool.members().is_draining(id),
+            });
         }
-        let loads: Vec<f32> = self.pool.pipelines().flat_map(Pipeline::loaded_shares).collect();
+        let loads: Vec<f32> = pool.pipelines().flat_map(Pipeline::loaded_shares).collect();
         Status {
             workers,
-            pipelines: self.pool.pipelines().map(|pipeline| self.pipeline_status(pipeline)).collect(),
-            running: self.scheduler.running(),
-            waiting: self.scheduler.waiting(),
+            pipelines: pool.pipelines().filter_map(|pipeline| self.pipeline_status(pipeline)).collect(),
+            models: pool.models().filter_map(|(id, model)| self.model_status(id, &model.settings)).collect(),
             loaded: loads.iter().fold(0., |sum, share| sum + share) / loads.len().max(1) as f32,
             totals: self.out.totals,
         }
     }
 
     /// How the members would be placed if none had loaded anything.
-    pub fn dry_run(&self) -> Result<Vec<PipelineStatus>, NoPlacement> {
-        let members = self.pool.members();
-        let staying = members.iter().filter(|(id, _)| !members.is_draining(*id));
-        let offers = staying.map(|(worker, member)| Offer { worker, held: None, ..member.offer.clone() });
-        describe(offers.collect(), &self.settings, |id| members.name(id).to_owned())
+    pub fn dry_run(&self) -> Result<Vec<PipelineStatus>, String> {
+        let members = self.serving.pool.members();
+        let mut models = Vec::new();
+        for (id, model) in self.serving.pool.models() {
+            let staying = members.iter().filter(|(worker, _)| !members.is_draining(*worker));
+            let offers = staying.filter_map(|(worker, member)| Some(Offer { held: None, ..member.offer(worker, id)? }));
+            models.push((model.settings.clone(), offers.collect()));
+        }
+        describe(models, |id| members.name(id).to_owned())
     }
 
-    fn pipeline_status(&self, pipeline: &Pipeline) -> PipelineStatus {
-        let members = self.pool.members();
-        let offers: Vec<_> = members.iter().map(|(worker, member)| Offer { worker, ..member.offer.clone() }).collect();
-        let name = |id| members.name(id).to_owned();
-        let mut status = explain(&offers, pipeline.stages(), pipeline.capacity().slots, &self.settings, name);
+    fn model_status(&self, id: ModelId, settings: &ModelSettings) -> Option<ModelStatus> {
+        let scheduler = self.serving.schedulers.get(id)?;
+        Some(ModelStatus {
+            id,
+            name: settings.name.clone(),
+            trouble: (!scheduler.is_open()).then(|| self.serving.pool.detail_of(id).to_owned()),
+            running: scheduler.running(),
+            waiting: scheduler.waiting(),
+        })
+    }
+
+    fn pipeline_status(&self, pipeline: &Pipeline) -> Option<PipelineStatus> {
+        let pool = &self.serving.pool;
+        let model = pipeline.model();
+        let offers: Vec<_> = pool.members().iter().filter_map(|(worker, member)| member.offer(worker, model)).collect();
+        let name = |id| pool.members().name(id).to_owned();
+        let settings = &pool.model(model)?.settings;
+        let mut status = explain(&offers, pipeline.stages(), pipeline.capacity().slots, settings, name);
         for (stage, progress) in status.stages.iter_mut().zip(pipeline.progress()) {
             stage.busy = progress.busy;
         }
-        status.state = match self.pool.role(pipeline) {
+        status.state = match pool.duty(pipeline) {
             _ if !pipeline.is_ready() => "loading",
-            Role::Serve => "serving",
-            Role::WindDown | Role::Vacate => "retiring",
+            Duty::Serve => "serving",
+            Duty::WindDown | Duty::Vacate => "retiring",
         };
-        status
+        Some(status)
     }
 }
 
-/// All the pipelines that these workers make.
+/// All the pipelines that the workers make, given what each offers to each model. The models take turns.
 pub fn describe(
-    mut offers: Vec<Offer>,
-    settings: &Settings,
+    mut models: Vec<(ModelSettings, Vec<Offer>)>,
     name: impl Fn(WorkerId) -> String,
-) -> Result<Vec<PipelineStatus>, NoPlacement> {
+) -> Result<Vec<PipelineStatus>, String> {
     let mut pipelines = Vec::new();
     loop {
-        match planner::plan(&offers, settings) {
-            Ok(placement) => {
-                pipelines.push(explain(&offers, &placement.stages, placement.slots, settings, &name));
-                offers.retain(|offer| placement.stages.iter().all(|(worker, _)| *worker != offer.worker));
+        let before = pipelines.len();
+        for index in 0..models.len() {
+            let (settings, offers) = &models[index];
+            let placement = match planner::plan(offers, settings) {
+                Ok(placement) => placement,
+                Err(_) if before > 0 => continue,
+                Err(reason) if models.len() > 1 => return Err(format!("model {}: {reason}", settings.name)),
+                Err(reason) => return Err(reason.to_string()),
+            };
+            let pipeline = explain(offers, &placement.stages, placement.slots, settings, &name);
+            for ((worker, _), stage) in placement.stages.iter().zip(&pipeline.stages) {
+                models[index].1.retain(|offer| offer.worker != *worker);
+                let others = models.iter_mut().flat_map(|(_, offers)| offers);
+                others.filter(|offer| offer.worker == *worker).for_each(|offer| offer.memory -= stage.bytes);
             }
-            Err(reason) if pipelines.is_empty() => return Err(reason),
-            Err(_) => return Ok(pipelines),
+            pipelines.push(pipeline);
+        }
+        if pipelines.len() == before {
+            return Ok(pipelines);
         }
     }
 }
@@ -119,20 +163,18 @@ fn explain(
     offers: &[Offer],
     stages: &[(WorkerId, Range<usize>)],
     slots: usize,
-    settings: &Settings,
+    settings: &ModelSettings,
     name: impl Fn(WorkerId) -> String,
 ) -> PipelineStatus {
     let times = planner::stage_seconds(offers, stages, settings.layers);
     let total: f64 = times.iter().sum();
-    let stage = |((worker, layers), time): (&(WorkerId, Range<usize>), &f64)| {
-        let offer = offers.iter().find(|offer| offer.worker == *worker);
-        StageStatus {
-            worker: name(*worker),
-            layers: layers.clone(),
-            bytes: offer.map_or(0, |offer| offer.footprint.stage(layers.clone(), settings.layers, slots)),
-            time_share: (time / total) as f32,
-            busy: 0.,
-        }
+    let bytes = planner::stage_bytes(offers, stages, settings.layers, slots);
+    let stage = |index: usize| StageStatus {
+        worker: name(stages[index].0),
+        layers: stages[index].1.clone(),
+        bytes: bytes[index],
+        time_share: (times[index] / total) as f32,
+        busy: 0.,
     };
     let mut reason = match (stages.len(), settings.stages) {
         (1, _) => "one worker holds the whole model".to_owned(),
@@ -146,5 +188,6 @@ fn explain(
     if running < wanted {
         reason += &format!("; memory allows {running} of the {wanted} slots wanted");
     }
-    PipelineStatus { stages: stages.iter().zip(&times).map(stage).collect(), slots: running, state: "planned", reason }
+    let stages = (0..stages.len()).map(stage).collect();
+    PipelineStatus { model: settings.name.clone(), stages, slots: running, state: "planned", reason }
 }

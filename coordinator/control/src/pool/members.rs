@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::time::Instant;
 
-use skein_model::engine::Capacity;
+use skein_model::engine::{Capacity, Footprint};
 
 use crate::planner::{Offer, Placement};
-use crate::{Stages, WorkerId};
+use crate::{ModelId, Stages, WorkerId};
 
 const MAX_UNFINISHED_DRAINS: usize = 256;
 
@@ -16,9 +16,39 @@ pub struct Member {
     pub name: String,
     pub address: String,
     pub backend: String,
-    pub offer: Offer,
+    pub device: String,
+    /// For all models together.
+    pub memory: u64,
     /// The largest step that it runs.
     pub step: Capacity,
+    /// Its answer for each model that it has been asked about, or why it cannot run that.
+    pub fits: BTreeMap<ModelId, Result<Fit, String>>,
+}
+
+/// What a model costs on a worker.
+#[derive(Debug, Clone)]
+pub struct Fit {
+    pub footprint: Footprint,
+    /// The time of one token in one layer. It is 0 if that was not measured.
+    pub layer_seconds: f64,
+    /// The layers that the worker has loaded.
+    pub held: Option<Range<usize>>,
+}
+
+impl Member {
+    /// With all of its memory, and no blame.
+    pub(crate) fn offer(&self, worker: WorkerId, model: ModelId) -> Option<Offer> {
+        let Fit { footprint, layer_seconds, held } = self.fits.get(&model)?.clone().ok()?;
+        Some(Offer {
+            worker,
+            device: self.device.clone(),
+            memory: self.memory,
+            footprint,
+            layer_seconds,
+            held,
+            blame: 0,
+        })
+    }
 }
 
 /// Why a worker is no longer a member.
@@ -62,10 +92,38 @@ impl Members {
         Some(record.member)
     }
 
-    pub(super) fn note_held(&mut self, id: WorkerId, layers: Range<usize>) {
+    pub(super) fn note_fit(&mut self, id: WorkerId, model: ModelId, fit: Result<Fit, String>) {
         if let Some(record) = self.records.get_mut(&id) {
-            record.member.offer.held = Some(layers);
+            record.member.fits.insert(model, fit);
         }
+    }
+
+    pub(super) fn note_held(&mut self, id: WorkerId, model: ModelId, layers: Range<usize>) {
+        if let Some(Ok(fit)) = self.records.get_mut(&id).and_then(|record| record.member.fits.get_mut(&model)) {
+            fit.held = Some(layers);
+        }
+    }
+
+    pub(super) fn forget(&mut self, model: ModelId) {
+        for record in self.records.values_mut() {
+            record.member.fits.remove(&model);
+        }
+    }
+
+    pub(super) fn have_described(&self, model: ModelId) -> bool {
+        self.iter().all(|(_, member)| member.fits.contains_key(&model))
+    }
+
+    /// Why a worker cannot run the model, if one has said so.
+    pub(super) fn objection(&self, model: ModelId) -> Option<String> {
+        self.iter().find_map(|(_, member)| {
+            let reason = member.fits.get(&model)?.as_ref().err()?;
+            Some(format!("worker {} cannot run it: {reason}", member.name))
+        })
+    }
+
+    pub(super) fn memory(&self, id: WorkerId) -> u64 {
+        self.records.get(&id).map_or(0, |record| record.member.memory)
     }
 
     /// What a pipeline of these workers can take: steps that fit the smallest of them.

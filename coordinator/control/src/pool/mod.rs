@@ -1,11 +1,15 @@
 //! The pipelines' life cycle: each is planned, loads, serves, and then retires or fails.
 //!
-//! `members` knows the workers, `replan` decides when to form a pipeline and of whom, `watchdog` finds those that are
-//! stuck, and `blame` remembers who may have caused a failure.
+//! `members` knows the workers, and `memory` how the models share them. `replan` decides whether a model is to get a
+//! pipeline and of whom, and `planning` forms it. `watchdog` finds those that are stuck, and `blame` remembers who may
+//! have caused a failure.
 
 mod blame;
 mod members;
+mod memory;
+mod model;
 mod pipeline;
+mod planning;
 mod replan;
 mod watchdog;
 
@@ -16,57 +20,51 @@ use skein_model::engine::StepTime;
 
 use crate::action::Outbox;
 use crate::scheduler::AwaitedStep;
-use crate::{Action, Fault, PipelineId, Progress, Settings, WorkerId};
+use crate::{Action, Commitment, Fault, ModelId, ModelSettings, PipelineId, Progress, Settings, Trial, WorkerId};
 use blame::Blame;
 pub(crate) use blame::Culprit;
-pub use members::Member;
 pub(crate) use members::{Departure, Members};
+pub use members::{Fit, Member};
+pub(crate) use model::Model;
+use model::Record;
 pub(crate) use pipeline::Pipeline;
-use replan::{Decision, Replanner};
 use watchdog::Stall;
 
 /// After a loss, a dead worker's other connections need this long to close. A plan made sooner could use that worker.
 const LOSS_DELAY: Duration = Duration::from_millis(100);
 /// With nothing serving, a join is planned after this long, so that workers which start together are planned together.
 const JOIN_DELAY: Duration = Duration::from_millis(100);
-/// The wait after a load that failed doubles from the first of these up to the second.
-const FIRST_BACKOFF: Duration = Duration::from_millis(200);
-const LONGEST_BACKOFF: Duration = Duration::from_secs(10);
 
 /// What a pipeline that is ready is to do with its sequences.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Role {
+pub(crate) enum Duty {
     Serve,
     /// Take no more, and move those that it has to wherever there is room.
     WindDown,
-    /// Park them all now: its workers are wanted for another pipeline.
+    /// Park them all now: its workers, or their memory, are wanted for another pipeline.
     Vacate,
 }
 
 pub(crate) struct Pool {
     settings: Settings,
     members: Members,
+    models: BTreeMap<ModelId, Model>,
+    /// The models in the order in which they were added, which is that of their claims to memory.
+    order: Vec<ModelId>,
     pipelines: BTreeMap<PipelineId, Pipeline>,
     blame: Blame,
     plan_at: Option<Instant>,
     /// The size of a fixed pool, until all of it has joined.
     awaited: Option<usize>,
-    /// How many loads have failed in a row.
-    failed_loads: u32,
-    /// Why the last pipeline ended, or why none could be formed.
-    last_failure: String,
-    record: Record,
-    /// Whether a role may have changed, or a stage may wait for its worker. If not, steps need not wait for a look.
+    /// Whether a duty may have changed, or a stage may wait for its worker. If not, steps need not wait for a look.
     is_handing_over: bool,
 }
 
-/// What the pool has shown of its ability to run the model.
-#[derive(Clone, Copy, PartialEq)]
-enum Record {
-    Untried,
-    HasServed,
-    /// It is fixed, and its first try has failed.
-    Hopeless,
+/// How a pipeline failed.
+pub(crate) struct Ending {
+    pub(crate) cause: String,
+    /// The worker that no longer answers, if that was it.
+    pub(crate) gone: Option<WorkerId>,
 }
 
 impl Pool {
@@ -75,28 +73,73 @@ impl Pool {
             awaited: settings.fixed_pool,
             settings,
             members: Members::default(),
+            models: BTreeMap::new(),
+            order: Vec::new(),
             pipelines: BTreeMap::new(),
             blame: Blame::default(),
             plan_at: Some(now),
-            failed_loads: 0,
-            last_failure: "starting".into(),
-            record: Record::Untried,
             is_handing_over: false,
         }
     }
 
-    /// While something serves, joins are gathered for a while and planned together.
-    pub(crate) fn handle_join(&mut self, id: WorkerId, member: Member, now: Instant, out: &mut Outbox) {
-        out.info(format!("worker {} joined from {} with {}", member.name, member.address, member.offer.device));
+    pub(crate) fn add_model(
+        &mut self,
+        id: ModelId,
+        settings: ModelSettings,
+        commitment: Commitment,
+        now: Instant,
+        out: &mut Outbox,
+    ) {
+        self.models.insert(id, Model::new(settings, commitment));
+        self.order.push(id);
+        for (worker, _) in self.members.iter() {
+            out.push(Action::Describe { worker, model: id });
+        }
+        self.plan_by(now);
+    }
+
+    pub(crate) fn remove_model(&mut self, id: ModelId, now: Instant, out: &mut Outbox) {
+        for (pipeline, _) in self.pipelines.extract_if(.., |_, pipeline| pipeline.model() == id) {
+            out.push(Action::Close(pipeline));
+        }
+        self.models.remove(&id);
+        self.order.retain(|&other| other != id);
+        self.members.forget(id);
+        self.is_handing_over = true;
+        // The model that replaces it may be added next, and should have the first claim to its memory.
+        self.plan_by(now + JOIN_DELAY);
+    }
+
+    /// While every model is served, joins are gathered for a while and planned together.
+    pub(crate) fn handle_join(&mut self, id: WorkerId, mut member: Member, now: Instant, out: &mut Outbox) {
+        out.info(format!("worker {} joined from {} with {}", member.name, member.address, member.device));
+        member.fits.retain(|model, _| self.models.contains_key(model));
+        for &model in self.order.iter().filter(|model| !member.fits.contains_key(model)) {
+            out.push(Action::Describe { worker: id, model });
+        }
         self.members.join(id, member, now);
+        self.end_backoffs();
         match self.awaited {
             Some(size) if self.members.len() < size => {}
             Some(_) => {
                 self.awaited = None;
                 self.plan_by(now);
             }
-            None if self.replanner().is_in_need() => self.plan_by(now + JOIN_DELAY),
+            None if self.is_any_in_need() => self.plan_by(now + JOIN_DELAY),
             None => self.plan_by(now + self.settings.settle_time),
+        }
+    }
+
+    pub(crate) fn handle_described(
+        &mut self,
+        worker: WorkerId,
+        model: ModelId,
+        fit: Result<Fit, String>,
+        now: Instant,
+    ) {
+        if self.models.contains_key(&model) {
+            self.members.note_fit(worker, model, fit);
+            self.plan_by(now);
         }
     }
 
@@ -117,65 +160,23 @@ impl Pool {
         let released = departure == Departure::Drained;
         out.info(format!("worker {} {}", member.name, if released { "is drained" } else { "left" }));
         out.push(Action::Dismiss { worker, released });
+        self.end_backoffs();
         self.plan_by(now + LOSS_DELAY);
     }
 
-    /// Forms as many pipelines as the free workers allow.
-    pub(crate) fn plan_if_due(&mut self, now: Instant, out: &mut Outbox) {
-        if self.plan_at.is_none_or(|due| now < due) {
-            return;
+    /// Ends every pipeline and every membership, so that the workers can join another leader with their weights.
+    pub(crate) fn resign(&mut self, out: &mut Outbox) {
+        for id in std::mem::take(&mut self.pipelines).into_keys() {
+            out.push(Action::Close(id));
         }
-        self.plan_at = None;
-        self.blame.forget_old(&self.members, now);
-        let before = self.pipelines.len();
-        loop {
-            let Decision { placement, look_again } = self.replanner().decide(now);
-            if let Some(time) = look_again {
-                self.plan_by(time);
-            }
-            match placement {
-                Ok(Some(placement)) => {
-                    for (worker, layers) in &placement.stages {
-                        out.info(format!("worker {} gets {}", self.members.name(*worker), describe_layers(layers)));
-                    }
-                    let capacity = self.members.capacity(&placement);
-                    self.pipelines.insert(out.new_id(), Pipeline::new(placement.stages.into(), capacity, now));
-                    self.is_handing_over = true;
-                }
-                Ok(None) => break,
-                Err(reason) => {
-                    self.last_failure = reason.to_string();
-                    if self.settings.fixed_pool == Some(self.members.len()) && self.pipelines.is_empty() {
-                        self.give_up_if_untried();
-                    }
-                    break;
-                }
-            }
+        for (worker, _) in std::mem::take(&mut self.members).iter() {
+            out.push(Action::Dismiss { worker, released: false });
         }
-        if self.pipelines.len() > before {
-            out.totals.plans += 1;
-        }
-    }
-
-    /// Assigns each stage whose worker is no longer in an older pipeline.
-    pub(crate) fn assign_free_workers(&mut self, now: Instant, out: &mut Outbox) {
-        let mut free = Vec::new();
-        for (&id, pipeline) in &self.pipelines {
-            for (stage, worker) in pipeline.unassigned() {
-                if self.pipelines().filter(|other| other.stage_of(worker).is_some()).count() == 1 {
-                    free.push((id, stage));
-                }
-            }
-        }
-        for (id, stage) in free {
-            let Some(pipeline) = self.pipelines.get_mut(&id) else { continue };
-            pipeline.assign(stage, now);
-            out.push(Action::Assign {
-                pipeline: id,
-                stages: pipeline.stages().clone(),
-                stage,
-                capacity: pipeline.capacity(),
-            });
+        self.blame = Blame::default();
+        for model in self.models.values_mut() {
+            model.last_failure = "another coordinator has taken the lead".into();
+            model.give_up_if_untried(false);
+            model.last_failure = "waiting for workers".into();
         }
     }
 
@@ -196,17 +197,22 @@ impl Pool {
     ) -> Option<&Pipeline> {
         let pipeline = self.pipelines.get_mut(&id).filter(|pipeline| !pipeline.is_ready())?;
         pipeline.note_ready(stage, step_time, now);
+        let model = pipeline.model();
         let (worker, layers) = &pipeline.stages()[stage];
-        self.members.note_held(*worker, layers.clone());
+        self.members.note_held(*worker, model, layers.clone());
         self.is_handing_over = true;
         if !pipeline.is_ready() {
             return None;
         }
-        out.info(format!("a pipeline is ready, with {} slots", self.settings.running(pipeline.capacity().slots)));
+        let slots = self.models[&model].settings.running(pipeline.capacity().slots);
         out.push(Action::Open { pipeline: id, stages: pipeline.stages().clone() });
-        self.failed_loads = 0;
-        self.record = Record::HasServed;
-        Some(pipeline)
+        out.info(format!("a pipeline{} is ready, with {slots} slots", self.of_model(model)));
+        if self.models[&model].trial().is_some() {
+            out.push(Action::Tried(model, Trial::Ready));
+            self.plan_by(now + self.settings.settle_time);
+        }
+        self.model_mut(model).note_ready();
+        self.pipelines.get(&id)
     }
 
     pub(crate) fn handle_progress(&mut self, id: PipelineId, stage: usize, progress: Progress, now: Instant) {
@@ -221,7 +227,7 @@ impl Pool {
         self.pipelines.iter().filter_map(check).collect()
     }
 
-    /// Ends the pipeline and remembers whom to blame. Gives the worker that is gone, if one is.
+    /// Ends the pipeline and remembers whom to blame. A model that fails its trial is more likely at fault than a worker.
     pub(crate) fn handle_failure(
         &mut self,
         id: PipelineId,
@@ -229,38 +235,39 @@ impl Pool {
         cause: &str,
         now: Instant,
         out: &mut Outbox,
-    ) -> Option<WorkerId> {
+    ) -> Option<Ending> {
         let pipeline = self.pipelines.remove(&id)?;
+        let model = pipeline.model();
         out.push(Action::Close(id));
         self.is_handing_over = true;
-        self.last_failure = cause.to_owned();
-        let mut gone = None;
+        let mut ending = Ending { cause: cause.to_owned(), gone: None };
         if let Some(culprit) = culprit {
             let (worker, layers) = &pipeline.stages()[culprit.stage];
-            self.last_failure =
+            ending.cause =
                 format!("worker {} ({}) failed: {cause}", self.members.name(*worker), describe_layers(layers));
-            self.blame.note_culprit(pipeline.stages(), culprit, now);
+            if self.models[&model].trial().is_none() {
+                self.blame.note_culprit(pipeline.stages(), culprit, now);
+            }
             if culprit.fault == Fault::Gone {
-                gone = Some(*worker);
+                ending.gone = Some(*worker);
             }
         }
+        self.model_mut(model).last_failure.clone_from(&ending.cause);
 
         if pipeline.is_ready() {
             out.totals.failovers += 1;
             self.blame.note_loss(now);
             self.plan_by(now + LOSS_DELAY);
         } else {
-            let backoff = FIRST_BACKOFF.saturating_mul(2u32.saturating_pow(self.failed_loads));
-            self.plan_at = Some(now + backoff.min(LONGEST_BACKOFF));
-            self.failed_loads += 1;
-            if self.settings.fixed_pool.is_some() {
-                self.give_up_if_untried();
-            }
+            let is_final = self.settings.fixed_pool.is_some();
+            self.model_mut(model).give_up_if_untried(is_final);
+            let retry_at = self.model_mut(model).note_failed_load(now);
+            self.plan_by(retry_at);
         }
-        if !self.is_hopeless() {
-            out.warn(format!("a pipeline ended: {}", self.last_failure));
+        if self.hopeless_model().is_none() {
+            out.warn(format!("a pipeline{} ended: {}", self.of_model(model), ending.cause));
         }
-        gone
+        Some(ending)
     }
 
     /// Ends a pipeline that has retired.
@@ -270,18 +277,19 @@ impl Pool {
         self.plan_by(now);
     }
 
-    /// The role of each pipeline that is ready.
-    pub(crate) fn roles(&self) -> Vec<(PipelineId, Role)> {
+    /// The duty of each pipeline that is ready.
+    pub(crate) fn duties(&self) -> Vec<(PipelineId, Duty)> {
         let ready = self.pipelines.iter().filter(|(_, pipeline)| pipeline.is_ready());
-        ready.map(|(&id, pipeline)| (id, self.role(pipeline))).collect()
+        ready.map(|(&id, pipeline)| (id, self.duty(pipeline))).collect()
     }
 
     /// A pipeline serves on while its successor's new workers load, so that streams pause only for the handover itself.
-    pub(crate) fn role(&self, pipeline: &Pipeline) -> Role {
+    pub(crate) fn duty(&self, pipeline: &Pipeline) -> Duty {
         match self.pipelines().find(|other| other.waits_for(pipeline)) {
-            Some(successor) if successor.loading_stage().is_none() => Role::Vacate,
-            None if self.members.any_draining(pipeline.stages()) => Role::WindDown,
-            _ => Role::Serve,
+            _ if pipeline.is_evicted() => Duty::Vacate,
+            Some(successor) if successor.loading_stage().is_none() => Duty::Vacate,
+            None if self.members.any_draining(pipeline.stages()) => Duty::WindDown,
+            _ => Duty::Serve,
         }
     }
 
@@ -289,9 +297,9 @@ impl Pool {
         self.is_handing_over
     }
 
-    /// Called once the scheduler knows the roles. They need no other look unless a pipeline is still retiring.
+    /// Called once the scheduler knows the duties. They need no other look unless a pipeline is still retiring.
     pub(crate) fn note_handovers(&mut self) {
-        self.is_handing_over = self.roles().iter().any(|(_, role)| *role != Role::Serve);
+        self.is_handing_over = self.duties().iter().any(|(_, duty)| *duty != Duty::Serve);
     }
 
     pub(crate) fn pipeline_of(&self, worker: WorkerId) -> Option<(PipelineId, usize)> {
@@ -306,31 +314,62 @@ impl Pool {
         &self.members
     }
 
-    pub(crate) fn last_failure(&self) -> &str {
-        &self.last_failure
+    pub(crate) fn model(&self, id: ModelId) -> Option<&Model> {
+        self.models.get(&id)
     }
 
-    /// Why no pipeline is serving.
-    pub(crate) fn detail(&self) -> &str {
-        if self.pipelines().all(Pipeline::is_ready) { &self.last_failure } else { "loading the model" }
+    pub(crate) fn models(&self) -> impl Iterator<Item = (ModelId, &Model)> {
+        self.order.iter().map(|id| (*id, &self.models[id]))
     }
 
-    pub(crate) fn is_hopeless(&self) -> bool {
-        self.record == Record::Hopeless
+    /// Why no pipeline is serving the model.
+    pub(crate) fn detail_of(&self, id: ModelId) -> &str {
+        if self.pipelines().any(|pipeline| pipeline.model() == id && !pipeline.is_ready()) {
+            return "loading the model";
+        }
+        self.models.get(&id).map_or("", |model| &model.last_failure)
     }
 
-    fn give_up_if_untried(&mut self) {
-        if self.record == Record::Untried {
-            self.record = Record::Hopeless;
+    /// The same for the model that is hopeless, or else for the first.
+    pub(crate) fn detail(&self) -> String {
+        match self.hopeless_model().or(self.order.first().copied()) {
+            Some(id) if self.models.len() > 1 => {
+                format!("model {}: {}", self.models[&id].settings.name, self.detail_of(id))
+            }
+            Some(id) => self.detail_of(id).to_owned(),
+            None => "no model is loaded".into(),
         }
     }
 
-    fn replanner(&self) -> Replanner<'_> {
-        Replanner { settings: &self.settings, members: &self.members, blame: &self.blame, pipelines: &self.pipelines }
+    pub(crate) fn hopeless_model(&self) -> Option<ModelId> {
+        self.models().find(|(_, model)| matches!(model.record, Record::Hopeless)).map(|(id, _)| id)
     }
 
-    fn plan_by(&mut self, time: Instant) {
-        self.plan_at = Some(self.plan_at.map_or(time, |due| due.min(time)));
+    pub(crate) fn has_trial(&self) -> bool {
+        self.models.values().any(|model| model.trial().is_some())
+    }
+
+    pub(crate) fn failed_trial(&self) -> Option<(ModelId, Trial)> {
+        self.models().find_map(|(id, model)| match &model.record {
+            Record::FailedTrial(trial) => Some((id, trial.clone())),
+            _ => None,
+        })
+    }
+
+    /// With other workers, a load that has failed may work.
+    fn end_backoffs(&mut self) {
+        for model in self.models.values_mut() {
+            model.retry_at = None;
+        }
+    }
+
+    fn model_mut(&mut self, id: ModelId) -> &mut Model {
+        self.models.get_mut(&id).expect("a model's pipelines are removed with it")
+    }
+
+    /// The words that name a model in the log, where there is more than one.
+    fn of_model(&self, id: ModelId) -> String {
+        if self.models.len() > 1 { format!(" of {}", self.models[&id].settings.name) } else { String::new() }
     }
 }
 

@@ -5,10 +5,15 @@ use std::time::Instant;
 
 use skein_model::engine::{Capacity, StepTime};
 
-use crate::{Progress, Stages, WorkerId};
+use crate::{ModelId, Progress, Stages, WorkerId};
 
 pub(crate) struct Pipeline {
+    model: ModelId,
     stages: Stages,
+    /// What each stage takes of its worker's memory.
+    bytes: Vec<u64>,
+    /// Whether it is a spare copy of its model, and must give its memory to another.
+    is_evicted: bool,
     capacity: Capacity,
     phases: Vec<StagePhase>,
     progress: Vec<Progress>,
@@ -18,7 +23,7 @@ pub(crate) struct Pipeline {
 
 #[derive(Clone, Copy)]
 enum StagePhase {
-    /// Its worker is still in an older pipeline.
+    /// An older pipeline still has its worker, or the memory that it needs.
     Unassigned,
     /// It has loaded this share of its weights.
     Loading(f32),
@@ -26,11 +31,14 @@ enum StagePhase {
 }
 
 impl Pipeline {
-    pub(super) fn new(stages: Stages, capacity: Capacity, now: Instant) -> Self {
+    pub(super) fn new(model: ModelId, stages: Stages, bytes: Vec<u64>, capacity: Capacity, now: Instant) -> Self {
         Self {
             phases: vec![StagePhase::Unassigned; stages.len()],
             progress: vec![Progress::default(); stages.len()],
+            model,
             stages,
+            bytes,
+            is_evicted: false,
             capacity,
             last_progress: now,
         }
@@ -55,10 +63,31 @@ impl Pipeline {
 
     pub(super) fn note_progress(&mut self, stage: usize, progress: Progress, now: Instant) {
         let counts = |progress: &Progress| (progress.received, progress.finished, progress.chunks);
-        if counts(&progress) != counts(&self.progress[stage]) {
+        if progress.awaits_turn || counts(&progress) != counts(&self.progress[stage]) {
             self.last_progress = now;
         }
         self.progress[stage] = progress;
+    }
+
+    pub(super) fn evict(&mut self) {
+        self.is_evicted = true;
+    }
+
+    pub(super) fn is_evicted(&self) -> bool {
+        self.is_evicted
+    }
+
+    pub(crate) fn model(&self) -> ModelId {
+        self.model
+    }
+
+    /// What it takes of the worker's memory, once it is assigned there.
+    pub(super) fn bytes_on(&self, worker: WorkerId) -> u64 {
+        self.stage_of(worker).map_or(0, |stage| self.bytes[stage])
+    }
+
+    pub(super) fn is_assigned_on(&self, worker: WorkerId) -> bool {
+        self.stage_of(worker).is_some_and(|stage| !matches!(self.phases[stage], StagePhase::Unassigned))
     }
 
     pub(crate) fn stages(&self) -> &Stages {
@@ -109,7 +138,8 @@ impl Pipeline {
 
     /// Whether this is the successor of another pipeline, whose worker it needs.
     pub(super) fn waits_for(&self, other: &Self) -> bool {
-        self.unassigned().any(|(_, worker)| other.stage_of(worker).is_some())
+        let is_rival = self.model == other.model && !std::ptr::eq(self, other);
+        is_rival && self.unassigned().any(|(_, worker)| other.stage_of(worker).is_some())
     }
 
     pub(super) fn stage_of(&self, worker: WorkerId) -> Option<usize> {

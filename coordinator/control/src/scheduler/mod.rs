@@ -1,10 +1,11 @@
-//! Continuous batching over any number of pipelines.
+//! Continuous batching of one model, over any number of its pipelines.
 //!
 //! A sequence is in exactly one place: in the `queue`, or running in the `replica` that schedules one pipeline. Tokens
 //! are the truth and state is a cache, so a sequence that loses its slot simply goes back to the queue.
 
 mod backups;
 mod batch;
+mod models;
 mod moves;
 mod prefix_cache;
 mod prefix_index;
@@ -23,8 +24,12 @@ use std::time::{Duration, Instant};
 use skein_model::engine::{Capacity, RowOutput, StepTime};
 
 use crate::action::Outbox;
-use crate::pool::Role;
-use crate::{Failure, Job, Outcome, Owner, Permit, PipelineId, SequenceId, Settings, Stages, Update, WorkerId};
+use crate::pool::Duty;
+use crate::{
+    Failure, ModelId, ModelSettings, Outcome, Owner, Permit, PipelineId, SequenceId, Settings, Stages, Submission,
+    Update, WorkerId,
+};
+pub(crate) use models::Schedulers;
 use moves::MOVES_AT_ONCE;
 use queue::Queue;
 pub(crate) use queue::Queued;
@@ -38,16 +43,16 @@ const PREEMPT_AFTER: Duration = Duration::from_secs(1);
 
 pub(crate) struct Scheduler {
     settings: Settings,
+    model: ModelSettings,
     queue: Queue,
     replicas: BTreeMap<PipelineId, Replica>,
-    next_id: SequenceId,
     /// When a replica was last seen to take sequences.
     last_open: Instant,
 }
 
 impl Scheduler {
-    pub(crate) fn new(settings: Settings, now: Instant) -> Self {
-        Self { settings, queue: Queue::default(), replicas: BTreeMap::new(), next_id: 0, last_open: now }
+    pub(crate) fn new(settings: Settings, model: ModelSettings, now: Instant) -> Self {
+        Self { settings, model, queue: Queue::default(), replicas: BTreeMap::new(), last_open: now }
     }
 
     /// Gives out the free slots, starts the moves that are due, and fills each pipeline with steps.
@@ -73,11 +78,9 @@ impl Scheduler {
         }
     }
 
-    pub(crate) fn submit(&mut self, owner: Owner, job: Job, now: Instant, out: &mut Outbox) -> SequenceId {
-        self.next_id += 1;
-        self.queue.push(Sequence::new(self.next_id, owner, job, &self.settings, now), now);
+    pub(crate) fn submit(&mut self, id: SequenceId, submission: Submission, now: Instant, out: &mut Outbox) {
+        self.queue.push(Sequence::new(id, submission, &self.settings, now), now);
         self.give_out_slots(now, out);
-        self.next_id
     }
 
     pub(crate) fn cancel(&mut self, id: SequenceId, out: &mut Outbox) {
@@ -115,8 +118,8 @@ impl Scheduler {
         }
     }
 
-    /// `detail` says why no pipeline is serving, if none is.
-    pub(crate) fn handle_tick(&mut self, detail: &str, now: Instant, out: &mut Outbox) {
+    /// `detail` says why no pipeline is serving, if none is. Snapshots may take `snapshot_bytes` in all.
+    pub(crate) fn handle_tick(&mut self, detail: &str, snapshot_bytes: usize, now: Instant, out: &mut Outbox) {
         let Settings { pipeline_timeout, queue_timeout, reader_timeout, .. } = self.settings;
         let stalled = self.sequences().filter(|sequence| sequence.paused_for(now) > reader_timeout);
         self.fail(stalled.map(Sequence::id).collect(), Failure::SlowReader(reader_timeout), out);
@@ -125,7 +128,7 @@ impl Scheduler {
             self.last_open = now;
             self.fail(self.queue.starved(queue_timeout, now), Failure::NoSlot(queue_timeout), out);
             self.preempt(now, out);
-            self.take_snapshots(out);
+            self.take_snapshots(snapshot_bytes, out);
         } else {
             let late =
                 self.queue.iter().filter(|sequence| now - sequence.submitted().max(self.last_open) > pipeline_timeout);
@@ -142,7 +145,7 @@ impl Scheduler {
         step_time: StepTime,
         now: Instant,
     ) {
-        self.replicas.insert(id, Replica::new(id, stages, capacity, step_time, &self.settings, now));
+        self.replicas.insert(id, Replica::new(id, stages, capacity, step_time, &self.settings, &self.model, now));
     }
 
     /// Puts the replica's sequences back in the queue. `cause` is why its pipeline failed, if it had any left.
@@ -153,14 +156,31 @@ impl Scheduler {
         }
     }
 
+    /// For a model that is no longer served.
+    fn fail_all(mut self, out: &mut Outbox) {
+        let ids = self.sequences().map(Sequence::id).collect();
+        self.fail(ids, Failure::ModelGone, out);
+        for replica in self.replicas.into_values() {
+            replica.abandon("", out);
+        }
+    }
+
+    fn take_all(&mut self, model: ModelId, now: Instant) -> Vec<(SequenceId, Submission)> {
+        let ids: Vec<_> = self.sequences().map(Sequence::id).collect();
+        let jobs = ids.into_iter().filter_map(|id| Some((id, self.remove(id)?.into_submission(model)))).collect();
+        self.replicas.clear();
+        self.last_open = now;
+        jobs
+    }
+
     /// A replica that is to retire parks a few of its sequences at each call.
-    pub(crate) fn set_role(&mut self, pipeline: PipelineId, role: Role, out: &mut Outbox) {
+    pub(crate) fn set_duty(&mut self, pipeline: PipelineId, duty: Duty, out: &mut Outbox) {
         let Some(replica) = self.replicas.get_mut(&pipeline) else { return };
-        replica.set_open(role == Role::Serve);
-        let moves = match role {
-            Role::Serve => return,
-            Role::Vacate => MOVES_AT_ONCE,
-            Role::WindDown => {
+        replica.set_open(duty == Duty::Serve);
+        let moves = match duty {
+            Duty::Serve => return,
+            Duty::Vacate => MOVES_AT_ONCE,
+            Duty::WindDown => {
                 // A sequence stands still from here to there, so it leaves only if it can soon arrive.
                 let open = self.replicas.values().filter(|replica| replica.is_open());
                 let arriving: usize = open.map(Replica::moves).sum();
@@ -175,6 +195,10 @@ impl Scheduler {
     /// Whether the replica takes no more sequences, and has none left.
     pub(crate) fn has_retired(&self, pipeline: PipelineId) -> bool {
         self.replicas.get(&pipeline).is_some_and(|replica| !replica.is_open() && replica.is_empty())
+    }
+
+    fn has_replica(&self, pipeline: PipelineId) -> bool {
+        self.replicas.contains_key(&pipeline)
     }
 
     pub(crate) fn awaited_step(&self, pipeline: PipelineId) -> Option<AwaitedStep> {
@@ -244,11 +268,16 @@ impl Scheduler {
         }
     }
 
-    /// Starts one snapshot on each replica that has no other move, and no more in all than there is memory for.
-    fn take_snapshots(&mut self, out: &mut Outbox) {
+    /// The coordinator's memory that snapshots take, or may soon.
+    fn snapshot_bytes(&self) -> usize {
         let kept = self.sequences().filter(|sequence| sequence.backups.has_snapshot()).count();
         let moving: usize = self.replicas.values().map(Replica::moves).sum();
-        let mut room = self.settings.max_snapshots.saturating_sub(kept + moving);
+        (kept + moving) * self.model.state_bytes
+    }
+
+    /// Starts one snapshot on each replica that has no other move, and no more in all than fit into `bytes`.
+    fn take_snapshots(&mut self, bytes: usize, out: &mut Outbox) {
+        let mut room = bytes.saturating_sub(self.snapshot_bytes()) / self.model.state_bytes;
         for replica in self.replicas.values_mut().filter(|replica| replica.is_open() && replica.moves() == 0) {
             // Without room, only a sequence that has a snapshot can take another, in its place.
             let is_due =

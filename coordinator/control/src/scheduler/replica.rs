@@ -15,7 +15,9 @@ use super::steps::{AwaitedStep, Mismatch, StepsInFlight};
 use crate::action::Outbox;
 #[cfg(test)]
 use crate::simulation::{Bug, is_planted};
-use crate::{Action, Failure, Outcome, Owner, Parked, PipelineId, SequenceId, Settings, Stages, Transfer, Update};
+use crate::{
+    Action, Failure, ModelSettings, Outcome, Owner, Parked, PipelineId, SequenceId, Settings, Stages, Transfer, Update,
+};
 
 /// When replicas are compared, a job's reply counts as this many tokens on top of its prompt. Otherwise any cached prefix
 /// would outweigh any load.
@@ -45,19 +47,20 @@ impl Replica {
         capacity: Capacity,
         step_time: StepTime,
         settings: &Settings,
+        model: &ModelSettings,
         now: Instant,
     ) -> Self {
         Self {
             pipeline,
             is_open: true,
-            max_running: settings.running(capacity.slots),
+            max_running: model.running(capacity.slots),
             running: BTreeMap::new(),
             owners: BTreeMap::new(),
             slots: SlotTable::new(capacity.slots),
-            cache: PrefixCache::new(settings.cache_slots > 0),
+            cache: PrefixCache::new(model.cache_slots > 0),
             moves: Moves::default(),
             batcher: Batcher::new(stages.len(), capacity, settings.prefill_chunk),
-            steps: StepsInFlight::new(step_time, settings, now),
+            steps: StepsInFlight::new(step_time, model, now),
             stages,
         }
     }

@@ -7,7 +7,9 @@ use skein_model::engine::{Logprobs, RowOutput};
 use super::backups::Backups;
 use super::prefix_index::Scope;
 use crate::action::Outbox;
-use crate::{Action, Failure, Finish, InitialState, Job, Owner, Permit, SequenceId, Settings, Task, Update};
+use crate::{
+    Action, Failure, InitialState, Job, ModelId, Owner, Permit, SequenceId, Settings, Submission, Task, Update,
+};
 
 /// After this many pipelines have broken under it with no progress between them, a sequence runs alone. If that
 /// pipeline breaks too, the sequence is the cause.
@@ -36,6 +38,7 @@ pub(super) struct Sequence {
 struct Reader {
     /// With this many updates unread, the sequence is paused: it keeps its slot, and gets no rows.
     window: usize,
+    unread: usize,
     paused_since: Option<Instant>,
 }
 
@@ -48,22 +51,38 @@ struct Suspicion {
 }
 
 impl Sequence {
-    pub(super) fn new(id: SequenceId, owner: Owner, job: Job, settings: &Settings, now: Instant) -> Self {
-        Self {
+    pub(super) fn new(id: SequenceId, submission: Submission, settings: &Settings, now: Instant) -> Self {
+        let Submission { owner, job, has_started, unread, .. } = submission;
+        let prompt_len = job.prompt.len();
+        // Its last slot had taken in all but the last token that it sampled.
+        let processed = job.generated.len().checked_sub(1).map_or(0, |taken_in| prompt_len + taken_in);
+        let mut tokens = job.prompt;
+        tokens.extend(job.generated);
+        let mut sequence = Self {
             id,
             owner,
             submitted: now,
-            reader: Reader { window: settings.reader_window(&job.task), paused_since: None },
+            reader: Reader { window: settings.reader_window(&job.task), unread: 0, paused_since: None },
             task: job.task,
             initial_state: job.initial_state,
-            prompt_len: job.prompt.len(),
-            tokens: job.prompt,
+            prompt_len,
+            tokens,
             checkpoint: job.checkpoint,
             scores: Vec::new(),
-            processed: None,
+            processed: has_started.then_some(processed),
             backups: Backups::new(settings.snapshot_interval),
             suspicion: Suspicion::default(),
-        }
+        };
+        sequence.note_backlog(unread, now);
+        sequence
+    }
+
+    pub(super) fn into_submission(self, model: ModelId) -> Submission {
+        let has_started = self.has_started();
+        let Self { owner, task, initial_state, tokens: mut prompt, prompt_len, checkpoint, reader, .. } = self;
+        let generated = prompt.split_off(prompt_len);
+        let job = Job { model, initial_state, prompt, generated, checkpoint, task };
+        Submission { owner, job, may_be_refused: false, has_started, unread: reader.unread }
     }
 
     /// Goes on in a slot that has taken in `position` tokens.
@@ -83,13 +102,10 @@ impl Sequence {
         }
         match (output, &self.task) {
             (RowOutput::NotFinite, _) => Some(Update::Failed(Failure::NotFinite)),
-            (RowOutput::Sampled(token, _), Task::Generate(params)) if Some(token) == params.end_of_text => {
-                Some(Update::Finished(Finish::Stop))
-            }
             (RowOutput::Sampled(token, logprobs), Task::Generate(params)) => {
                 self.tokens.push(token);
                 out.push(Action::Deliver(self.id, Update::Token(token, logprobs)));
-                (self.generated().len() == params.max_tokens).then_some(Update::Finished(Finish::Length))
+                (self.generated().len() == params.max_tokens).then_some(Update::Finished)
             }
             (RowOutput::Scored(scores), Task::Score { from, .. }) => {
                 self.scores.extend(scores);
@@ -124,6 +140,7 @@ impl Sequence {
     }
 
     pub(super) fn note_backlog(&mut self, unread: usize, now: Instant) {
+        self.reader.unread = unread;
         if unread < self.reader.window {
             self.reader.paused_since = None;
         } else {

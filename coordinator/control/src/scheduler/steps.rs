@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use skein_model::engine::{OutputKind, Row, RowOutput, StepTime};
 
-use crate::{SequenceId, Settings};
+use crate::{ModelSettings, SequenceId};
 
 pub(super) struct StepsInFlight {
     /// The rows of each, oldest first. A result goes to these sequences, whoever holds their slots by then.
@@ -32,8 +32,8 @@ pub(crate) struct AwaitedStep {
 pub(crate) struct Mismatch;
 
 impl StepsInFlight {
-    pub(super) fn new(time: StepTime, settings: &Settings, now: Instant) -> Self {
-        Self { steps: VecDeque::new(), finished: 0, since: now, time, width: settings.width, vocab: settings.vocab }
+    pub(super) fn new(time: StepTime, model: &ModelSettings, now: Instant) -> Self {
+        Self { steps: VecDeque::new(), finished: 0, since: now, time, width: model.width, vocab: model.vocab }
     }
 
     pub(super) fn push(&mut self, sequences: &[SequenceId], rows: &[Row], now: Instant) {

@@ -5,8 +5,8 @@ use std::collections::VecDeque;
 use skein_model::engine::{OutputKind, Row, Step};
 
 use super::*;
-use crate::Action;
-use crate::simulation::{generate, plain, settings};
+use crate::simulation::{generate, model, plain, settings};
+use crate::{Action, Job};
 
 const CAPACITY: Capacity = Capacity { slots: 64, tokens: 256, logit_rows: 64 };
 
@@ -14,24 +14,28 @@ const CAPACITY: Capacity = Capacity { slots: 64, tokens: 256, logit_rows: 64 };
 struct Rig {
     scheduler: Scheduler,
     out: Outbox,
+    last_id: SequenceId,
     in_flight: VecDeque<(u64, Step)>,
     updates: BTreeMap<SequenceId, Vec<Update>>,
 }
 
 impl Rig {
-    fn new(stages: usize, settings: Settings) -> Self {
-        let capacity = Capacity { slots: settings.slots, ..CAPACITY };
-        let mut scheduler = Scheduler::new(settings, Instant::now());
+    fn new(stages: usize, (settings, model): (Settings, ModelSettings)) -> Self {
+        let capacity = Capacity { slots: model.slots, ..CAPACITY };
+        let mut scheduler = Scheduler::new(settings, model, Instant::now());
         scheduler.add_replica(0, vec![(0, 0..1); stages].into(), capacity, StepTime::new(0., 0.), Instant::now());
-        Self { scheduler, out: Outbox::new(0), in_flight: VecDeque::new(), updates: BTreeMap::new() }
+        Self { scheduler, out: Outbox::new(0), last_id: 0, in_flight: VecDeque::new(), updates: BTreeMap::new() }
     }
 
-    fn submit(&mut self, owner: usize, job: Job) -> SequenceId {
-        self.scheduler.submit(Owner(owner), job, Instant::now(), &mut self.out)
+    fn submit(&mut self, owner: u128, job: Job) -> SequenceId {
+        self.last_id += 1;
+        let submission = Submission { owner: Owner(owner), job, may_be_refused: false, has_started: false, unread: 0 };
+        self.scheduler.submit(self.last_id, submission, Instant::now(), &mut self.out);
+        self.last_id
     }
 
     fn stream(&mut self, prompt_len: usize, max_tokens: usize) -> SequenceId {
-        self.submit(0, plain(vec![1; prompt_len], generate(max_tokens, None)))
+        self.submit(0, plain(vec![1; prompt_len], generate(max_tokens)))
     }
 
     fn collect(&mut self) {
@@ -67,19 +71,23 @@ impl Rig {
     }
 
     fn is_done(&self, id: SequenceId) -> bool {
-        matches!(self.updates.get(&id).and_then(|updates| updates.last()), Some(Update::Finished(_)))
+        matches!(self.updates.get(&id).and_then(|updates| updates.last()), Some(Update::Finished))
     }
 }
 
-fn roomy(prefill_chunk: usize) -> Settings {
-    Settings { slots: 64, prefill_chunk, ..settings() }
+fn roomy(prefill_chunk: usize) -> (Settings, ModelSettings) {
+    (Settings { prefill_chunk, ..settings() }, ModelSettings { slots: 64, ..model() })
+}
+
+fn with_slots(slots: usize, cache_slots: usize) -> (Settings, ModelSettings) {
+    (Settings { prefill_chunk: 256, ..settings() }, ModelSettings { slots, cache_slots, ..model() })
 }
 
 #[test]
 fn prompts_that_wait_together_prefill_what_they_share_once() {
-    let mut rig = Rig::new(1, Settings { cache_slots: 8, ..roomy(256) });
+    let mut rig = Rig::new(1, with_slots(64, 8));
     for own in 2..10 {
-        let job = plain([vec![1; 1000], vec![own; 10]].concat(), generate(1, None));
+        let job = plain([vec![1; 1000], vec![own; 10]].concat(), generate(1));
         rig.submit(0, Job { checkpoint: Some(1009), ..job });
     }
     assert_eq!(std::iter::from_fn(|| rig.tick()).map(|step| step.tokens.len()).sum::<usize>(), 1000 + 8 * 10);
@@ -88,8 +96,8 @@ fn prompts_that_wait_together_prefill_what_they_share_once() {
 
 #[test]
 fn a_job_goes_to_the_replica_that_has_its_prefix_and_a_bad_one_leaves_none() {
-    let mut rig = Rig::new(1, Settings { cache_slots: 8, ..roomy(256) });
-    let job = Job { checkpoint: Some(999), ..plain(vec![1; 1000], generate(500, None)) };
+    let mut rig = Rig::new(1, with_slots(64, 8));
+    let job = Job { checkpoint: Some(999), ..plain(vec![1; 1000], generate(500)) };
     rig.submit(0, job.clone());
     (0..9).for_each(|_| drop(rig.tick()));
     rig.scheduler.add_replica(1, vec![(1, 0..1)].into(), CAPACITY, StepTime::new(0., 0.), Instant::now());
@@ -142,7 +150,7 @@ fn every_stage_has_a_share_of_the_streams() {
 
 #[test]
 fn streams_that_do_not_fit_one_step_take_turns() {
-    let mut rig = Rig::new(1, Settings { slots: 96, ..roomy(256) });
+    let mut rig = Rig::new(1, with_slots(96, 0));
     (0..96).for_each(|_| _ = rig.stream(1, 100));
     let mut counts_after = |steps| {
         (0..steps).for_each(|_| drop(rig.tick()));
@@ -199,9 +207,9 @@ fn steered_streams_share_a_step_and_a_late_permit_holds_up_only_one() {
 
 #[test]
 fn a_key_with_few_jobs_does_not_wait_behind_a_key_with_many() {
-    let mut rig = Rig::new(1, Settings { slots: 4, ..roomy(256) });
+    let mut rig = Rig::new(1, with_slots(4, 0));
     (0..100).for_each(|_| _ = rig.stream(1, 3));
-    let others = [(); 2].map(|()| rig.submit(1, plain(vec![1], generate(3, None))));
+    let others = [(); 2].map(|()| rig.submit(1, plain(vec![1], generate(3))));
     (0..8).for_each(|_| drop(rig.tick()));
     assert!(others.iter().all(|&id| rig.is_done(id)) && !rig.is_done(13));
 }

@@ -7,6 +7,9 @@
 //! the world really did.
 
 mod clients;
+mod network;
+mod operator;
+mod pools;
 mod scripts;
 mod solo;
 mod workers;
@@ -19,7 +22,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use skein_model::sampling::Sampling;
 
-use crate::{Health, InitialState, Job, Owner, Permit, SamplingParams, Settings, Task};
+use crate::{Health, InitialState, Job, ModelSettings, Owner, Permit, SamplingParams, Settings, Task};
 use solo::state_of;
 use workers::{LinkFault, POISON};
 use world::World;
@@ -27,14 +30,16 @@ use world::World;
 /// Mistakes that can be planted, to show that the checks notice them.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum Bug {
-    // These two are in the scheduler itself.
+    // These are in the control plane itself.
     MovesOvertakeSteps,
     SnapshotsAreOffByOne,
+    ForgetsTheLastToken,
     // These are in the workers.
     SkipsResets,
     SkipsCopies,
     RestoresAStaleState,
     KeepsParkedStates,
+    ObeysOldEpochs,
 }
 
 thread_local! {
@@ -45,23 +50,30 @@ pub(crate) fn is_planted(bug: Bug) -> bool {
     PLANTED.get() == Some(bug)
 }
 
-pub(crate) fn settings() -> Settings {
-    Settings {
+pub(crate) fn model() -> ModelSettings {
+    ModelSettings {
+        name: "a".into(),
         layers: 6,
         width: 1,
         vocab: 100,
+        state_bytes: 1,
         stages: None,
         slots: 8,
         cache_slots: 0,
+    }
+}
+
+pub(crate) fn settings() -> Settings {
+    Settings {
         fixed_pool: None,
         prefill_chunk: 16,
-        owners: 2,
         max_queued_requests: 1000,
         max_queued_tokens: 100_000,
         reader_buffer_bytes: 400,
         snapshot_interval: 20,
-        max_snapshots: 4,
+        snapshot_bytes: 4,
         settle_time: Duration::from_secs(3),
+        eviction_timeout: Duration::from_secs(6),
         step_timeout: Duration::from_secs(2),
         pipeline_timeout: Duration::from_secs(20),
         queue_timeout: Duration::from_secs(7),
@@ -71,15 +83,14 @@ pub(crate) fn settings() -> Settings {
 }
 
 pub(crate) fn plain(prompt: Vec<u32>, task: Task) -> Job {
-    Job { call: 0, initial_state: None, prompt, checkpoint: None, task }
+    Job { model: 0, initial_state: None, prompt, generated: Vec::new(), checkpoint: None, task }
 }
 
-pub(crate) fn generate(max_tokens: usize, end_of_text: Option<u32>) -> Task {
+pub(crate) fn generate(max_tokens: usize) -> Task {
     Task::Generate(SamplingParams {
         sampling: Sampling::GREEDY,
         biases: Default::default(),
         max_tokens,
-        end_of_text,
         top_logprobs: None,
         permit: Permit::FREE,
     })
@@ -94,7 +105,7 @@ fn random_job(rng: &mut Rng) -> Job {
         0 => Task::Score { from: rng.usize(1..prompt.len()), top_logprobs: rng.bool().then_some(1) },
         1 => Task::Embed { layer: rng.u32(..2) },
         2 => Task::Save,
-        _ => generate(rng.usize(1..150), rng.bool().then_some(0)),
+        _ => generate(rng.usize(1..150)),
     };
     if let Task::Generate(params) = &mut task {
         params.top_logprobs = (rng.u8(..4) == 0).then_some(1);
@@ -103,15 +114,23 @@ fn random_job(rng: &mut Rng) -> Job {
     let id = rng.u32(..5);
     let initial_state = (id < 2).then(|| InitialState { id: id.into(), tensors: state_of(id + 5) });
     let checkpoint = rng.bool().then(|| rng.usize(..=prompt.len()));
-    Job { call: 0, initial_state, prompt, checkpoint, task }
+    Job { initial_state, checkpoint, ..plain(prompt, task) }
 }
 
-fn random_settings(rng: &mut Rng) -> Settings {
+fn random_model(name: &str, rng: &mut Rng) -> ModelSettings {
     let cache_slots = rng.usize(..4);
-    Settings {
+    ModelSettings {
+        name: name.into(),
+        layers: if name == "a" { 6 } else { 3 },
         stages: [None, Some(1), Some(2), Some(3)][rng.usize(..4)],
         slots: rng.usize(1..8) + cache_slots,
         cache_slots,
+        ..model()
+    }
+}
+
+fn random_settings(rng: &mut Rng) -> Settings {
+    Settings {
         prefill_chunk: rng.usize(4..40),
         max_queued_requests: [12, 1000, 1000][rng.usize(..3)],
         max_queued_tokens: [900, 100_000, 100_000][rng.usize(..3)],
@@ -122,7 +141,8 @@ fn random_settings(rng: &mut Rng) -> Settings {
 /// Runs one schedule. It panics unless every call ends once and rightly, and nothing is left behind.
 fn run_schedule(seed: u64) -> World {
     let mut rng = Rng::with_seed(seed);
-    let mut world = World::new(random_settings(&mut rng), seed);
+    let mut world = World::new(random_settings(&mut rng), random_model("a", &mut rng), seed);
+    let changes_models = rng.bool();
     world.workers.has_bad_loads = true;
     for _ in 0..rng.usize(1..6) {
         world.join(rng.u64(300..900), 0.001);
@@ -130,8 +150,15 @@ fn run_schedule(seed: u64) -> World {
     for _ in 0..rng.usize(20..120) {
         let worker = rng.choice(world.workers.living());
         let request = rng.usize(..=world.clients.requests.len());
-        let owner = Owner(rng.usize(..3) / 2);
-        match (rng.u8(..36), worker) {
+        let owner = Owner(rng.u128(..3) / 2);
+        let name = ["a", "a", "b", "c"][rng.usize(..4)];
+        let model = rng.choice(world.operator.served.values().copied());
+        let mut call = |jobs: Vec<Job>| {
+            if let Some(model) = model {
+                world.call(0, owner, jobs.into_iter().map(|job| Job { model, ..job }).collect());
+            }
+        };
+        match (rng.u8(..40), worker) {
             (0..=3, _) => _ = world.join(rng.u64(300..900), 0.001 * f64::from(rng.u8(1..6))),
             (4..=5, Some(worker)) => world.crash(worker),
             (6, Some(worker)) => world.freeze(worker),
@@ -139,9 +166,11 @@ fn run_schedule(seed: u64) -> World {
             (10..=11, Some(worker)) => world.break_link(worker, LinkFault::ALL[rng.usize(..LinkFault::ALL.len())]),
             (12..=13, _) => world.cancel(request),
             (14..=15, _) => world.stall_reader(request, Duration::from_secs(rng.u64(..14))),
-            (16, _) if rng.u8(..4) == 0 => world.call(owner, vec![plain(vec![1, POISON, 2], generate(5, None))]),
-            (17..=20, _) => world.call(owner, (0..3).map(|_| random_job(&mut rng)).collect()),
-            _ => world.call(owner, vec![random_job(&mut rng)]),
+            (16, _) if rng.u8(..4) == 0 => call(vec![plain(vec![1, POISON, 2], generate(5))]),
+            (17..=20, _) => call((0..3).map(|_| random_job(&mut rng)).collect()),
+            (21..=23, _) if changes_models => world.operator.load(random_model(name, &mut rng)),
+            (24, _) if changes_models => world.operator.unload(name),
+            _ => call(vec![random_job(&mut rng)]),
         }
         world.run_for(Duration::from_millis(rng.u64(..600) >> rng.u8(..5)));
     }
@@ -152,36 +181,45 @@ fn run_schedule(seed: u64) -> World {
     }
     let is_stopped = rng.u8(..4) == 0;
     if is_stopped {
-        world.stop();
-        world.call(Owner(0), vec![random_job(&mut rng)]);
+        world.stop(0);
+        world.call(0, Owner(0), vec![random_job(&mut rng)]);
     }
     world.workers.has_bad_loads = false;
     world.workers.mend_links(&mut world.agenda);
-    // From here on, three workers that could each hold the model are kept up.
+    // From here on, three workers that could each hold all the models are kept up.
     let mut large = Vec::new();
     for _ in 0..90 {
         large.retain(|worker| world.workers.living().contains(worker));
         if large.len() < 3 {
-            large.push(world.join(900, 0.001));
+            large.push(world.join(2500, 0.001));
         }
         world.run_for(Duration::from_secs(2));
     }
     world.check_the_end();
-    assert_eq!(world.control.health(world.agenda.now), if is_stopped { Health::Stopped } else { Health::Serving });
+    assert_eq!(world.control().health(world.agenda.now), if is_stopped { Health::Stopped } else { Health::Serving });
+    let models = world.control().status().models;
+    assert!(world.operator.is_idle() && models.len() == world.operator.served.len(), "a model is left over");
+    assert!(models.iter().all(|model| model.trouble.is_none()), "a model is not served");
     world
 }
 
 /// `SKEIN_TEST_SCHEDULES=10000` runs the full number.
+fn schedules() -> u64 {
+    std::env::var("SKEIN_TEST_SCHEDULES").map_or(300, |count| count.parse().unwrap())
+}
+
 #[test]
 fn every_call_ends_once_and_rightly_under_any_schedule() {
-    let schedules = std::env::var("SKEIN_TEST_SCHEDULES").map_or(300, |count| count.parse().unwrap());
+    let schedules = schedules();
     let mut seen = BTreeMap::<&str, u64>::new();
     for seed in 0..schedules {
         let world = std::panic::catch_unwind(|| run_schedule(seed)).unwrap_or_else(|_| panic!("seed {seed} failed"));
-        let totals = world.control.status().totals;
+        let totals = world.control().status().totals;
         let counts =
             [("failover", totals.failovers), ("move", totals.moved_states), ("restore", totals.restored_snapshots)];
-        for (what, count) in counts.into_iter().chain(world.clients.seen).chain(world.workers.seen) {
+        for (what, count) in
+            counts.into_iter().chain(world.clients.seen).chain(world.workers.seen).chain(world.operator.seen)
+        {
             *seen.entry(what).or_default() += count;
         }
     }
@@ -197,6 +235,11 @@ fn every_call_ends_once_and_rightly_under_any_schedule() {
         "stalled load",
         "located stall",
         "dark return",
+        "load",
+        "refused load",
+        "swap",
+        "swap in place",
+        "unload",
     ];
     for (kinds, least) in [(&common[..], schedules / 2), (&rare[..], schedules / 100)] {
         for kind in kinds {

@@ -3,11 +3,12 @@
 use skein_model::Tensor;
 use skein_model::sampling::mix;
 
-use crate::{Finish, Job, Logprobs, Permit, State, Task, Update};
+use crate::{Job, Logprobs, ModelId, Permit, State, Task, Update};
 
-pub(super) fn solo(Job { prompt, task, initial_state, .. }: &Job) -> Vec<Update> {
+pub(super) fn solo(Job { model, prompt, task, initial_state, .. }: &Job) -> Vec<Update> {
     let start = initial_state.as_ref().map_or(0, |state| value_of(&state.tensors));
-    let after = |count: usize| prompt[..count].iter().copied().fold(start, advance);
+    let after =
+        |count: usize| prompt[..count].iter().copied().fold(start, |state, token| advance(*model, state, token));
     let mut state = after(prompt.len());
     let params = match *task {
         Task::Generate(ref params) => params,
@@ -22,13 +23,10 @@ pub(super) fn solo(Job { prompt, task, initial_state, .. }: &Job) -> Vec<Update>
     for samples in 0..params.max_tokens {
         let mask = params.permit.mask.as_ref().and_then(|_| permit(samples).mask);
         let token = sample(state, samples, mask.as_deref());
-        if Some(token) == params.end_of_text {
-            return [updates, vec![Update::Finished(Finish::Stop)]].concat();
-        }
         updates.push(Update::Token(token, params.top_logprobs.map(|top| logprobs(state, token, top).into())));
-        state = advance(state, token);
+        state = advance(*model, state, token);
     }
-    [updates, vec![Update::Finished(Finish::Length)]].concat()
+    [updates, vec![Update::Finished]].concat()
 }
 
 /// What a steered job may do after that many samples.
@@ -36,8 +34,8 @@ pub(super) fn permit(samples: usize) -> Permit {
     Permit { until: samples + 1, mask: Some([mix(samples as u32 + 1); 4].into()) }
 }
 
-pub(super) fn advance(state: u32, token: u32) -> u32 {
-    mix(state.wrapping_add(token + 1)) >> 8
+pub(super) fn advance(model: ModelId, state: u32, token: u32) -> u32 {
+    mix(state.wrapping_add(token + 1 + 1000 * model as u32)) >> 8
 }
 
 pub(super) fn sample(state: u32, samples: usize, mask: Option<&[u32]>) -> u32 {

@@ -8,12 +8,11 @@ use fastrand::Rng;
 use skein_model::engine::{Capacity, Command, Footprint, OutputKind, RowOutput, Step, StepTime};
 
 use super::solo::{advance, logprobs, sample, state_of, value_of};
-use super::world::{Agenda, Happening};
+use super::world::{Agenda, Happening, Node, node_of};
 use super::{Bug, is_planted};
-use crate::planner::Offer;
 use crate::{
-    Action, Event, Fault, Member, Outcome, Parked, PipelineId, Progress, Report, SequenceId, Settings, Stages,
-    Transfer, WorkerId,
+    Action, Event, Fault, Fit, Member, ModelId, Outcome, Parked, PipelineId, Progress, Report, SequenceId, Settings,
+    Stages, Transfer, WorkerId,
 };
 
 /// A token that crashes the first worker that it reaches.
@@ -50,15 +49,16 @@ pub(super) struct Workers {
     workers: Vec<Worker>,
     pipelines: BTreeMap<PipelineId, Pipeline>,
     /// The pipeline that was closed last, which a warning may then be about.
-    closed: Option<Pipeline>,
+    closed: Option<(PipelineId, Pipeline)>,
     records: BTreeMap<SequenceId, Record>,
     /// Whether some loads take longer than `pipeline_timeout`, and some never end.
     pub(super) has_bad_loads: bool,
     /// How many stages were assigned layers that their worker did not hold.
     pub(super) loads: usize,
     pub(super) refusals: u64,
-    /// When a pipeline was last open with no worker that drains.
-    pub(super) last_usable: Instant,
+    /// When each model last had an open pipeline with no worker that drains.
+    last_usable: BTreeMap<ModelId, Instant>,
+    started: Instant,
     pub(super) seen: BTreeMap<&'static str, u64>,
 }
 
@@ -71,13 +71,27 @@ pub(super) struct Record {
     pub(super) crashed_alone: bool,
 }
 
-#[derive(Default)]
 struct Worker {
+    /// It has no fits.
+    member: Member,
+    layer_seconds: f64,
     is_down: bool,
     draining_since: Option<Instant>,
-    assignment: Option<(PipelineId, Range<usize>)>,
-    slots: BTreeMap<u32, Slot>,
+    /// The coordinator that it is a member of, and the highest epoch that it has seen.
+    leader: Option<Node>,
+    epoch: u64,
+    /// The highest epoch of any step that it has taken.
+    step_epoch: u64,
+    stages: BTreeMap<ModelId, Stage>,
     parked: BTreeMap<u64, u32>,
+}
+
+/// The weights stay when their assignment has ended.
+struct Stage {
+    assignment: Option<PipelineId>,
+    layers: Range<usize>,
+    bytes: u64,
+    slots: BTreeMap<u32, Slot>,
 }
 
 #[derive(Clone, Copy)]
@@ -91,6 +105,8 @@ struct Slot {
 const UNKNOWN: Slot = Slot { state: 77, samples: 77, last: 77 };
 
 struct Pipeline {
+    model: ModelId,
+    epoch: u64,
     stages: Stages,
     capacity: Capacity,
     is_open: bool,
@@ -116,28 +132,72 @@ impl Workers {
             has_bad_loads: false,
             loads: 0,
             refusals: 0,
-            last_usable: now,
+            last_usable: BTreeMap::new(),
+            started: now,
             seen: BTreeMap::new(),
         }
     }
 
-    /// The model takes 600 bytes, and a slot 6.
-    pub(super) fn add(&mut self, memory: u64, layer_seconds: f64, rng: &mut Rng) -> (WorkerId, Member) {
-        let worker = self.workers.len() as u64;
-        self.workers.push(Worker::default());
-        let footprint = Footprint { embedding: 0, layer: 100, head: 0, layer_state: 1, sampler: 0, scratch: 0 };
-        let offer =
-            Offer { worker, device: worker.to_string(), memory, footprint, layer_seconds, held: None, blame: 0 };
-        let step = Capacity { slots: 1, tokens: rng.usize(8..32), logit_rows: rng.usize(3..8) };
-        (worker, Member { name: worker.to_string(), address: String::new(), backend: String::new(), offer, step })
+    pub(super) fn add(&mut self, memory: u64, layer_seconds: f64, rng: &mut Rng) -> WorkerId {
+        let id = self.workers.len() as u64;
+        let member = Member {
+            name: id.to_string(),
+            address: String::new(),
+            backend: String::new(),
+            device: id.to_string(),
+            memory,
+            step: Capacity { slots: 1, tokens: rng.usize(8..32), logit_rows: rng.usize(3..8) },
+            fits: BTreeMap::new(),
+        };
+        self.workers.push(Worker {
+            member,
+            layer_seconds,
+            is_down: false,
+            draining_since: None,
+            leader: None,
+            epoch: 0,
+            step_epoch: 0,
+            stages: BTreeMap::new(),
+            parked: BTreeMap::new(),
+        });
+        id
+    }
+
+    /// Has every worker join that leader, unless it knows a higher epoch. Gives what the coordinators hear of that.
+    pub(super) fn follow(&mut self, leader: Node, epoch: u64) -> Vec<(Node, Event)> {
+        let mut events = Vec::new();
+        for (worker, id) in self.workers.iter_mut().zip(0..) {
+            let is_stale = epoch < worker.epoch && !is_planted(Bug::ObeysOldEpochs);
+            if worker.is_down || worker.leader == Some(leader) || is_stale {
+                continue;
+            }
+            events.extend(worker.leave().map(|old| (old, Event::Left(id))));
+            worker.leader = Some(leader);
+            worker.epoch = epoch;
+            let fits = [(0, Ok(worker.fit(0)))].into();
+            events.push((leader, Event::Joined(id, Member { fits, ..worker.member.clone() })));
+        }
+        events
+    }
+
+    /// Gives the workers that were its members.
+    pub(super) fn lose_leader(&mut self, node: Node) -> Vec<WorkerId> {
+        let members = self.workers.iter_mut().zip(0..).filter(|(worker, _)| worker.leader == Some(node));
+        members.filter_map(|(worker, id)| worker.leave().map(|_| id)).collect()
+    }
+
+    pub(super) fn last_usable(&self, model: ModelId) -> Instant {
+        self.last_usable.get(&model).copied().unwrap_or(self.started)
     }
 
     pub(super) fn living(&self) -> Vec<WorkerId> {
         (0..self.workers.len() as u64).filter(|&id| !self.workers[id as usize].is_down).collect()
     }
 
-    pub(super) fn take_down(&mut self, worker: WorkerId) {
+    /// Gives the coordinator that it was a member of.
+    pub(super) fn take_down(&mut self, worker: WorkerId) -> Option<Node> {
         self.workers[worker as usize].is_down = true;
+        self.workers[worker as usize].leader
     }
 
     pub(super) fn note_drain(&mut self, worker: WorkerId, now: Instant) {
@@ -187,7 +247,7 @@ impl Workers {
     pub(super) fn handle_tick(&mut self, agenda: &mut Agenda) {
         for (&id, pipeline) in self.pipelines.iter().filter(|(_, pipeline)| pipeline.is_open) {
             if self.workers_of(pipeline).all(|worker| worker.draining_since.is_none()) {
-                self.last_usable = agenda.now;
+                self.last_usable.insert(pipeline.model, agenda.now);
             }
             let Some((stuck, fault)) = pipeline.fault else { continue };
             let sent = pipeline.finished + pipeline.in_flight.len() as u64;
@@ -209,15 +269,34 @@ impl Workers {
                     _ => {}
                 }
                 let report = Report::Progress(progress);
-                agenda.soon(Happening::Event(Event::Report { pipeline: id, stage, report }));
+                agenda.soon(reported(id, stage, report));
             }
         }
     }
 
-    pub(super) fn perform(&mut self, action: Action, agenda: &mut Agenda) {
+    pub(super) fn perform(&mut self, node: Node, action: Action, agenda: &mut Agenda) {
         match action {
-            Action::Assign { pipeline, stages, stage, capacity } => {
-                self.assign(pipeline, stages, stage, capacity, agenda)
+            Action::Describe { worker, model } => {
+                let fit = Ok(self.workers[worker as usize].fit(model));
+                if !self.workers[worker as usize].is_down {
+                    agenda.soon(Happening::Event(node, Event::Described { worker, model, fit }));
+                }
+            }
+            Action::Assign { pipeline, model, bytes, stages, stage, capacity } => {
+                self.pipelines.entry(pipeline).or_insert(Pipeline {
+                    model,
+                    epoch: self.workers[stages[stage].0 as usize].epoch,
+                    stages,
+                    capacity,
+                    is_open: false,
+                    has_stalled_load: false,
+                    fault: None,
+                    is_stuck: false,
+                    in_flight: VecDeque::new(),
+                    finished: 0,
+                    busy_until: agenda.now,
+                });
+                self.assign(pipeline, stage, bytes, agenda);
             }
             Action::Open { pipeline, .. } => self.pipelines.get_mut(&pipeline).unwrap().is_open = true,
             Action::Step { pipeline: id, number, step, sequences } => {
@@ -233,8 +312,8 @@ impl Workers {
                 agenda.after(pipeline.busy_until - agenda.now, Happening::Step(id, number, step));
             }
             Action::Close(id) => {
-                self.closed = self.pipelines.remove(&id);
-                let in_flight = self.closed.iter().flat_map(|pipeline| pipeline.in_flight.iter().flatten());
+                self.closed = self.pipelines.remove_entry(&id);
+                let in_flight = self.closed.iter().flat_map(|(_, pipeline)| pipeline.in_flight.iter().flatten());
                 let in_flight: BTreeSet<_> = in_flight.collect();
                 for sequence in &in_flight {
                     let record = self.records.entry(**sequence).or_default();
@@ -251,18 +330,29 @@ impl Workers {
                     self.workers[*id as usize].parked.remove(&key);
                 }
             }
-            Action::Dismiss { worker, .. } => self.take_down(worker),
+            Action::Dismiss { worker, released: true } => _ = self.take_down(worker),
+            Action::Dismiss { worker, released: false } => {
+                let worker = &mut self.workers[worker as usize];
+                if worker.leader == Some(node) {
+                    worker.leave();
+                }
+            }
             Action::Log { text, is_warning: true } => self.check_failure(&text, agenda.now),
-            Action::Log { .. } | Action::Deliver(..) => {}
+            _ => {}
         }
     }
 
     /// A pipeline may fail only for a fault that it really had, and the watchdog must name the right worker.
     fn check_failure(&mut self, warning: &str, now: Instant) {
         // One that no worker has heard of yet can only have lost a member.
-        let Some(pipeline) = self.closed.take() else { return assert!(!warning.contains("timeout"), "{warning}") };
+        let Some((id, pipeline)) = self.closed.take() else {
+            return assert!(!warning.contains("timeout"), "{warning}");
+        };
         let is_lost = self.workers_of(&pipeline).any(|worker| {
-            worker.is_down || worker.draining_since.is_some_and(|since| now - since > self.settings.drain_timeout)
+            let has_left = worker.stages.get(&pipeline.model).is_none_or(|stage| stage.assignment != Some(id));
+            worker.is_down
+                || (has_left && pipeline.epoch > 0)
+                || worker.draining_since.is_some_and(|since| now - since > self.settings.drain_timeout)
         });
         assert!(is_lost || pipeline.has_stalled_load || pipeline.fault.is_some(), "nothing was wrong, but {warning}");
         if let Some((stage, fault)) = pipeline.fault
@@ -274,28 +364,26 @@ impl Workers {
         }
     }
 
-    fn assign(&mut self, id: PipelineId, stages: Stages, stage: usize, capacity: Capacity, agenda: &mut Agenda) {
-        let (worker, layers) = stages[stage].clone();
+    /// A worker refuses any coordinator but its own.
+    fn assign(&mut self, id: PipelineId, stage: usize, bytes: u64, agenda: &mut Agenda) {
+        let model = self.pipelines[&id].model;
+        let (worker, layers) = self.pipelines[&id].stages[stage].clone();
         let worker = &mut self.workers[worker as usize];
-        let before = worker.assignment.replace((id, layers.clone()));
-        assert!(before.as_ref().is_none_or(|(old, _)| !self.pipelines.contains_key(old)), "a worker was in use");
-        worker.slots.clear();
+        if worker.leader != Some(node_of(id)) && !worker.is_down {
+            return agenda.soon(failed(id, stage, Fault::Own));
+        }
+        let before = worker.stages.remove(&model);
+        let is_in_use = |stage: &&Stage| stage.assignment.is_some_and(|id| self.pipelines.contains_key(&id));
+        assert!(before.as_ref().filter(is_in_use).is_none(), "a worker was in use");
+        let used: u64 = worker.stages.values().filter(is_in_use).map(|stage| stage.bytes).sum();
+        assert!(used + bytes <= worker.member.memory, "a worker was given more than its memory holds");
+        let must_load = before.is_none_or(|before| before.layers != layers);
+        worker.stages.insert(model, Stage { assignment: Some(id), layers, bytes, slots: BTreeMap::new() });
         let is_down = worker.is_down;
-        let must_load = before.is_none_or(|(_, held)| held != layers);
         self.loads += usize::from(must_load);
 
-        let pipeline = self.pipelines.entry(id).or_insert(Pipeline {
-            stages,
-            capacity,
-            is_open: false,
-            has_stalled_load: false,
-            fault: None,
-            is_stuck: false,
-            in_flight: VecDeque::new(),
-            finished: 0,
-            busy_until: agenda.now,
-        });
-        let report = |report| Happening::Event(Event::Report { pipeline: id, stage, report });
+        let pipeline = self.pipelines.get_mut(&id).unwrap();
+        let report = |report| reported(id, stage, report);
         let ready = report(Report::Ready(StepTime::new(0.001, 0.000_1)));
         match agenda.rng.u8(..40) {
             _ if is_down => {}
@@ -330,12 +418,19 @@ impl Workers {
         }
         if step.tokens.contains(&POISON) {
             self.take_down(stages[0] as u64);
-            agenda.soon(Happening::Event(Event::Left(stages[0] as u64)));
+            agenda.soon(Happening::Event(node_of(id), Event::Left(stages[0] as u64)));
             return None;
         }
         pipeline.in_flight.pop_front();
         pipeline.finished += 1;
-        let mut outputs: Vec<_> = stages.iter().map(|&worker| self.workers[worker].compute(number, step)).collect();
+        let (model, epoch) = (pipeline.model, pipeline.epoch);
+        let mut outputs = Vec::new();
+        for &worker in &stages {
+            let worker = &mut self.workers[worker];
+            assert!(epoch >= worker.step_epoch, "a worker went back to an older epoch");
+            worker.step_epoch = epoch;
+            outputs.push(worker.stages.get_mut(&model)?.compute(model, number, step));
+        }
         outputs.dedup();
         assert_eq!(outputs.len(), 1, "the stages disagree");
         let report = Report::Result { number, rows: outputs.pop()? };
@@ -353,7 +448,8 @@ impl Workers {
         let Some(stages) = self.working_stages(pipeline) else {
             return Event::Transferred { pipeline, transfer, outcome: Outcome::Unknown };
         };
-        let current = self.workers[stages[0]].slots.get(&slot).unwrap_or(&UNKNOWN).state;
+        let model = self.pipelines[&pipeline].model;
+        let current = self.workers[stages[0]].stages[&model].slots.get(&slot).unwrap_or(&UNKNOWN).state;
         let incoming = match &kind {
             Transfer::Park | Transfer::Snapshot => Some(current),
             Transfer::Restore(_) if is_planted(Bug::RestoresAStaleState) => Some(current),
@@ -369,7 +465,7 @@ impl Workers {
         for id in stages.into_iter().skip(usize::from(is_refused)) {
             let worker = &mut self.workers[id];
             let state = incoming.unwrap_or(5);
-            worker.slots.entry(slot).or_insert(UNKNOWN).state = state;
+            worker.stages.get_mut(&model).unwrap().slot(slot).state = state;
             if matches!(kind, Transfer::Park) {
                 worker.parked.insert(transfer, state);
             }
@@ -380,10 +476,13 @@ impl Workers {
         Event::Transferred { pipeline, transfer, outcome }
     }
 
-    /// The workers of a pipeline that has not been closed, if they are all up.
-    fn working_stages(&self, pipeline: PipelineId) -> Option<Vec<usize>> {
-        let stages = self.pipelines.get(&pipeline)?.stages.iter().map(|(id, _)| *id as usize);
-        stages.map(|id| (!self.workers[id].is_down).then_some(id)).collect()
+    /// The workers of a pipeline that has not been closed, if they are all up and still hold its assignment.
+    fn working_stages(&self, id: PipelineId) -> Option<Vec<usize>> {
+        let pipeline = self.pipelines.get(&id)?;
+        let holds =
+            |worker: &Worker| worker.stages.get(&pipeline.model).is_some_and(|stage| stage.assignment == Some(id));
+        let is_whole = self.workers_of(pipeline).all(|worker| !worker.is_down && holds(worker));
+        is_whole.then(|| pipeline.stages.iter().map(|(worker, _)| *worker as usize).collect())
     }
 
     fn workers_of(&self, pipeline: &Pipeline) -> impl Iterator<Item = &Worker> {
@@ -396,11 +495,35 @@ impl Workers {
 }
 
 fn failed(pipeline: PipelineId, stage: usize, fault: Fault) -> Happening {
-    Happening::Event(Event::Report { pipeline, stage, report: Report::Failed(fault, "its link broke".into()) })
+    reported(pipeline, stage, Report::Failed(fault, "its link broke".into()))
+}
+
+fn reported(pipeline: PipelineId, stage: usize, report: Report) -> Happening {
+    Happening::Event(node_of(pipeline), Event::Report { pipeline, stage, report })
 }
 
 impl Worker {
-    fn compute(&mut self, number: u64, step: &Step) -> Vec<RowOutput> {
+    /// A layer takes 100 bytes, and 1 more for each slot.
+    fn fit(&self, model: ModelId) -> Fit {
+        Fit {
+            footprint: Footprint { embedding: 0, layer: 100, head: 0, layer_state: 1, sampler: 0, scratch: 0 },
+            layer_seconds: self.layer_seconds,
+            held: self.stages.get(&model).map(|stage| stage.layers.clone()),
+        }
+    }
+
+    /// Ends its assignments and its membership, and gives the coordinator that it has left.
+    fn leave(&mut self) -> Option<Node> {
+        for stage in self.stages.values_mut() {
+            stage.assignment = None;
+        }
+        self.parked.clear();
+        self.leader.take()
+    }
+}
+
+impl Stage {
+    fn compute(&mut self, model: ModelId, number: u64, step: &Step) -> Vec<RowOutput> {
         for command in &step.commands {
             match command {
                 Command::Reset { .. } if is_planted(Bug::SkipsResets) && number > 9 => {}
@@ -418,7 +541,7 @@ impl Worker {
             let top = row.output.top_logprobs();
             let mut scores = Vec::new();
             for &token in tokens.by_ref().take(row.len as usize) {
-                slot.state = advance(slot.state, if token == Step::LAST_SAMPLED { slot.last } else { token });
+                slot.state = advance(model, slot.state, if token == Step::LAST_SAMPLED { slot.last } else { token });
                 if row.output.scores() {
                     scores.push(logprobs(slot.state, *targets.next().unwrap(), top));
                 }

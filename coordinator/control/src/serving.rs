@@ -1,0 +1,172 @@
+//! The leader's work: it keeps the pool's pipelines and the models' schedulers in step.
+
+use std::time::Instant;
+
+use crate::action::Outbox;
+use crate::pool::{Culprit, Departure, Pool};
+use crate::scheduler::Schedulers;
+use crate::{
+    Action, Commitment, Fault, ModelId, ModelSettings, Outcome, PipelineId, Report, SequenceId, Settings, Standing,
+    Submission, WorkerId,
+};
+
+pub(crate) struct Serving {
+    settings: Settings,
+    pub(crate) pool: Pool,
+    pub(crate) schedulers: Schedulers,
+}
+
+impl Serving {
+    pub(crate) fn new(settings: Settings, now: Instant) -> Self {
+        Self { pool: Pool::new(settings.clone(), now), schedulers: Schedulers::new(settings.clone()), settings }
+    }
+
+    pub(crate) fn schedule(&mut self, now: Instant, out: &mut Outbox) {
+        if self.pool.is_handing_over() {
+            self.advance_handovers(now, out);
+        }
+        self.schedulers.schedule(now, out);
+    }
+
+    /// A model that waits for the memory of the one that it replaces counts as serving: its requests wait, and none fails.
+    pub(crate) fn standing(&self) -> Standing {
+        Standing {
+            is_serving: self.schedulers.is_any_open() || self.pool.has_trial(),
+            free_slots: self.schedulers.room(),
+        }
+    }
+
+    /// A model that is known already is left as it is.
+    pub(crate) fn add_model(
+        &mut self,
+        model: ModelId,
+        settings: ModelSettings,
+        commitment: Commitment,
+        now: Instant,
+        out: &mut Outbox,
+    ) {
+        if self.pool.model(model).is_none() {
+            self.schedulers.add(model, settings.clone(), now);
+            self.pool.add_model(model, settings, commitment, now, out);
+        }
+    }
+
+    pub(crate) fn remove_model(&mut self, model: ModelId, now: Instant, out: &mut Outbox) {
+        self.pool.remove_model(model, now, out);
+        self.schedulers.remove(model, out);
+    }
+
+    pub(crate) fn handle_left(&mut self, worker: WorkerId, now: Instant, out: &mut Outbox) {
+        self.remove_worker(worker, Departure::Lost, now, out);
+    }
+
+    pub(crate) fn handle_report(
+        &mut self,
+        pipeline: PipelineId,
+        stage: usize,
+        report: Report,
+        now: Instant,
+        out: &mut Outbox,
+    ) {
+        match report {
+            Report::Loaded(share) => self.pool.handle_loaded(pipeline, stage, share, now),
+            Report::Ready(step_time) => {
+                if let Some(ready) = self.pool.handle_ready(pipeline, stage, step_time, now, out)
+                    && let Some(scheduler) = self.schedulers.of(ready.model())
+                {
+                    scheduler.add_replica(pipeline, ready.stages().clone(), ready.capacity(), ready.step_time(), now);
+                }
+            }
+            Report::Progress(progress) => self.pool.handle_progress(pipeline, stage, progress, now),
+            Report::Result { number, rows } => {
+                let Some(scheduler) = self.schedulers.with_replica(pipeline) else { return };
+                if let Err(mismatch) = scheduler.handle_result(pipeline, number, rows, now, out) {
+                    self.fail(pipeline, Some(Culprit { stage, fault: Fault::Own }), &mismatch.to_string(), now, out);
+                }
+            }
+            Report::Failed(fault, cause) => self.fail(pipeline, Some(Culprit { stage, fault }), &cause, now, out),
+        }
+    }
+
+    pub(crate) fn handle_transferred(
+        &mut self,
+        pipeline: PipelineId,
+        transfer: u64,
+        outcome: Outcome,
+        now: Instant,
+        out: &mut Outbox,
+    ) {
+        if matches!(outcome, Outcome::Unknown) {
+            self.fail(pipeline, None, "a stage did not answer while a state was moved", now, out);
+        } else if let Some(scheduler) = self.schedulers.with_replica(pipeline) {
+            scheduler.handle_transferred(pipeline, transfer, outcome, now, out);
+        }
+    }
+
+    pub(crate) fn handle_tick(&mut self, now: Instant, out: &mut Outbox) {
+        for stall in self.pool.stalls(|pipeline| self.schedulers.awaited_step(pipeline), now) {
+            self.fail(stall.pipeline, Some(stall.culprit), &stall.cause, now, out);
+        }
+        for (worker, since) in self.pool.members().draining() {
+            let is_needed = self.pool.pipeline_of(worker).is_some() || self.schedulers.has_parked_on(worker);
+            if !is_needed || now - since > self.settings.drain_timeout {
+                self.remove_worker(worker, Departure::Drained, now, out);
+            }
+        }
+        self.pool.plan_if_due(now, out);
+        self.end_failed_trials(now, out);
+        self.schedulers.handle_tick(|model| self.pool.detail_of(model), now, out);
+    }
+
+    /// Lets go of every worker, and gives the jobs that were running or waiting.
+    pub(crate) fn resign(&mut self, now: Instant, out: &mut Outbox) -> Vec<(SequenceId, Submission)> {
+        self.pool.resign(out);
+        let jobs = self.schedulers.take_all(now);
+        self.end_failed_trials(now, out);
+        jobs
+    }
+
+    /// Empties the pipelines that are retiring, closes those that are empty, and hands their workers on.
+    fn advance_handovers(&mut self, now: Instant, out: &mut Outbox) {
+        self.pool.assign_free_workers(now, out);
+        for (pipeline, duty) in self.pool.duties() {
+            let Some(scheduler) = self.schedulers.with_replica(pipeline) else { continue };
+            scheduler.set_duty(pipeline, duty, out);
+            if scheduler.has_retired(pipeline) {
+                scheduler.remove_replica(pipeline, "", now, out);
+                self.pool.close(pipeline, now, out);
+                self.pool.assign_free_workers(now, out);
+            }
+        }
+        self.pool.note_handovers();
+    }
+
+    fn remove_worker(&mut self, worker: WorkerId, departure: Departure, now: Instant, out: &mut Outbox) {
+        let cause = match departure {
+            Departure::Lost => "it left",
+            Departure::Drained => "its drain ran out of time",
+        };
+        while let Some((pipeline, stage)) = self.pool.pipeline_of(worker) {
+            self.fail(pipeline, Some(Culprit { stage, fault: Fault::Own }), cause, now, out);
+        }
+        self.pool.remove(worker, departure, now, out);
+    }
+
+    fn fail(&mut self, pipeline: PipelineId, culprit: Option<Culprit>, cause: &str, now: Instant, out: &mut Outbox) {
+        let Some(ending) = self.pool.handle_failure(pipeline, culprit, cause, now, out) else { return };
+        if let Some(scheduler) = self.schedulers.with_replica(pipeline) {
+            scheduler.remove_replica(pipeline, &ending.cause, now, out);
+        }
+        if let Some(worker) = ending.gone {
+            self.remove_worker(worker, Departure::Lost, now, out);
+        }
+        self.end_failed_trials(now, out);
+    }
+
+    fn end_failed_trials(&mut self, now: Instant, out: &mut Outbox) {
+        while let Some((model, trial)) = self.pool.failed_trial() {
+            self.remove_model(model, now, out);
+            out.push(Action::Tried(model, trial));
+        }
+    }
+}
