@@ -80,7 +80,7 @@ const PAGES: &[Page] = &[
     Page {
         command: "state",
         options: &[
-            ("action", "create, list, show, delete, expire, export or import"),
+            ("action", "create, list, show, delete, expire, export, import, owners"),
             ("arguments", "The text, the id or the file"),
             ("name", "The name of a new state"),
             ("ttl", "Delete the state after this long"),
@@ -93,13 +93,15 @@ const PAGES: &[Page] = &[
     Page {
         command: "model",
         options: &[
-            ("action", "pull or list"),
-            ("arguments", "What to pull: OWNER/REPO[/FILE], or a size like 1.5b"),
+            ("action", "load, unload, list or pull"),
+            ("arguments", "A name; a path, OWNER/REPO, or a size like 1.5b"),
             ("cached", "List this machine's downloads, not a server's models"),
+            QUANT,
             COORDINATOR,
+            ("admin_key", "The key for load and unload"),
             JSON,
         ],
-        examples: "skein model pull 1.5b\n  skein model list --cached",
+        examples: "skein model load chat 1.5b\n  skein model pull 1.5b",
     },
     Page {
         command: "tokenize",

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use skein_sdk::v1::{
-    ChatMessage, FinishReason, GenerateResponse, RankResponse, RankedToken, Role, ScoreResponse, State, TokenLogprob,
+    ChatMessage, FinishReason, GenerateResponse, RankResponse, RankedToken, Role, Sample, ScoreResponse, TokenLogprob,
     Tool, ToolCall, Usage,
 };
 
@@ -22,7 +22,13 @@ pub(crate) fn reply(whole: &GenerateResponse, is_chat: bool) -> Value {
     if let Some(state) = &whole.state {
         object["state"] = state.id.clone().into();
     }
-    let lists: [(_, Vec<_>); 3] = [
+    if !whole.fingerprint.is_empty() {
+        object["fingerprint"] = whole.fingerprint.clone().into();
+    }
+    let sample = |Sample { id, logprob, forced }: &Sample| json!({ "id": id, "logprob": logprob, "forced": forced });
+    let lists: [(_, Vec<_>); 5] = [
+        ("prompt_token_ids", whole.prompt_token_ids.iter().map(|&id| id.into()).collect()),
+        ("samples", whole.samples.iter().map(sample).collect()),
         ("tool_calls", whole.tool_calls.iter().map(call).collect()),
         ("logprobs", whole.logprobs.iter().map(ranked).collect()),
         ("others", whole.others.iter().map(|other| reply(other, is_chat)).collect()),
@@ -44,10 +50,6 @@ pub(crate) fn ranking(ranking: &RankResponse, texts: &[String]) -> Value {
     let continuations =
         continuations.map(|(text, ending)| json!({ "text": text, "tokens": ending.tokens, "logprob": ending.logprob }));
     json!({ "best": texts.get(ranking.best as usize), "continuations": continuations.collect::<Value>() })
-}
-
-pub(crate) fn state(State { id, tokens, bytes, created, expires, model }: &State) -> Value {
-    json!({ "id": id, "tokens": tokens, "bytes": bytes, "created": created, "expires": expires, "model": model })
 }
 
 fn usage(usage: Option<Usage>) -> Value {

@@ -8,11 +8,10 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use skein_coordinator::Config;
-use skein_model::Checkpoint;
 use skein_monitor::Monitor;
 use skein_proto::transport::Link;
 use skein_sdk::Client;
-use skein_worker::{Device, LocalWeights};
+use skein_worker::Device;
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 use tokio::task::{AbortHandle, JoinSet};
@@ -26,7 +25,6 @@ pub(crate) struct Workers {
     pub(crate) device: Device,
     /// For each of them.
     pub(crate) memory: u64,
-    pub(crate) weights: Arc<Checkpoint>,
 }
 
 /// Dropping it stops it.
@@ -49,32 +47,31 @@ impl Drop for AbortOnDrop {
 }
 
 impl Cluster {
-    /// Starts on a free port, and waits until the model is loaded.
+    /// Starts on a free port, and waits until the models are loaded.
     pub(crate) async fn start(config: Config, workers: Workers) -> Result<Self> {
         let mut cluster = Self::spawn(config, listen("127.0.0.1:0").await?, Some(workers)).await?;
         cluster.ready().await?;
         Ok(cluster)
     }
 
-    pub(crate) async fn spawn(mut config: Config, listener: TcpListener, workers: Option<Workers>) -> Result<Self> {
+    pub(crate) async fn spawn(config: Config, listener: TcpListener, workers: Option<Workers>) -> Result<Self> {
         let address = reachable(listener.local_addr()?);
-        let link = Link { key: config.admin_key.as_ref().or(config.api_keys.first()).cloned(), ..config.link.clone() };
-        if workers.is_some() {
-            config.fingerprint = Some(fingerprint(&config).await?);
-        }
+        let keys = config.keys.borrow().clone();
+        let link =
+            Link { key: keys.admin.or(keys.clients.into_iter().next().map(|key| key.secret)), ..config.link.clone() };
         let mut tasks = JoinSet::new();
-        for Workers { device, memory, weights, .. } in workers.into_iter().flat_map(|all| vec![all.clone(); all.count])
-        {
+        for Workers { device, memory, .. } in workers.into_iter().flat_map(|all| vec![all.clone(); all.count]) {
             // On the coordinator's own interface, or on loopback if that listens on all.
             let listener = TcpListener::bind((address.ip(), 0)).await?;
+            let catalog = config.catalog.clone();
             let config = skein_worker::Config {
                 name: None,
-                coordinator: address.to_string(),
+                coordinators: vec![address.to_string()],
                 advertise: None,
                 link: config.link.clone(),
                 device,
                 memory,
-                weights: config.fingerprint.map(|fingerprint| LocalWeights { fingerprint, weights }),
+                weights: Some(Arc::new(move |fingerprint| catalog.weights(fingerprint))),
                 cache: None,
                 hang_timeout: Duration::from_secs(DEFAULT_HANG_SECONDS),
                 monitor: Monitor::worker(),
@@ -130,24 +127,16 @@ impl Cluster {
     }
 }
 
-/// The workers of a fixed pool end with this process, so any random value tells its weights from all others.
-async fn fingerprint(config: &Config) -> Result<[u8; 32]> {
-    if config.fixed_pool.is_some() {
-        let mut random = [0; 32];
-        getrandom::fill(&mut random)?;
-        return Ok(random);
-    }
-    let model = config.model.clone();
-    Ok(tokio::task::spawn_blocking(move || model.fingerprint()).await??)
-}
-
 async fn watch_loading(address: &str, link: Link) -> Result<()> {
     let client = Client::connect_with(address, link.into()).await?;
     let style = ProgressStyle::with_template("Loading {bar:40} {percent}% {elapsed}")?;
     let bar = ProgressBar::new(1000).with_style(style).with_finish(ProgressFinish::AndClear);
     loop {
         let status = client.status().await?;
-        if status.ready && status.pipelines.iter().all(|pipeline| pipeline.state != "loading") {
+        if status.ready
+            && status.models.iter().all(|model| model.state == "serving")
+            && status.pipelines.iter().all(|pipeline| pipeline.state != "loading")
+        {
             return Ok(());
         } else if status.loaded > 0. {
             bar.set_position((status.loaded * 1000.) as u64);

@@ -8,7 +8,9 @@ mod conversation;
 mod help;
 mod hub;
 mod json;
+mod keys;
 mod local;
+mod models;
 mod output;
 mod settings;
 mod signals;
@@ -55,7 +57,7 @@ enum Command {
     Batch(batch::Args),
     /// Create, list, delete, export and import states
     State(state::Args),
-    /// Download a model, or list models
+    /// Load, unload, list or download models
     Model(model::Args),
     /// Show the token ids of a text
     Tokenize(tokenize::Args),

@@ -10,7 +10,8 @@ use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, CommandFactory, FromArgMatches};
 use config::{Config, ConfigError, FileFormat, Value, ValueKind};
 
-use crate::args::PipelineArgs;
+use crate::args::{self, PipelineArgs};
+use crate::commands::model::LoadArgs;
 use crate::{Cli, help, text_file};
 
 /// Values by option name.
@@ -31,17 +32,12 @@ pub(crate) fn parse() -> Result<Cli> {
     for option in command.get_arguments().chain(subcommand).filter(|option| !is_typed(&typed, option)) {
         defaults.extend(setting(option, &file)?);
     }
-    // A file or the environment may hold both a server and a model, for different commands. What is typed decides.
-    if let Some(flag) = typed_server_side_flag(&typed) {
-        ensure!(
-            !is_typed(&typed, &Arg::new("server")),
-            "--{flag} has no effect with --server: pass it to `skein serve`"
-        );
-        defaults.remove("server");
-    }
+    settle_models(&name, &typed, &mut defaults)?;
 
     let saves = name == "state" || is_typed(&typed, &Arg::new("save_state")) || defaults.contains_key("save-state");
-    ensure!(saves || !is_typed(&typed, &Arg::new("ttl")), "--ttl has no effect without --save-state");
+    for option in ["ttl", "replace"] {
+        ensure!(saves || !is_typed(&typed, &Arg::new(option)), "--{option} has no effect without --save-state");
+    }
 
     // A client sends one key, and the one that is typed decides.
     if name != "serve" && is_typed(&typed, &Arg::new("admin_key")) {
@@ -58,6 +54,38 @@ pub(crate) fn parse() -> Result<Cli> {
         args.refuse_idle_options(|id| is_typed(&typed, &Arg::new(id)))?;
     }
     Ok(cli)
+}
+
+/// A file or the environment may hold a server and models, for different commands. What is typed decides.
+fn settle_models(command: &str, typed: &ArgMatches, defaults: &mut Settings) -> Result<()> {
+    if command == "model" {
+        // The settings that are there for `serve` are not those of each model that is loaded.
+        for option in LoadArgs::augment_args(Command::new("skein")).get_arguments() {
+            defaults.remove(option.get_long().unwrap_or_default());
+        }
+        return Ok(());
+    }
+    let has_server = is_typed(typed, &Arg::new("server"));
+    let chooses_a_model = has_server && command != "plan";
+    if let Some(flag) = typed_server_side_flags(typed).into_iter().find(|flag| !(chooses_a_model && flag == "model")) {
+        ensure!(!has_server, "--{flag} has no effect with --server: pass it to `skein serve`");
+        defaults.remove("server");
+    }
+    if command != "plan" && (has_server || defaults.contains_key("server")) {
+        defaults.remove("model");
+    }
+    if is_typed(typed, &Arg::new("model")) {
+        defaults.remove("models");
+    }
+    if !matches!(command, "serve" | "plan") {
+        if defaults.contains_key("model") {
+            defaults.remove("models");
+        }
+        for option in ["model", "models"] {
+            defaults.entry(option.into()).and_modify(|values| values.truncate(1));
+        }
+    }
+    Ok(())
 }
 
 /// The option's name and values, if its variable or the file gives any.
@@ -98,9 +126,14 @@ fn is_typed(matches: &ArgMatches, option: &Arg) -> bool {
     matches.ids().any(|known| known == id) && matches.value_source(id.as_str()) == Some(ValueSource::CommandLine)
 }
 
-fn typed_server_side_flag(matches: &ArgMatches) -> Option<String> {
+fn typed_server_side_flags(matches: &ArgMatches) -> Vec<String> {
     let server_side = PipelineArgs::augment_args(Command::new("skein")).arg(Arg::new("workers").long("workers"));
-    server_side.get_arguments().find(|option| is_typed(matches, option))?.get_long().map(str::to_owned)
+    server_side
+        .get_arguments()
+        .filter(|option| is_typed(matches, option))
+        .filter_map(Arg::get_long)
+        .map(str::to_owned)
+        .collect()
 }
 
 /// The parser goes on to quote the line, which may hold a key.
@@ -121,8 +154,20 @@ fn read_file(path: &str, command: &Command) -> Result<Settings> {
             bail!("{key:?} is not a setting; `skein COMMAND --help` lists them");
         }
         let values = if let ValueKind::Array(values) = value.kind { values } else { vec![value] };
+        if name == "models" {
+            settings.insert(name, values.into_iter().map(model_as_json).collect::<Result<_>>()?);
+            continue;
+        }
         let values = values.into_iter().map(Value::into_string).collect::<Result<_, _>>();
         settings.insert(name, values.with_context(|| format!("{key:?} takes text or a number"))?);
     }
     Ok(settings)
+}
+
+/// One table of `[[models]]`.
+fn model_as_json(table: Value) -> Result<String> {
+    let json = table.try_deserialize::<serde_json::Map<_, _>>().context("each of `models` is a table")?;
+    let json = serde_json::Value::from(json).to_string();
+    args::listed(&json).context("in [[models]]")?;
+    Ok(json)
 }

@@ -1,7 +1,7 @@
 //! The first Ctrl-C or SIGTERM asks a server to finish its work, and the second stops it at once.
 
 use anyhow::Result;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::watch;
 
 #[derive(Clone)]
@@ -39,5 +39,18 @@ impl Signals {
     /// Completes when that many signals have come.
     pub(crate) async fn nth(&self, wanted: u32) {
         let _ = self.0.clone().wait_for(|&count| count >= wanted).await;
+    }
+}
+
+/// SIGHUP, which asks a coordinator to read its keys again.
+pub(crate) struct Reloads(Signal);
+
+impl Reloads {
+    pub(crate) fn listen() -> Result<Self> {
+        Ok(Self(signal(SignalKind::hangup())?))
+    }
+
+    pub(crate) async fn next(&mut self) {
+        self.0.recv().await;
     }
 }

@@ -9,10 +9,13 @@ use prost::Message;
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=skein");
     let folder = PathBuf::from(env::var("OUT_DIR")?);
-    for (name, file) in [("client", "skein/v1/inference.proto"), ("cluster", "skein/cluster/v1/cluster.proto")] {
-        let descriptors = protox::compile([file], ["."])?;
-        fs::write(folder.join(format!("{name}.bin")), descriptors.encode_to_vec())?;
-        tonic_prost_build::configure().bytes(".").compile_fds(descriptors)?;
-    }
+    // The cluster's files import the clients', whose code the second round writes anew.
+    let cluster = protox::compile(["skein/cluster/v1/cluster.proto", "skein/cluster/v1/peers.proto"], ["."])?;
+    fs::write(folder.join("cluster.bin"), cluster.encode_to_vec())?;
+    tonic_prost_build::configure().bytes(".").extern_path(".skein.v1", "crate::v1").compile_fds(cluster)?;
+
+    let client = protox::compile(["skein/v1/inference.proto"], ["."])?;
+    fs::write(folder.join("client.bin"), client.encode_to_vec())?;
+    tonic_prost_build::configure().bytes(".").compile_fds(client)?;
     Ok(())
 }

@@ -151,7 +151,10 @@ async fn a_request_that_cannot_be_served_says_why() {
         (GenerateRequest { top_logprobs: Some(21), ..ask("Hi") }, "--max-top-logprobs"),
         (GenerateRequest { sampling: Some(biased), ..ask("Hi") }, "id 260"),
         (
-            GenerateRequest { save: Some(SaveOptions { name: "../x".into(), ttl_seconds: None }), ..ask("Hi") },
+            GenerateRequest {
+                save: Some(SaveOptions { name: "../x".into(), ttl_seconds: None, ..Default::default() }),
+                ..ask("Hi")
+            },
             "a state's name",
         ),
     ];

@@ -88,8 +88,11 @@ async fn a_client_that_stops_reading_loses_its_slot_and_learns_why() {
         serve(&["--workers", "1", "--slots", "1", "--reader-buffer-bytes", "64", "--reader-timeout", "0.2"]).await;
     let narrow = Endpoint::from_shared(format!("http://{}", server.address)).unwrap().initial_stream_window_size(64);
     let mut sleeper = InferenceServiceClient::new(narrow.connect().await.unwrap());
-    let mut stream =
-        sleeper.generate_stream(GenerateStreamRequest { request: Some(endless()) }).await.unwrap().into_inner();
+    let mut stream = sleeper
+        .generate_stream(GenerateStreamRequest { request: Some(endless()), ..Default::default() })
+        .await
+        .unwrap()
+        .into_inner();
 
     assert_eq!(client.generate(ask("Count to 3.")).await.unwrap().text, counting(3));
     let error = loop {
@@ -142,7 +145,7 @@ async fn a_deadline_or_a_disconnect_ends_streamed_queued_and_unary_work() {
         until("the load changes", async || client.status().await.is_ok_and(|now| (now.running, now.waiting) == wanted))
             .await
     };
-    let mut request = tonic::Request::new(GenerateStreamRequest { request: Some(endless()) });
+    let mut request = tonic::Request::new(GenerateStreamRequest { request: Some(endless()), ..Default::default() });
     request.set_timeout(std::time::Duration::from_secs(1));
     let mut raw = InferenceServiceClient::connect(format!("http://{}", server.address)).await.unwrap();
     let mut stream = raw.generate_stream(request).await.unwrap().into_inner();

@@ -4,14 +4,15 @@ use std::net::SocketAddr;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
+use skein_coordinator::{ClientKey, Keys};
 use skein_proto::security::Secret;
 use skein_proto::transport::{Link, Tls};
 use skein_sdk::Client;
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = "Security (a key may be @FILE, with one key on each line)")]
 pub(crate) struct AccessArgs {
-    /// A client's key. A server takes several, and gives each a fair share
+    /// A client's key. A server takes several, and gives each owner a fair share. In a file, an owner's name may follow a key
     #[arg(long, value_name = "KEY", hide_default_value = true, hide_short_help = true)]
     api_key: Vec<String>,
 
@@ -19,7 +20,7 @@ pub(crate) struct AccessArgs {
     #[arg(long, value_name = "KEY", hide_default_value = true, hide_short_help = true)]
     admin_key: Option<String>,
 
-    /// The key of every call between coordinator and workers
+    /// The key of every call among coordinators and workers
     #[arg(long, value_name = "KEY", hide_default_value = true, hide_short_help = true)]
     cluster_token: Option<String>,
 
@@ -49,11 +50,25 @@ pub(crate) struct AccessArgs {
 }
 
 impl AccessArgs {
-    pub(crate) fn api_keys(&self) -> Result<Vec<Secret>> {
+    /// Those of a coordinator. Each call reads their files again.
+    pub(crate) fn keys(&self) -> Result<Keys> {
+        let keys = Keys { clients: self.api_keys()?, admin: self.admin_key()? };
+        for (index, key) in keys.clients.iter().enumerate() {
+            let is_known = |other: &ClientKey| other.secret == key.secret && other.owner != key.owner;
+            ensure!(!keys.clients[..index].iter().any(is_known), "an --api-key is given twice, with different owners");
+        }
+        Ok(keys)
+    }
+
+    pub(crate) fn has_key_files(&self) -> bool {
+        self.api_key.iter().chain(&self.admin_key).any(|key| key.starts_with('@'))
+    }
+
+    fn api_keys(&self) -> Result<Vec<ClientKey>> {
         Ok(self.api_key.iter().map(|key| read_keys(key, "--api-key")).collect::<Result<Vec<_>>>()?.concat())
     }
 
-    pub(crate) fn admin_key(&self) -> Result<Option<Secret>> {
+    fn admin_key(&self) -> Result<Option<Secret>> {
         one_key(self.admin_key.as_deref(), "--admin-key")
     }
 
@@ -63,7 +78,7 @@ impl AccessArgs {
 
     /// A client of the API, which the admin key opens too.
     pub(crate) async fn client(&self, address: &str) -> Result<Client> {
-        let key = self.api_keys()?.into_iter().next().or(self.admin_key()?);
+        let key = self.api_keys()?.into_iter().next().map(|key| key.secret).or(self.admin_key()?);
         Ok(Client::connect_with(address, Link { tls: self.tls(Some(address))?, key }.into()).await?)
     }
 
@@ -117,21 +132,30 @@ pub(crate) fn random_key() -> Result<Secret> {
 
 fn one_key(value: Option<&str>, setting: &str) -> Result<Option<Secret>> {
     let mut keys = value.map(|value| read_keys(value, setting)).transpose()?.unwrap_or_default();
-    ensure!(keys.len() <= 1, "{setting} takes one key");
-    Ok(keys.pop())
+    ensure!(keys.len() <= 1 && keys.iter().all(|key| key.owner.is_none()), "{setting} takes one key, with no space");
+    Ok(keys.pop().map(|key| key.secret))
 }
 
-fn read_keys(value: &str, setting: &str) -> Result<Vec<Secret>> {
+/// In a file, each line is `KEY` or `KEY OWNER`.
+fn read_keys(value: &str, setting: &str) -> Result<Vec<ClientKey>> {
     let text = super::text_or_file(value, setting)?;
-    let keys: Option<Vec<_>> = text
-        .lines()
-        .map(str::trim)
-        .filter(|line| !line.is_empty() && !line.starts_with('#'))
-        .map(Secret::new)
-        .collect();
-    keys.filter(|keys| !keys.is_empty()).with_context(|| {
-        format!("a key of {setting} has 1 to 1,024 printable ASCII characters, no space, and no # first")
-    })
+    let malformed =
+        || format!("a key of {setting} has 1 to 1,024 printable ASCII characters, no space, and no # first");
+    let mut keys = Vec::new();
+    for line in text.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#')) {
+        let (key, owner) = match line.split_once([' ', '\t']) {
+            Some((key, owner)) if value.starts_with('@') => (key, Some(owner.trim_start().to_owned())),
+            _ => (line, None),
+        };
+        ensure!(
+            owner.as_deref().is_none_or(Keys::is_owner_name),
+            "an owner's name in the file of {setting} has 1 to 128 letters, digits, `_`, `-` and `.`, and is not `anyone`, \
+             `published` or 32 hex digits"
+        );
+        keys.push(ClientKey { secret: Secret::new(key).with_context(malformed)?, owner });
+    }
+    ensure!(!keys.is_empty(), malformed());
+    Ok(keys)
 }
 
 pub(super) fn read(path: &str, setting: &str) -> Result<String> {

@@ -12,19 +12,20 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use clap::{Args, ValueEnum};
-use skein_coordinator::Config;
-use skein_model::{Checkpoint, DType, Quant, Weights};
+use skein_coordinator::{Catalog, ClientKey, Config, Keys, ModelSpec};
+use skein_model::{Checkpoint, Weights};
 use skein_monitor::Monitor;
 use skein_proto::transport::Link;
 use skein_sdk::Client;
 use skein_worker::{BackendChoice, CudaKernels, Device, Simulation};
+use tokio::sync::watch;
 
 use crate::local::{Cluster, Workers};
-use crate::output;
+use crate::{models, output};
 pub(crate) use access::{AccessArgs, random_key};
 pub(crate) use limits::LimitArgs;
-pub(crate) use model::ModelArgs;
-pub(crate) use request::{Input, InputArgs, RequestArgs, constraint, read_stdin, text_or_file};
+pub(crate) use model::{HoldingArgs, ModelArgs, PartArgs, listed};
+pub(crate) use request::{Input, InputArgs, RequestArgs, SamplingArgs, constraint, read_stdin, text_or_file};
 pub(crate) use state::{SaveArgs, StateArgs, import, read_state, whole_seconds};
 pub(crate) use units::{count, seconds, size};
 
@@ -125,99 +126,57 @@ pub(crate) struct PipelineArgs {
     #[command(flatten)]
     model: ModelArgs,
 
-    /// Quantise the large matrices as they load, to about a half or a quarter of their f16 size [default: int8 for a
-    /// quantised GGUF, otherwise none]
-    #[arg(long, value_enum, help_heading = "Model")]
-    quant: Option<QuantFormat>,
-
-    /// How WKV state is stored [default: f16 on a GPU, f32 on the CPU]
-    #[arg(long, value_enum, help_heading = "Model")]
-    state_dtype: Option<StateDtype>,
+    #[command(flatten)]
+    holding: HoldingArgs,
 
     #[command(flatten)]
     device: DeviceArgs,
-
-    /// How many workers share the model's layers [default: --workers, or else the fewest that can hold it]
-    #[arg(long, value_name = "N", value_parser = count, help_heading = "Pipeline")]
-    stages: Option<usize>,
 
     /// The most prompt tokens in a step that other streams wait for
     #[arg(long, value_name = "TOKENS", default_value_t = 1024, value_parser = count, help_heading = "Pipeline")]
     prefill_chunk: usize,
 
-    /// How many more slots each pipeline keeps for the prefix cache. 0 turns it off [default: a quarter more, and 4 at least]
-    #[arg(long, value_name = "N", help_heading = "Pipeline")]
-    cache_slots: Option<u16>,
-
     /// Where states are kept: a folder, or s3://BUCKET/PREFIX [default: in memory, until the process ends]
     #[arg(long, value_name = "PATH_OR_URL", help_heading = "State")]
     state_store: Option<String>,
+
+    /// Store no state's tokens. The store then does not hold the text, and states end with their model's weights
+    #[arg(long, help_heading = "State")]
+    forget_tokens: bool,
 
     #[command(flatten)]
     limits: LimitArgs,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-enum QuantFormat {
-    None,
-    Int8,
-    Nf4,
-    Fp8,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum StateDtype {
-    F32,
-    F16,
-}
-
 impl PipelineArgs {
-    pub(crate) fn open(&self, workers: usize, slots: usize) -> Result<(Config, Option<Workers>)> {
-        let (model, tokenizer) = self.model.open()?;
-        let stages = self.stages.or((workers > 0).then_some(workers));
+    pub(crate) fn open(&self, workers: u16, slots: u16) -> Result<(Config, Option<Workers>)> {
+        let mut defaults = ModelSpec { slots: Some(slots), ..self.holding.spec() };
+        defaults.stages = defaults.stages.or((workers > 0).then_some(workers));
+        let workers = usize::from(workers);
+        let models = self.model.open_all(&defaults)?;
+        let device = (workers > 0).then(|| self.device.open(workers, Some(&models[0].checkpoint))).transpose()?;
+        let are_enough = workers > 0 && models.iter().all(|model| model.stages.is_none_or(|stages| stages <= workers));
         let config = Config {
-            model_source: self.model.model.clone(),
-            cors_origins: Vec::new(),
-            tokenizer,
-            stages,
-            slots,
-            cache_slots: self.cache_slots.map_or((slots / 4).max(4), usize::from),
+            models,
+            opener: Arc::new(move |spec| models::open(spec, &defaults).map_err(|error| format!("{error:#}"))),
+            catalog: Catalog::default(),
+            pool: None,
             state_store: self.state_store.clone(),
-            is_private: false,
-            monitor: Monitor::coordinator(),
+            keeps_tokens: !self.forget_tokens,
             prefill_chunk: self.prefill_chunk,
-            state_dtype: self.state_dtype.map(|dtype| match dtype {
-                StateDtype::F16 => DType::F16,
-                StateDtype::F32 => DType::F32,
-            }),
-            quant: self.quant(&model),
-            fixed_pool: (workers > 0 && stages.is_none_or(|stages| stages <= workers)).then_some(workers),
-            fingerprint: None,
+            fixed_pool: are_enough.then_some(workers),
             limits: self.limits.limits(),
             link: Link::default(),
-            api_keys: Vec::new(),
-            admin_key: None,
-            model,
+            keys: watch::channel(Keys::default()).1,
+            is_private: false,
+            cors_origins: Vec::new(),
+            monitor: Monitor::coordinator(),
         };
-        config.validate()?;
-        let device = (workers > 0).then(|| self.device.open(workers, Some(&config.model))).transpose()?;
-        let weights = Arc::new(config.model.clone());
-        Ok((config, device.map(|(device, memory)| Workers { count: workers, device, memory, weights })))
+        Ok((config, device.map(|(device, memory)| Workers { count: workers, device, memory })))
     }
 
-    fn quant(&self, model: &Checkpoint) -> Option<Quant> {
-        match self.quant {
-            Some(QuantFormat::None) => None,
-            Some(QuantFormat::Int8) => Some(Quant::Int8),
-            Some(QuantFormat::Nf4) => Some(Quant::Nf4),
-            Some(QuantFormat::Fp8) => Some(Quant::Fp8),
-            // Its blocks are read as f32, which a CPU would keep, at several times the file's size.
-            None if model.is_quantised() => {
-                output::note("The GGUF is quantised, so it is held in int8. --quant none keeps its exact values.");
-                Some(Quant::Int8)
-            }
-            None => None,
-        }
+    pub(crate) fn has_store(&self) -> bool {
+        self.state_store.is_some()
     }
 
     pub(crate) fn device_flags(&self, device: &Device) -> Vec<String> {
@@ -225,13 +184,17 @@ impl PipelineArgs {
     }
 
     /// Opens a pool for this process alone. Random keys keep the machine's other users out of it.
-    pub(crate) fn open_local(&self, workers: Option<usize>, slots: usize) -> Result<(Config, Workers)> {
-        let workers = workers.or(self.stages).unwrap_or(1);
-        match self.open(workers, slots)? {
+    pub(crate) fn open_local(&self, workers: Option<usize>, slots: u16) -> Result<(Config, Workers)> {
+        self.model.check_one()?;
+        let workers = workers.or(self.holding.stages).unwrap_or(1);
+        match self.open(workers.try_into().unwrap_or(u16::MAX), slots)? {
             (config @ Config { fixed_pool: Some(_), .. }, Some(workers)) => {
                 let link = Link { tls: None, key: Some(random_key()?) };
-                let (api_keys, admin_key) = (vec![random_key()?], Some(random_key()?));
-                Ok((Config { link, api_keys, admin_key, is_private: true, ..config }, workers))
+                let keys = Keys {
+                    clients: vec![ClientKey { secret: random_key()?, owner: None }],
+                    admin: Some(random_key()?),
+                };
+                Ok((Config { link, keys: watch::channel(keys).1, is_private: true, ..config }, workers))
             }
             _ => anyhow::bail!("--stages is more than the {workers} of --workers"),
         }
@@ -241,7 +204,7 @@ impl PipelineArgs {
 /// Where a client command sends its requests.
 #[derive(Args)]
 pub(crate) struct TargetArgs {
-    /// A running coordinator, as HOST:PORT or https://HOST. Without it, one is started inside this process
+    /// A running coordinator, as HOST:PORT or https://HOST, or several of one pool with commas between them. Without it, one is started inside this process
     #[arg(long, value_name = "HOST:PORT", help_heading = "Pipeline")]
     server: Option<String>,
 
@@ -284,9 +247,12 @@ impl TargetArgs {
     /// A client, and the cluster behind it if this process has to keep one, which runs that many sequences at once.
     pub(crate) async fn connect(&self, slots: usize) -> Result<(Client, Option<Cluster>)> {
         let (client, cluster) = match &self.server {
-            Some(address) => (self.access.client(address).await?, None),
+            Some(address) => {
+                (self.access.client(address).await?.with_model(self.pipeline.model.name_on_server()?), None)
+            }
             None => {
-                let (config, workers) = self.pipeline.open_local(self.workers, slots.clamp(1, DEFAULT_SLOTS.into()))?;
+                let (config, workers) =
+                    self.pipeline.open_local(self.workers, slots.clamp(1, DEFAULT_SLOTS.into()) as u16)?;
                 let cluster = Cluster::start(config, workers).await?;
                 (cluster.client().await?, Some(cluster))
             }

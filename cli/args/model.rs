@@ -1,25 +1,37 @@
-//! The options that name a model.
+//! The options that name models, and say how they are held.
 
 use std::path::Path;
+use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::Args;
-use skein_model::{Checkpoint, Lora, Tokenizer};
+use skein_coordinator::{Model, ModelSpec};
+use skein_model::{Checkpoint, Tokenizer};
 
-use crate::hub::{self, Wanted};
-use crate::output;
-
-/// What RWKV-PEFT trains with unless it is told otherwise.
-const USUAL_ALPHA: f32 = 32.;
+use crate::hub::Wanted;
+use crate::models::{self, QuantFormat, StateDtype, spelling};
 
 #[derive(Args)]
 #[command(next_help_heading = "Model")]
 pub(crate) struct ModelArgs {
     /// A file or folder, OWNER/REPO[/FILE] on Hugging Face, a size such as 1.5b, random:SIZE, or the built-in `tiny`.
-    /// NAME= before it gives the model that name
-    #[arg(long, default_value = Checkpoint::BUILT_IN)]
-    pub(crate) model: String,
+    /// NAME= before it gives the model that name. `serve` takes several, of which the first is the default. With
+    /// --server, it is the name of one of the server's models [default: tiny]
+    #[arg(long, value_name = "[NAME=]SOURCE")]
+    pub(crate) model: Vec<String>,
 
+    /// The `[[models]]` of the settings file, each as JSON
+    #[arg(long, hide = true, value_parser = listed)]
+    models: Vec<ModelSpec>,
+
+    #[command(flatten)]
+    parts: PartArgs,
+}
+
+/// What belongs to one model's files. Among several models, it is the first's.
+#[derive(Args)]
+#[command(next_help_heading = "Model")]
+pub(crate) struct PartArgs {
     /// A vocabulary file, a tokenizer.json, `world`, or `bytes` for id = byte [default: the model's own, if known]
     #[arg(long)]
     pub(crate) tokenizer: Option<String>,
@@ -33,58 +45,130 @@ pub(crate) struct ModelArgs {
     pub(crate) lora_alpha: Option<f32>,
 }
 
-impl ModelArgs {
-    /// Blocks while files are downloaded.
-    pub(crate) fn open(&self) -> Result<(Checkpoint, Option<Tokenizer>)> {
-        anyhow::ensure!(self.lora.is_some() || self.lora_alpha.is_none(), "--lora-alpha has no effect without --lora");
-        let (name, source) = self.name_and_source();
-        let mut model = match hub::fetch(source, Wanted::Weights)? {
-            Some(fetched) => Checkpoint::open(&fetched.path)?.named(fetched.name),
-            None => Checkpoint::open(source)?,
-        };
-        if let Some(spec) = &self.lora {
-            let lora = Lora::open(&on_this_machine(spec, Wanted::Weights)?)?;
-            let alpha = self.lora_alpha.or(lora.alpha());
-            model = model.merged(&lora, alpha.unwrap_or(USUAL_ALPHA))?;
-            if alpha.is_none() {
-                output::note(format_args!("The LoRA does not store its alpha. Using {USUAL_ALPHA}; see --lora-alpha."));
-            }
-        }
-        let tokenizer = Tokenizer::for_model(&model, self.tokenizer_spec()?.as_deref())?;
-        if let Some(name) = name {
-            model = model.named(name.to_owned());
-        }
-        Ok((model, tokenizer))
-    }
+/// How the workers hold a model. Among several models, it is so for all that do not say otherwise.
+#[derive(Args)]
+pub(crate) struct HoldingArgs {
+    /// Quantise the large matrices as they load, to about a half or a quarter of their f16 size [default: int8 for a
+    /// quantised GGUF, otherwise none]
+    #[arg(long, value_enum, help_heading = "Model")]
+    quant: Option<QuantFormat>,
 
-    /// Splits `NAME=SOURCE`, unless all of it is a path that exists.
-    fn name_and_source(&self) -> (Option<&str>, &str) {
-        let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
-        match self.model.split_once('=') {
-            Some((name, source))
-                if !name.is_empty() && name.bytes().all(is_plain) && !Path::new(&self.model).exists() =>
-            {
-                (Some(name), source)
-            }
-            _ => (None, &self.model),
-        }
-    }
+    /// How WKV state is stored [default: f16 on a GPU, f32 on the CPU]
+    #[arg(long, value_enum, help_heading = "Model")]
+    state_dtype: Option<StateDtype>,
 
-    /// A tokenizer that is named without a model need not fit the built-in one.
-    pub(crate) fn open_tokenizer(&self) -> Result<Option<Tokenizer>> {
-        if self.model == Checkpoint::BUILT_IN
-            && let Some(spec) = self.tokenizer_spec()?
-        {
-            return Ok(Some(Tokenizer::open(&spec)?));
-        }
-        Ok(self.open()?.1)
-    }
+    /// How many workers share the model's layers [default: --workers, or else the fewest that can hold it]
+    #[arg(long, value_name = "N", value_parser = super::count, help_heading = "Pipeline")]
+    pub(crate) stages: Option<usize>,
 
-    fn tokenizer_spec(&self) -> Result<Option<String>> {
-        self.tokenizer.as_deref().map(|spec| on_this_machine(spec, Wanted::Tokenizer)).transpose()
+    /// How many more slots each pipeline keeps for the prefix cache. 0 turns it off [default: a quarter more, and 4 at least]
+    #[arg(long, value_name = "N", help_heading = "Pipeline")]
+    cache_slots: Option<u16>,
+}
+
+impl HoldingArgs {
+    /// It names no model.
+    pub(crate) fn spec(&self) -> ModelSpec {
+        ModelSpec {
+            quant: spelling(self.quant),
+            state_dtype: spelling(self.state_dtype),
+            stages: self.stages.map(|stages| stages.try_into().unwrap_or(u16::MAX)),
+            cache_slots: self.cache_slots,
+            ..ModelSpec::default()
+        }
     }
 }
 
-fn on_this_machine(spec: &str, wanted: Wanted) -> Result<String> {
-    Ok(hub::fetch(spec, wanted)?.map_or(spec.into(), |fetched| fetched.path))
+impl ModelArgs {
+    /// Blocks while files are downloaded.
+    pub(crate) fn open_all(&self, defaults: &ModelSpec) -> Result<Vec<Model>> {
+        let mut opened = Vec::<Model>::new();
+        for spec in self.specs() {
+            let alias = spec.name.is_none().then(|| spec.source.clone());
+            let model = Model { alias, ..models::open(&spec, defaults)? };
+            let name = model.checkpoint.name();
+            ensure!(
+                opened.iter().all(|other| other.checkpoint.name() != name),
+                "two models are named {name:?}; give each its own name, as in --model NAME=SOURCE"
+            );
+            opened.push(model);
+        }
+        Ok(opened)
+    }
+
+    /// For a command that takes one model, and holds none.
+    pub(crate) fn open(&self) -> Result<(Arc<Checkpoint>, Option<Arc<Tokenizer>>)> {
+        self.check_one()?;
+        let quiet = ModelSpec { quant: spelling(Some(QuantFormat::None)), ..ModelSpec::default() };
+        let model = self.open_all(&quiet)?.remove(0);
+        Ok((model.checkpoint, model.tokenizer))
+    }
+
+    /// A tokenizer that is named without a model need not fit the built-in one.
+    pub(crate) fn open_tokenizer(&self) -> Result<Option<Arc<Tokenizer>>> {
+        match self.specs().remove(0) {
+            ModelSpec { source, tokenizer: Some(mut tokenizer), .. } if source == Checkpoint::BUILT_IN => {
+                Ok(Some(Arc::new(Tokenizer::open(&models::on_this_machine(&mut tokenizer, Wanted::Tokenizer)?)?)))
+            }
+            _ => Ok(self.open()?.1),
+        }
+    }
+
+    /// The name that is sent to a server. It is empty for the default.
+    pub(crate) fn name_on_server(&self) -> Result<&str> {
+        self.check_one()?;
+        Ok(self.model.first().map_or("", String::as_str))
+    }
+
+    pub(crate) fn check_one(&self) -> Result<()> {
+        ensure!(self.model.len() <= 1, "only `skein serve` and `skein plan` take several models");
+        Ok(())
+    }
+
+    /// The model that an argument names, in place of any other.
+    pub(crate) fn only(self, model: String) -> Self {
+        Self { model: vec![model], models: Vec::new(), ..self }
+    }
+
+    /// There is one at least.
+    fn specs(&self) -> Vec<ModelSpec> {
+        let mut specs: Vec<_> = self.model.iter().map(|text| named(text)).chain(self.models.iter().cloned()).collect();
+        if specs.is_empty() {
+            specs.push(named(Checkpoint::BUILT_IN));
+        }
+        let first = &mut specs[0];
+        first.tokenizer = first.tokenizer.take().or(self.parts.tokenizer.clone());
+        first.lora = first.lora.take().or(self.parts.lora.clone());
+        first.lora_alpha = first.lora_alpha.or(self.parts.lora_alpha);
+        specs
+    }
+}
+
+/// Splits `NAME=SOURCE`, unless all of it is a path that exists.
+fn named(text: &str) -> ModelSpec {
+    match text.split_once('=') {
+        Some((name, source)) if ModelSpec::is_name(name) && !Path::new(text).exists() => {
+            ModelSpec { name: Some(name.into()), source: source.into(), ..ModelSpec::default() }
+        }
+        _ => ModelSpec { source: text.into(), ..ModelSpec::default() },
+    }
+}
+
+/// Its keys are spelt as settings are, with `-` or `_`.
+pub(crate) fn listed(json: &str) -> Result<ModelSpec> {
+    let given: serde_json::Map<String, serde_json::Value> = serde_json::from_str(json)?;
+    let known = serde_json::json!(ModelSpec::default());
+    let mut fields = serde_json::Map::new();
+    for (key, value) in given {
+        let field = key.replace('-', "_");
+        ensure!(known.get(&field).is_some(), "{key:?} is not a setting of a model");
+        fields.insert(field, value);
+    }
+    let spec: ModelSpec = serde_json::from_value(fields.into())?;
+    ensure!(!spec.source.is_empty(), "a model has no `source`");
+    ensure!(
+        spec.name.as_deref().is_none_or(ModelSpec::is_name),
+        "a model's name has 1 to 128 letters, digits, `.`, `_` and `-`"
+    );
+    Ok(spec)
 }

@@ -18,41 +18,12 @@ pub(crate) struct RequestArgs {
     #[arg(long, value_name = "N")]
     max_tokens: Option<u32>,
 
-    /// Applies after the cuts. 0 takes the most likely token, with no penalty unless one is given [default: 1]
-    #[arg(long)]
-    temperature: Option<f32>,
-
-    /// Keep the most likely tokens up to this mass [default: 0.3]
-    #[arg(long)]
-    top_p: Option<f32>,
-
-    /// Keep this many of the most likely tokens [default: all]
-    #[arg(long)]
-    top_k: Option<u32>,
-
-    /// Keep the tokens that are at least this many times as likely as the best [default: 0]
-    #[arg(long)]
-    min_p: Option<f32>,
+    #[command(flatten)]
+    sampling: SamplingArgs,
 
     /// Add to a token's logit, such as 261=-5. May be given several times
     #[arg(long, value_name = "ID=BIAS", value_delimiter = ',', value_parser = bias)]
     logit_bias: Vec<(u32, f32)>,
-
-    /// Taken from the logit of each token generated so far [default: 0.5; 0 for the built-in model]
-    #[arg(long)]
-    presence_penalty: Option<f32>,
-
-    /// Taken from a token's logit for each time that it was generated [default: 0.5; 0 for the built-in model]
-    #[arg(long)]
-    frequency_penalty: Option<f32>,
-
-    /// Those counts are multiplied by this after each token [default: 0.996]
-    #[arg(long)]
-    penalty_decay: Option<f32>,
-
-    /// Divides the logit of each token of the prompt or the reply so far, or multiplies a negative one [default: 1]
-    #[arg(long, hide_short_help = true)]
-    repetition_penalty: Option<f32>,
 
     /// Makes the samples repeatable [default: random]
     #[arg(long)]
@@ -70,6 +41,10 @@ pub(crate) struct RequestArgs {
     #[arg(long, value_name = "N")]
     top_logprobs: Option<u32>,
 
+    /// With --json, give the prompt's ids, and every sampled token with its log-probability, as training needs them
+    #[arg(long, hide_short_help = true)]
+    return_token_ids: bool,
+
     /// The reply must be JSON of this schema, which may be @FILE
     #[arg(long, value_name = "JSON")]
     json_schema: Option<String>,
@@ -83,10 +58,46 @@ pub(crate) struct RequestArgs {
     choice: Vec<String>,
 }
 
-impl RequestArgs {
-    /// A request that has no prompt yet.
-    pub(crate) fn request(&self) -> Result<GenerateRequest> {
-        let sampling = Sampling {
+/// The part of a request for which each model has defaults.
+#[derive(Args, Clone)]
+#[command(next_help_heading = "Sampling", allow_negative_numbers = true)]
+pub(crate) struct SamplingArgs {
+    /// Applies after the cuts. 0 takes the most likely token, with no penalty unless one is given [default: 1]
+    #[arg(long)]
+    temperature: Option<f32>,
+
+    /// Keep the most likely tokens up to this mass [default: 0.3]
+    #[arg(long)]
+    top_p: Option<f32>,
+
+    /// Keep this many of the most likely tokens [default: all]
+    #[arg(long)]
+    top_k: Option<u32>,
+
+    /// Keep the tokens that are at least this many times as likely as the best [default: 0]
+    #[arg(long)]
+    min_p: Option<f32>,
+
+    /// Taken from the logit of each token generated so far [default: 0.5; 0 for the built-in model]
+    #[arg(long)]
+    presence_penalty: Option<f32>,
+
+    /// Taken from a token's logit for each time that it was generated [default: 0.5; 0 for the built-in model]
+    #[arg(long)]
+    frequency_penalty: Option<f32>,
+
+    /// Those counts are multiplied by this after each token [default: 0.996]
+    #[arg(long)]
+    penalty_decay: Option<f32>,
+
+    /// Divides the logit of each token of the prompt or the reply so far, or multiplies a negative one [default: 1]
+    #[arg(long, hide_short_help = true)]
+    repetition_penalty: Option<f32>,
+}
+
+impl SamplingArgs {
+    pub(crate) fn sampling(&self) -> Sampling {
+        Sampling {
             temperature: self.temperature,
             top_p: self.top_p,
             top_k: self.top_k,
@@ -95,8 +106,18 @@ impl RequestArgs {
             frequency_penalty: self.frequency_penalty,
             penalty_decay: self.penalty_decay,
             repetition_penalty: self.repetition_penalty,
+            ..Sampling::default()
+        }
+    }
+}
+
+impl RequestArgs {
+    /// A request that has no prompt yet.
+    pub(crate) fn request(&self) -> Result<GenerateRequest> {
+        let sampling = Sampling {
             seed: self.seed,
             logit_bias: self.logit_bias.iter().copied().collect(),
+            ..self.sampling.sampling()
         };
         let schema = self.json_schema.as_deref().map(|schema| text_or_file(schema, "--json-schema")).transpose()?;
         Ok(GenerateRequest {
@@ -105,6 +126,7 @@ impl RequestArgs {
             stop: self.stop.clone(),
             n: self.n,
             top_logprobs: self.top_logprobs,
+            return_token_ids: self.return_token_ids,
             constraint: constraint(schema, self.regex.clone(), self.choice.clone())?,
             ..Default::default()
         })

@@ -35,6 +35,7 @@ impl StateArgs {
         let save = SaveOptions {
             name: format!("st-{}", &blake3::hash(&file).to_hex()[..24]),
             ttl_seconds: Some(LOAN_SECONDS),
+            ..SaveOptions::default()
         };
         match client.import_state(file.clone(), save.clone()).await {
             Ok(imported) => return Ok(imported.id),
@@ -55,11 +56,20 @@ pub(crate) struct SaveArgs {
     /// Delete that state after this long [default: never]
     #[arg(long, value_name = "SECONDS", value_parser = seconds, help_heading = "State")]
     ttl: Option<Duration>,
+
+    /// If another state has that name, move the name to the new one, and delete the other
+    #[arg(long, help_heading = "State")]
+    replace: bool,
 }
 
 impl SaveArgs {
     pub(crate) fn options(&self) -> Option<SaveOptions> {
-        self.save_state.clone().map(|name| SaveOptions { name, ttl_seconds: whole_seconds(self.ttl) })
+        self.save_state.clone().map(|name| SaveOptions {
+            name,
+            ttl_seconds: whole_seconds(self.ttl),
+            replace: self.replace,
+            ..Default::default()
+        })
     }
 }
 

@@ -86,12 +86,15 @@ pub(super) async fn answer(
     match task {
         Some("score") => {
             let input = Some(Input::from(Score::deserialize(fields)?.score).into());
-            Ok(json::scores(&client.score(ScoreRequest { input, state, top_logprobs: None }).await?))
+            Ok(json::scores(
+                &client.score(ScoreRequest { input, state, top_logprobs: None, ..Default::default() }).await?,
+            ))
         }
         Some("embed") => {
             let Embed { embed, layer, normalize } = Embed::deserialize(fields)?;
             let inputs = vec![EmbedInput { input: Some(Input::from(embed).into()) }];
-            let mut embedded = client.embed(EmbedRequest { inputs, layer, normalize, state }).await?;
+            let mut embedded =
+                client.embed(EmbedRequest { inputs, layer, normalize, state, ..Default::default() }).await?;
             Ok(json!({ "embedding": embedded.embeddings.pop().unwrap_or_default().values }))
         }
         Some(_) => {
@@ -101,7 +104,9 @@ pub(super) async fn answer(
                 Prompt::Tokens(tokens) => rank_request::Context::Tokens(tokens),
                 Prompt::Chat(chat) => rank_request::Context::Chat(chat),
             });
-            let ranking = client.rank(RankRequest { context, continuations: continuations.clone(), state }).await?;
+            let ranking = client
+                .rank(RankRequest { context, continuations: continuations.clone(), state, ..Default::default() })
+                .await?;
             Ok(json::ranking(&ranking, &continuations))
         }
         None => {

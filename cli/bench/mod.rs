@@ -14,8 +14,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use skein_coordinator::Config;
-use skein_model::Weights;
 use skein_model::sampling::{Sampling, mix};
+use skein_model::{Checkpoint, Weights};
 use skein_proto::security::Secret;
 
 use crate::args::{PipelineArgs, count};
@@ -91,26 +91,27 @@ pub(crate) enum Case {
 
 pub(crate) async fn run(args: Args) -> Result<()> {
     let (mut config, workers) = args.pipeline.open_local(args.workers, 1)?;
+    let model = &mut config.models[0];
     // A prompt that is timed must be read.
-    config.cache_slots *= usize::from(args.api);
+    model.cache_slots *= usize::from(args.api);
     let cases = args.cases(workers.device.backend() == "cpu");
     let streams = cases.iter().map(|case| if let Case::Decode(streams) = case { *streams } else { 1 });
-    config.slots = streams
+    model.slots = streams
         .chain(args.api.then_some(api::STREAMS))
         .chain((args.mixed || args.disrupt.is_some()).then_some(client::MIXED_STREAMS + 1))
         .max()
         .unwrap_or(1);
     let rig = Rig {
         device: workers.device.clone(),
-        model: config.model.clone(),
-        quant: config.quant,
-        state_dtype: config.state_dtype,
-        slots: config.slots,
+        model: Checkpoint::clone(&model.checkpoint),
+        quant: model.quant,
+        state_dtype: model.state_dtype,
+        slots: model.slots,
     };
     let mut report = Report::new(&rig, &cases);
 
     // One engine says nothing about a simulated device, or about replicas.
-    let has_one_engine = workers.device.backend() != "simulated" && config.stages == Some(workers.count);
+    let has_one_engine = workers.device.backend() != "simulated" && model.stages == Some(workers.count);
     if !args.engine_only {
         args.time_served(config, workers, &rig, &mut report).await?;
     }
@@ -162,7 +163,7 @@ impl Args {
             return Ok((Cluster::start(config, workers).await?, None));
         }
         ensure!(
-            self.disrupt.is_none() || config.stages < Some(workers.count),
+            self.disrupt.is_none() || config.models[0].stages < Some(workers.count),
             "--disrupt needs more --workers than --stages"
         );
         let token = getrandom::u64().ok().context("cannot make a key")?.to_string();

@@ -32,7 +32,7 @@ pub(crate) struct Args {
 pub(crate) async fn run(Args { input, layer, normalize, json, state, target }: Args) -> Result<()> {
     let inputs = vec![EmbedInput { input: Some(input.read()?.into()) }];
     let (client, _cluster) = target.connect(1).await?;
-    let request = EmbedRequest { inputs, layer, normalize, state: state.id(&client).await? };
+    let request = EmbedRequest { inputs, layer, normalize, state: state.id(&client).await?, ..Default::default() };
     let values = client.embed(request).await?.embeddings.pop().unwrap_or_default().values;
     if json {
         return output::line(json!({ "embedding": values }));

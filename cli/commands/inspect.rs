@@ -25,9 +25,12 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> Result<()> {
-    let (model, tokenizer) = ModelArgs { model: args.file.unwrap_or(args.model.model), ..args.model }.open()?;
+    let (model, tokenizer) = match args.file {
+        Some(file) => args.model.only(file).open()?,
+        None => args.model.open()?,
+    };
     let shape @ Shape { version, layers, width, hidden, vocab, head_size, .. } = *model.shape();
-    let (tensors, tokenizer) = (model.describe(), tokenizer.as_ref().map(Tokenizer::name));
+    let (tensors, tokenizer) = (model.describe(), tokenizer.as_deref().map(Tokenizer::name));
     let weight_bytes = tensors.iter().map(TensorDesc::byte_len).sum::<Result<usize, _>>()? as u64;
     let state_bytes = shape.state_bytes() as u64;
     let key_heads = shape.key_width() / head_size;

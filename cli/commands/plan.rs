@@ -39,17 +39,22 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         args.access.admin(&args.server).await?.plan().await?
     } else {
         ensure!(args.gpus.iter().map(|(count, _)| count).sum::<usize>() <= 1024, "a pool has at most 1,024 workers");
-        let (config, _) = args.pipeline.open(0, args.slots.into())?;
+        let (config, _) = args.pipeline.open(0, args.slots)?;
         let memories: Vec<_> = args.gpus.iter().flat_map(|&(count, bytes)| vec![bytes as u64; count]).collect();
-        let footprint = Device::card_footprint(*config.model.shape(), config.quant, config.state_dtype)?;
-        skein_coordinator::plan(&config, footprint, &memories)?
+        let mut models = Vec::new();
+        for model in &config.models {
+            models.push((model, Device::card_footprint(*model.checkpoint.shape(), model.quant, model.state_dtype)?));
+        }
+        skein_coordinator::plan(&models, &memories)?
     };
     if args.json { output::line(json!({ "pipelines": report::pipelines(&pipelines) })) } else { print(&pipelines) }
 }
 
 pub(super) fn print(pipelines: &[Pipeline]) -> Result<()> {
-    for (Pipeline { stages, slots, state, reason }, number) in pipelines.iter().zip(1..) {
-        output::line(format_args!("Pipeline {number}, {state}, with {slots} slots: {reason}"))?;
+    let has_several_models = pipelines.iter().any(|pipeline| pipeline.model != pipelines[0].model);
+    for (Pipeline { stages, slots, state, reason, model }, number) in pipelines.iter().zip(1..) {
+        let of_model = if has_several_models { format!(" of {model}") } else { String::new() };
+        output::line(format_args!("Pipeline {number}{of_model}, {state}, with {slots} slots: {reason}"))?;
         let bottleneck = report::bottleneck(stages);
         let arrow = if report::is_idle(stages) { "  <- expected bottleneck" } else { "  <- bottleneck" };
         for (index, Stage { worker_id, layers, bytes, time_share, busy }) in stages.iter().enumerate() {

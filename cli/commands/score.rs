@@ -32,12 +32,14 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     if !args.continuation.is_empty() {
         return rank(
             &client,
-            RankRequest { context: Some(input.into()), continuations: args.continuation, state },
+            RankRequest { context: Some(input.into()), continuations: args.continuation, state, ..Default::default() },
             args.json,
         )
         .await;
     }
-    let scores = client.score(ScoreRequest { input: Some(input.into()), state, top_logprobs: None }).await?;
+    let scores = client
+        .score(ScoreRequest { input: Some(input.into()), state, top_logprobs: None, ..Default::default() })
+        .await?;
     if args.json {
         return output::line(json::scores(&scores));
     }

@@ -1,18 +1,29 @@
+use std::net::SocketAddr;
+
 use anyhow::{Result, anyhow, ensure};
-use skein_coordinator::Config;
+use skein_coordinator::{Config, Keys, ModelSpec, Pool};
 use skein_monitor::Monitor;
+use skein_proto::transport::Keepalive;
 
 use crate::args::{AccessArgs, DEFAULT_ADDRESS, DEFAULT_SLOTS, PipelineArgs, note_demo, random_key};
 use crate::local::{Cluster, listen};
-use crate::output;
 use crate::signals::Signals;
 use crate::telemetry::MonitorArgs;
+use crate::{keys, output};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// The address for clients and workers. Port 0 takes a free one
     #[arg(long, value_name = "HOST:PORT", default_value = DEFAULT_ADDRESS)]
     listen: String,
+
+    /// Share the workers with the other coordinators that have this name and the same --state-store
+    #[arg(long, value_name = "NAME", help_heading = "Pipeline", hide_short_help = true)]
+    pool: Option<String>,
+
+    /// The address at which those reach this one, if that is not the one it listens on
+    #[arg(long, value_name = "HOST:PORT", help_heading = "Pipeline", hide_short_help = true)]
+    advertise: Option<String>,
 
     /// How many workers to start inside this process
     #[arg(long, value_name = "N", default_value_t = 0, help_heading = "Pipeline")]
@@ -39,29 +50,29 @@ pub(crate) struct Args {
 
 pub(crate) async fn run(args: Args) -> Result<()> {
     let listener = listen(&args.listen).await?;
-    let (mut link, api_keys, admin_key) =
-        (args.access.cluster_link()?, args.access.api_keys()?, args.access.admin_key()?);
-    args.access.check_exposure(listener.local_addr()?, !api_keys.is_empty(), "--api-key")?;
-    let is_shared = link.key.iter().chain(&admin_key).any(|key| api_keys.contains(key));
-    ensure!(
-        !is_shared,
-        "an --api-key is also the --admin-key or the --cluster-token, which would give clients their power"
-    );
-    if link.key.is_none() && (!api_keys.is_empty() || admin_key.is_some()) {
+    let pool = args.pool(listener.local_addr()?)?;
+    let mut link = args.access.cluster_link()?;
+    let keys = keys::follow(args.access.clone(), link.key.clone())?;
+    args.access.check_exposure(listener.local_addr()?, !keys.borrow().clients.is_empty(), "--api-key")?;
+    if link.key.is_none() && *keys.borrow() != Keys::default() {
         ensure!(args.workers > 0, "a server with keys lets no worker join without a --cluster-token");
         link.key = Some(random_key()?);
+    }
+    if let Some(pool) = &pool {
+        link.connect_lazy(&pool.address, Keepalive::BRISK)
+            .map_err(|status| anyhow!("--advertise: {}", status.message()))?;
     }
     link.check_server().map_err(|status| anyhow!("{}", status.message()))?;
 
     let monitor = Monitor::coordinator();
     let _traces = args.monitoring.start(&monitor, "skein-coordinator").await?;
     let signals = Signals::listen()?;
-    let (config, workers) = signals.exit_during(|| args.pipeline.open(args.workers.into(), args.slots.into()))?;
+    let (config, workers) = signals.exit_during(|| args.pipeline.open(args.workers, args.slots))?;
     output::line(format_args!("listening on {}", listener.local_addr()?))?;
-    if config.model.is_built_in() {
+    if config.models[0].checkpoint.is_built_in() {
         note_demo();
     }
-    let config = Config { link, api_keys, admin_key, monitor, cors_origins: args.cors_origin, ..config };
+    let config = Config { link, keys, pool, monitor, cors_origins: args.cors_origin, ..config };
     let mut cluster = Cluster::spawn(config, listener, workers).await?;
     let serve = async {
         cluster.ready().await?;
@@ -74,6 +85,26 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     tokio::select! {
         () = cluster.stop() => Ok(()),
         () = signals.nth(2) => Ok(()),
+    }
+}
+
+impl Args {
+    fn pool(&self, bound: SocketAddr) -> Result<Option<Pool>> {
+        let Some(name) = self.pool.clone() else { return Ok(None) };
+        ensure!(
+            ModelSpec::is_name(&name) && !name.starts_with('.'),
+            "a --pool has 1 to 128 letters, digits, `.`, `_` and `-`, with no `.` first"
+        );
+        ensure!(self.pipeline.has_store(), "--pool needs a --state-store that all of its coordinators share");
+        ensure!(
+            self.workers == 0,
+            "the workers of a --pool outlive its coordinators, so start them with `skein worker`"
+        );
+        ensure!(
+            self.advertise.is_some() || !bound.ip().is_unspecified(),
+            "the other coordinators cannot call {bound}; pass --advertise with this one's address"
+        );
+        Ok(Some(Pool { name, address: self.advertise.clone().unwrap_or_else(|| bound.to_string()) }))
     }
 }
 

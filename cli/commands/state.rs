@@ -6,10 +6,11 @@ use anyhow::{Context, Result, bail};
 use clap::ValueEnum;
 use indicatif::{HumanBytes, HumanDuration};
 use serde_json::{Value, json};
-use skein_sdk::v1::{CreateStateRequest, SaveOptions, State, TokenIds};
+use skein_coordinator::report;
+use skein_sdk::v1::{CreateStateRequest, OwnerUsage, SaveOptions, State, TokenIds};
 
 use crate::args::{Input, StateArgs, TargetArgs, import, read_state, read_stdin, seconds, whole_seconds};
-use crate::{json, output};
+use crate::output;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -26,6 +27,26 @@ pub(crate) struct Args {
     /// Delete the state after this long [default: never]
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     ttl: Option<Duration>,
+
+    /// If another state has that name, move the name to the new one, and delete the other
+    #[arg(long)]
+    replace: bool,
+
+    /// Keep this with the new state. May be given several times
+    #[arg(long, value_name = "KEY=VALUE", value_parser = pair)]
+    metadata: Vec<(String, String)>,
+
+    /// Let every key use the new state. This takes the admin key
+    #[arg(long)]
+    publish: bool,
+
+    /// Put the state's tokens, and so its text, into the exported file. Other weights can then import it
+    #[arg(long)]
+    with_tokens: bool,
+
+    /// List, show or delete this owner's states. This takes the admin key
+    #[arg(long, value_name = "NAME")]
+    owner: Option<String>,
 
     /// Token ids to create a state from, instead of text
     #[arg(long, value_name = "IDS", value_delimiter = ',')]
@@ -46,7 +67,7 @@ pub(crate) struct Args {
 enum Action {
     /// `create [TEXT]` reads the text, or standard input, and prints the new state's id
     Create,
-    /// `list` shows this key's states
+    /// `list [PREFIX]` shows the states that this key can use
     List,
     /// `show ID` shows one
     Show,
@@ -58,18 +79,28 @@ enum Action {
     Export,
     /// `import FILE` takes such a file, or a tuned state, and prints the new state's id
     Import,
+    /// `owners` shows how much each owner has stored. It takes the admin key
+    Owners,
 }
 
 impl Args {
     /// Variables and files serve all actions, so only what was typed is a mistake.
     pub(crate) fn refuse_idle_options(&self, is_typed: impl Fn(&'static str) -> bool) -> Result<()> {
-        let idle: &[_] = match self.action {
-            Action::Create => &[],
-            Action::Import => &["tokens", "state"],
-            Action::Expire => &["tokens", "state", "name"],
-            Action::List | Action::Show | Action::Delete | Action::Export => &["tokens", "state", "name", "ttl"],
+        const SAVING: [&str; 4] = ["name", "replace", "metadata", "publish"];
+        let used: &[_] = match self.action {
+            Action::Create => &["ttl", "tokens", "state"],
+            Action::Import | Action::Expire => &["ttl"],
+            Action::Export => &["with_tokens"],
+            Action::List | Action::Show | Action::Delete => &["owner"],
+            Action::Owners => &[],
         };
-        let Some(option) = idle.iter().find(|option| is_typed(option)) else { return Ok(()) };
+        let saves = matches!(self.action, Action::Create | Action::Import);
+        let options =
+            ["tokens", "state", "ttl", "with_tokens", "owner"].into_iter().chain(SAVING.into_iter().filter(|_| !saves));
+        let Some(option) = options.filter(|option| !used.contains(option)).find(|option| is_typed(option)) else {
+            return Ok(());
+        };
+        let option = option.replace('_', "-");
         bail!("--{option} has no effect here: {}", self.action.usage())
     }
 }
@@ -81,12 +112,22 @@ impl Action {
 }
 
 pub(crate) async fn run(args: Args) -> Result<()> {
-    let Args { action, arguments, name, ttl, tokens, json: as_json, state: parent, target } = args;
-    let (target, save) =
-        (target.or_default_server(), SaveOptions { name: name.unwrap_or_default(), ttl_seconds: whole_seconds(ttl) });
-    let connect = async || target.connect(1).await;
+    let Args { action, arguments, tokens, json: as_json, state: parent, with_tokens, owner, .. } = args;
+    let target = args.target.or_default_server();
+    let save = SaveOptions {
+        name: args.name.unwrap_or_default(),
+        ttl_seconds: whole_seconds(args.ttl),
+        replace: args.replace,
+        metadata: args.metadata.into_iter().collect(),
+        publish: args.publish,
+        forget_tokens: false,
+    };
+    let connect = async || {
+        let (client, cluster) = target.connect(1).await?;
+        anyhow::Ok((client.with_owner(owner.as_deref().unwrap_or_default()), cluster))
+    };
     let print = |state: State, text: fn(&State) -> String| {
-        output::line(if as_json { json::state(&state).to_string() } else { text(&state) })
+        output::line(if as_json { report::state(&state).to_string() } else { text(&state) })
     };
     match (action, &arguments[..]) {
         (Action::Create, text @ ([] | [_])) if text.is_empty() || tokens.is_empty() => {
@@ -96,16 +137,20 @@ pub(crate) async fn run(args: Args) -> Result<()> {
                 Input::Tokens(TokenIds { ids: tokens })
             };
             let (client, _cluster) = connect().await?;
-            let request =
-                CreateStateRequest { prompt: Some(input.into()), state: parent.id(&client).await?, save: Some(save) };
+            let request = CreateStateRequest {
+                prompt: Some(input.into()),
+                state: parent.id(&client).await?,
+                save: Some(save),
+                ..Default::default()
+            };
             print(client.create_state(request).await?.state.unwrap_or_default(), |state| state.id.clone())
         }
         (Action::Import, [path]) => {
             let (file, (client, _cluster)) = (read_state(path)?, connect().await?);
             print(import(&client, path, file, save).await?, |state| state.id.clone())
         }
-        (Action::List, []) => match connect().await?.0.states().await? {
-            states if as_json => output::line(json!({ "states": states.iter().map(json::state).collect::<Value>() })),
+        (Action::List, prefix @ ([] | [_])) => match connect().await?.0.states_with_prefix(&prefix.concat()).await? {
+            states if as_json => output::line(json!({ "states": states.iter().map(report::state).collect::<Value>() })),
             states => states.into_iter().try_for_each(|state| print(state, describe)),
         },
         (Action::Show, [id]) => print(connect().await?.0.state(id).await?, describe),
@@ -120,10 +165,13 @@ pub(crate) async fn run(args: Args) -> Result<()> {
             if as_json { output::line(json!({ "deleted": ids })) } else { Ok(()) }
         }
         (Action::Export, [id, path]) => {
-            let file = connect().await?.0.export_state(id).await?;
+            let (client, _cluster) = connect().await?;
+            let file =
+                if with_tokens { client.export_state_with_tokens(id).await? } else { client.export_state(id).await? };
             write_whole(Path::new(path), &file).with_context(|| format!("cannot write {path:?}"))?;
             if as_json { output::line(json!({ "file": path, "bytes": file.len() })) } else { Ok(()) }
         }
+        (Action::Owners, []) => print_owners(&connect().await?.0.owners().await?, as_json),
         _ => bail!("wrong arguments: {}", action.usage()),
     }
 }
@@ -134,6 +182,21 @@ pub(crate) fn describe(State { id, tokens, bytes, expires, model, .. }: &State) 
         format!(", expires in {}", HumanDuration(Duration::from_secs(time.min(1 << 40)).saturating_sub(now)))
     });
     format!("{id:<27}  {tokens} tokens, {}, for {model:?}{}", HumanBytes(*bytes), left.unwrap_or_default())
+}
+
+fn print_owners(owners: &[OwnerUsage], as_json: bool) -> Result<()> {
+    if as_json {
+        let entry = |OwnerUsage { owner, states, bytes }: &OwnerUsage| json!({ "owner": owner, "states": states, "bytes": bytes });
+        return output::line(json!({ "owners": owners.iter().map(entry).collect::<Value>() }));
+    }
+    for OwnerUsage { owner, states, bytes } in owners {
+        output::line(format_args!("{owner:<32}  {states} states, {}", HumanBytes(*bytes)))?;
+    }
+    Ok(())
+}
+
+fn pair(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(key, value)| (key.into(), value.into())).ok_or("expected KEY=VALUE")
 }
 
 /// A file that was there stays until the new one is whole.

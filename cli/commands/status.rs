@@ -6,7 +6,7 @@ use indicatif::HumanBytes;
 use serde_json::json;
 use skein_coordinator::report;
 use skein_sdk::Client;
-use skein_sdk::v1::{GetStatusResponse, PoolEvent, Worker};
+use skein_sdk::v1::{Coordinator, GetStatusResponse, ModelStatus, PoolEvent, Worker};
 
 use super::plan;
 use crate::args::{AccessArgs, DEFAULT_ADDRESS};
@@ -19,7 +19,7 @@ const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// The coordinator
+    /// The coordinator, or several of one pool with commas between them
     #[arg(long, value_name = "HOST:PORT", default_value = DEFAULT_ADDRESS)]
     server: String,
 
@@ -37,17 +37,16 @@ pub(crate) struct Args {
 
 pub(crate) async fn run(args: Args) -> Result<()> {
     let client = args.access.client(&args.server).await?;
-    let (model, status) = fetch(&client).await?;
+    let status = fetch(&client).await?;
     match (args.watch, args.json) {
         (true, _) => watch(&client, args.json).await,
-        (false, true) => output::line(report::status(&model, &status)),
-        (false, false) => print(&model, &status),
+        (false, true) => output::line(report::status(&status)),
+        (false, false) => print(&status),
     }
 }
 
-async fn fetch(client: &Client) -> Result<(String, GetStatusResponse)> {
-    let both = async { Ok((client.model().await?.name, client.status().await?)) };
-    tokio::time::timeout(TIMEOUT, both).await.context("the coordinator does not answer")?
+async fn fetch(client: &Client) -> Result<GetStatusResponse> {
+    Ok(tokio::time::timeout(TIMEOUT, client.status()).await.context("the coordinator does not answer")??)
 }
 
 /// Outlasts a coordinator that goes away, since that is worth watching too.
@@ -58,14 +57,14 @@ async fn watch(client: &Client, json: bool) -> Result<()> {
         let fetched = fetch(client).await;
         output::write(if json { "" } else { between })?;
         match fetched {
-            Ok((model, status)) if json => output::line(report::status(&model, &status))?,
+            Ok(status) if json => output::line(report::status(&status))?,
             Err(error) if json => output::line(json!({ "ready": false, "detail": format!("{error:#}") }))?,
-            Ok((model, status)) => {
+            Ok(status) => {
                 let totals = status.totals.unwrap_or_default();
                 let rate = previous.replace((Instant::now(), totals.generated_tokens)).map(|(then, tokens)| {
                     totals.generated_tokens.saturating_sub(tokens) as f64 / then.elapsed().as_secs_f64()
                 });
-                print(&model, &status)?;
+                print(&status)?;
                 output::line(format_args!(
                     "{:.0} tokens a second, {} failovers",
                     rate.unwrap_or(0.),
@@ -79,13 +78,26 @@ async fn watch(client: &Client, json: bool) -> Result<()> {
     }
 }
 
-fn print(model: &str, status: &GetStatusResponse) -> Result<()> {
+fn print(status: &GetStatusResponse) -> Result<()> {
+    let model = if status.models.len() > 1 { "The pool" } else { report::default_model(status) };
     let GetStatusResponse { ready, detail, workers, slots, running, waiting, loaded, pipelines, .. } = status;
     output::line(match (ready, slots) {
         (true, _) => format!("{model} is ready: {running} of {slots} slots in use, {waiting} waiting"),
         (false, 0) => format!("{model} is not ready: {detail}"),
         (false, _) => format!("{model} is not ready: {detail} ({:.0}%)", 100. * loaded),
     })?;
+    for Coordinator { address, leads } in &status.coordinators {
+        let role = if *leads { format!("leads, in epoch {}", status.epoch) } else { "follows".into() };
+        output::line(format_args!("Coordinator {address} {role}"))?;
+    }
+    for ModelStatus { name, fingerprint, state, detail, running, waiting } in
+        status.models.iter().filter(|_| status.models.len() > 1)
+    {
+        let detail = if detail.is_empty() { String::new() } else { format!(" ({detail})") };
+        output::line(format_args!(
+            "Model {name}  {fingerprint}  {state}{detail}, {running} running, {waiting} waiting"
+        ))?;
+    }
     for Worker { id, address, backend, device, memory_bytes, layers, draining, .. } in workers {
         let layers = layers.map_or("spare".into(), plan::describe_layers);
         let layers = if *draining { "draining".into() } else { layers };

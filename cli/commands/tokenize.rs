@@ -27,7 +27,9 @@ pub(crate) struct Args {
 pub(crate) async fn run(args: Args) -> Result<()> {
     let text = read_stdin(args.text)?;
     let tokens = match &args.server {
-        Some(address) => args.access.client(address).await?.tokenize(&text).await?,
+        Some(address) => {
+            args.access.client(address).await?.with_model(args.model.name_on_server()?).tokenize(&text).await?
+        }
         None => {
             let tokenizer = args.model.open_tokenizer()?;
             tokenizer

@@ -15,9 +15,9 @@ const MAX_NAME_BYTES: usize = 120;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// The coordinator to join, which sends the weights
-    #[arg(long, value_name = "HOST:PORT", default_value = DEFAULT_ADDRESS)]
-    coordinator: String,
+    /// The coordinator to join, which sends the weights. For a pool, name them all, or a host that has all their addresses
+    #[arg(long, value_name = "HOST:PORT", default_value = DEFAULT_ADDRESS, value_delimiter = ',')]
+    coordinator: Vec<String>,
 
     /// The address for the coordinator and other workers. Port 0 takes a free one
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:0")]
@@ -64,10 +64,10 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     let (device, memory) = args.device.open(1, None)?;
     output::line(format_args!("listening on {}", listener.local_addr()?))?;
 
-    let Args { worker_name: name, coordinator, advertise, hang_timeout, .. } = args;
+    let Args { worker_name: name, coordinator: coordinators, advertise, hang_timeout, .. } = args;
     let cache = args.weight_cache.map(|folder| Cache::new(&folder, args.weight_cache_bytes as u64));
     let config =
-        Config { name, coordinator, advertise, link, device, memory, weights: None, cache, hang_timeout, monitor };
+        Config { name, coordinators, advertise, link, device, memory, weights: None, cache, hang_timeout, monitor };
     tokio::select! {
         served = skein_worker::run(config, listener, signals.nth(1)) => Ok(served?),
         () = signals.nth(2) => Ok(()),

@@ -21,9 +21,6 @@ use editor::Editor;
 use settings::Changes;
 pub(crate) use settings::Settings;
 
-/// How long a conversation's spare copy lasts, if `/save` fails while it replaces a state.
-const SPARE_SECONDS: u64 = 24 * 3600;
-
 /// What the command's options say of a chat.
 pub(crate) struct Opening {
     pub(crate) system: Option<String>,
@@ -102,7 +99,8 @@ impl Conversation {
         let chat = Chat { messages: self.messages(), tools: self.opening.tools.clone(), ..Chat::default() };
         let is_empty = chat.messages.is_empty() && chat.tools.is_empty();
         let prompt = (!is_empty).then_some(create_state_request::Prompt::Chat(chat));
-        let request = CreateStateRequest { prompt, state: self.base.id.clone(), save: Some(options) };
+        let request =
+            CreateStateRequest { prompt, state: self.base.id.clone(), save: Some(options), ..Default::default() };
         Ok(self.client.create_state(request).await?.state.unwrap_or_default().id)
     }
 
@@ -188,38 +186,20 @@ impl Conversation {
 
     async fn save_as(&mut self, name: &str) -> Result<()> {
         ensure!(!self.messages().is_empty() || !self.base.id.is_empty(), "there is nothing to save yet");
-        let options = SaveOptions { name: name.to_owned(), ttl_seconds: None };
-        match self.save(options.clone()).await {
-            Ok(_) => {}
-            Err(error) if error.code() != Code::AlreadyExists => return Err(error.into()),
-            Err(_) if self.own_name.as_deref() == Some(name) && self.opening.state != name => {
-                self.replace(options).await?
+        let replace = self.own_name.as_deref() == Some(name) && self.opening.state != name;
+        match self.save(SaveOptions { name: name.to_owned(), replace, ..Default::default() }).await {
+            Err(error) if error.code() == Code::AlreadyExists => {
+                bail!("another state is named {name:?}; choose a new name")
             }
-            Err(_) => bail!("another state is named {name:?}; choose a new name"),
+            saved => saved?,
+        };
+        // The turns followed the state that has just been replaced, and are now in the new one.
+        if replace && self.base.id == name {
+            self.start_from(Base { id: name.to_owned(), has_instructions: true });
         }
         self.own_name = Some(name.to_owned());
         output::note(format_args!("Saved. /load {name} goes on from here."));
         Ok(())
-    }
-
-    /// States never change, so the old one is deleted. The turns may follow that very state, so they first go into a
-    /// spare one.
-    async fn replace(&mut self, options: SaveOptions) -> Result<()> {
-        let spare = self.save(SaveOptions { name: String::new(), ttl_seconds: Some(SPARE_SECONDS) }).await?;
-        let name = options.name.clone();
-        let copy = CreateStateRequest { prompt: None, state: spare.clone(), save: Some(options) };
-        let swap = async {
-            self.client.delete_state(&name).await?;
-            self.client.create_state(copy).await
-        };
-        if let Err(error) = swap.await {
-            self.start_from(Base { id: spare.clone(), has_instructions: true });
-            bail!("{error}; the conversation is kept for a day as the state {spare}");
-        }
-        if self.base.id == name {
-            self.start_from(Base { id: name, has_instructions: true });
-        }
-        Ok(self.client.delete_state(&spare).await?)
     }
 
     async fn list_states(&self) -> Result<()> {

@@ -25,13 +25,20 @@ pub(crate) struct Fetched {
     pub(crate) path: String,
     /// What to call it, since the cache names folders by their commit.
     pub(crate) name: String,
+    /// A name on the hub that means these very files for ever.
+    pub(crate) pinned: String,
+    commit: String,
 }
 
 /// Brings what `spec` names into the cache, or gives nothing if it is no name on the hub. This blocks.
 pub(crate) fn fetch(spec: &str, wanted: Wanted) -> Result<Option<Fetched>> {
     let Some(name) = Name::parse(spec, wanted)? else { return Ok(None) };
     let fetched = tokio::task::block_in_place(|| Handle::current().block_on(newest_or_cached(&name)));
-    fetched.map(Some).with_context(|| format!("cannot get {spec:?} from Hugging Face"))
+    let fetched = fetched.with_context(|| format!("cannot get {spec:?} from Hugging Face"))?;
+    if name.is_size() && !spec.contains('@') {
+        output::note(format_args!("{spec} is {} today. To keep to it, pass {spec}@{}", fetched.name, fetched.commit));
+    }
+    Ok(Some(fetched))
 }
 
 /// Weights that are in the cache, whole.
@@ -147,5 +154,6 @@ async fn newest(name: &Name, settings: Settings, cache: &Cache, insist: bool) ->
 fn located(name: &Name, cache: &Cache, commit: &str, choice: &Choice) -> Fetched {
     let path = cache.snapshot(commit).join(&choice.path).to_string_lossy().into_owned();
     let label = if choice.path.is_empty() { &name.repository } else { &choice.path };
-    Fetched { path, name: label.rsplit('/').next().unwrap_or(label).to_owned() }
+    let pinned = format!("hf://{}@{commit}/{}", name.repository, choice.path).trim_end_matches('/').to_owned();
+    Fetched { path, name: label.rsplit('/').next().unwrap_or(label).to_owned(), pinned, commit: commit.to_owned() }
 }

@@ -86,6 +86,10 @@ impl Name {
         })
     }
 
+    pub(super) fn is_size(&self) -> bool {
+        matches!(self.target, Target::Size(_))
+    }
+
     /// With a size replaced by the newest file of that size among these.
     pub(super) fn narrowed(&self, paths: &[String]) -> Result<Self> {
         Ok(Self { target: Target::Path(self.path(paths)?.into()), ..self.clone() })

@@ -8,25 +8,25 @@ use std::task::{Context, Poll};
 
 use axum::body::{Body, BodyDataStream, Bytes};
 use axum::extract::{Request, State};
-use axum::http::header::CONTENT_LENGTH;
+use axum::http::header::{CONNECTION, CONTENT_LENGTH};
 use axum::http::request::Parts;
-use axum::http::{Method, Version};
+use axum::http::{HeaderValue, Method, Version};
 use axum::middleware::Next;
 use axum::response::Response;
 use futures_util::{FutureExt, StreamExt, stream};
 use http_body::{Frame, SizeHint};
-use skein_proto::security::Guard;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 use tonic::Status;
 
 use crate::control::{CallId, Owner};
 use crate::driver::{CallKind, CallPermit, Handle};
+use crate::keys::{ClientGuard, PerOwner};
 use crate::{Config, errors, http, telemetry};
 
 /// The length of the queue is bound enough for bodies up to this size.
 const SMALL_BODY: usize = 64 << 10;
-/// Larger ones share a budget for each key, as large as this many of the largest. Tokenizing one takes about eight times
+/// Larger ones share a budget for each owner, as large as this many of the largest. Tokenizing one takes about eight times
 /// its size.
 const LARGE_BODIES_AT_ONCE: usize = 3;
 /// Bodies that wait for that budget in memory have one as large as this many.
@@ -66,9 +66,8 @@ impl Admitted {
 pub(crate) struct Door {
     config: Arc<Config>,
     driver: Handle,
-    clients: Guard,
-    /// One for each owner.
-    body_budgets: Vec<BodyBudgets>,
+    clients: ClientGuard,
+    body_budgets: PerOwner<BodyBudgets>,
 }
 
 /// Both count KiB.
@@ -84,7 +83,7 @@ pub(crate) async fn admit(State(door): State<Arc<Door>>, request: Request, next:
         return next.run(Request::from_parts(head, body)).await;
     };
     let mut body = Upload { received: Vec::new(), bytes: 0, rest: body.into_data_stream(), has_ended: false };
-    let admitted = match door.let_in(&head, Owner(owner.0), kind, &mut body).await {
+    let admitted = match door.let_in(&head, owner, kind, &mut body).await {
         Ok(admitted) => Arc::new(admitted),
         Err(refusal) => {
             telemetry::Request::current().note_failure(&refusal);
@@ -97,11 +96,15 @@ pub(crate) async fn admit(State(door): State<Arc<Door>>, request: Request, next:
         }
     };
     let answer = CURRENT.scope(admitted.clone(), next.run(Request::from_parts(head.clone(), body.into_body())));
-    let response = match AssertUnwindSafe(answer).catch_unwind().await {
+    let mut response = match AssertUnwindSafe(answer).catch_unwind().await {
         Ok(response) => response,
         Err(_) => http::refusal(&head, errors::panicked()),
     };
     admitted.note_queued();
+    if admitted.permit.is_late && head.version < Version::HTTP_2 {
+        // Its next call goes to another coordinator, and so cannot cross the closing of this connection.
+        response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+    }
     response.map(|body| Body::new(Download { body, admitted }))
 }
 
@@ -109,7 +112,7 @@ pub(crate) async fn admit(State(door): State<Arc<Door>>, request: Request, next:
 fn kind_of(head: &Parts) -> Option<CallKind> {
     let path = head.uri.path();
     if let Some(method) = path.strip_prefix("/skein.v1.InferenceService/") {
-        (!matches!(method, "GetStatus" | "GetModel")).then_some(CallKind::Work)
+        (!matches!(method, "GetStatus" | "GetModel" | "ListModels")).then_some(CallKind::Work)
     } else if let Some(method) = path.strip_prefix("/skein.v1.StateService/") {
         Some(if method == "CreateState" { CallKind::Work } else { CallKind::Light })
     } else if path.starts_with("/v1/") || matches!(path, "/tokenize" | "/detokenize") {
@@ -120,15 +123,16 @@ fn kind_of(head: &Parts) -> Option<CallKind> {
 }
 
 impl Door {
-    pub(crate) fn new(config: Arc<Config>, driver: Handle, clients: Guard) -> Arc<Self> {
-        let largest = kibibytes(config.limits.max_request_bytes) as usize;
-        let budgets = |_| BodyBudgets {
+    pub(crate) fn new(config: Arc<Config>, driver: Handle, clients: ClientGuard) -> Arc<Self> {
+        Arc::new(Self { config, driver, clients, body_budgets: PerOwner::new() })
+    }
+
+    fn body_budgets(&self, owner: Owner) -> Arc<BodyBudgets> {
+        let largest = kibibytes(self.config.limits.max_request_bytes) as usize;
+        self.body_budgets.get(owner, || BodyBudgets {
             tokenizing: Arc::new(Semaphore::new(LARGE_BODIES_AT_ONCE * largest)),
             waiting: Semaphore::new(LARGE_BODIES_WAITING * largest),
-        };
-        let owners = config.client_keys().map_or(1, |keys| keys.len());
-        let body_budgets = (0..owners).map(budgets).collect();
-        Arc::new(Self { config, driver, clients, body_budgets })
+        })
     }
 
     /// Admits the call, and receives its body once there is room for that.
@@ -162,7 +166,8 @@ impl Door {
         }
         // A stream that is not read uses up its connection's window, and then no other call on it could finish.
         let too_many = |_| Status::resource_exhausted("too many large requests are waiting already; try again later");
-        let _waiting = self.body_budgets[owner.0].waiting.try_acquire_many(kibibytes(size)).map_err(too_many)?;
+        let budgets = self.body_budgets(owner);
+        let _waiting = budgets.waiting.try_acquire_many(kibibytes(size)).map_err(too_many)?;
         self.receive(body, size + GRPC_PREFIX).await?;
         self.wait_for_room(owner, size).await
     }
@@ -175,7 +180,7 @@ impl Door {
 
     async fn wait_for_room(&self, owner: Owner, bytes: usize) -> Result<OwnedSemaphorePermit, Status> {
         let limit = self.config.limits.queue_timeout;
-        let room = self.body_budgets[owner.0].tokenizing.clone().acquire_many_owned(kibibytes(bytes));
+        let room = self.body_budgets(owner).tokenizing.clone().acquire_many_owned(kibibytes(bytes));
         match timeout(limit, room).await {
             Ok(Ok(room)) => Ok(room),
             _ => Err(Status::resource_exhausted(format!(

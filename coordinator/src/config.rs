@@ -1,81 +1,65 @@
+use std::sync::Arc;
 use std::time::Duration;
 
-use skein_model::sampling::Sampling;
-use skein_model::{Checkpoint, DType, Quant, Tokenizer, Weights};
 use skein_monitor::Monitor;
-use skein_proto::security::Secret;
 use skein_proto::transport::Link;
+use tokio::sync::watch;
 
-use crate::Error;
 use crate::control::Settings;
+use crate::{Catalog, Keys, Model, ModelSpec};
+
+/// Opens a model, and may block while its files are downloaded. An error is for the operator.
+pub type Opener = Arc<dyn Fn(&ModelSpec) -> Result<Model, String> + Send + Sync>;
 
 pub struct Config {
-    pub model: Checkpoint,
-    /// What workers know the model's weights by. Without it, that is their hash, which takes reading them all.
-    pub fingerprint: Option<[u8; 32]>,
-    /// The model as it was given, which requests may use for its name too.
-    pub model_source: String,
-    /// Without one, only token ids are served.
-    pub tokenizer: Option<Tokenizer>,
-    /// How many workers share the model. Without it, the fewest that can hold it do.
-    pub stages: Option<usize>,
-    /// How many sequences to run at once, if the workers' memory allows.
-    pub slots: usize,
-    /// How many more slots to keep for the prefix cache. With none, there is no cache.
-    pub cache_slots: usize,
+    /// Those that the options name. There is one at least, and the first is the default.
+    pub models: Vec<Model>,
+    /// For those that are loaded later.
+    pub opener: Opener,
+    /// It is empty at first. Workers in this process find their weights in it.
+    pub catalog: Catalog,
+    /// Without one, the coordinator is alone.
+    pub pool: Option<Pool>,
     /// A folder or an S3 URL. Without it, states are kept in memory.
     pub state_store: Option<String>,
+    /// Whether stored states keep their tokens, unless a save says not to.
+    pub keeps_tokens: bool,
     /// The most prompt tokens in a step that other streams wait for.
     pub prefill_chunk: usize,
-    /// How WKV state is stored. Without it, each back end chooses.
-    pub state_dtype: Option<DType>,
-    /// How workers quantise the large matrices.
-    pub quant: Option<Quant>,
-    /// How many workers there will ever be, if that is known. If they cannot run the model, the coordinator stops.
+    /// How many workers there will ever be, if that is known. If they cannot run the models, the coordinator stops.
     pub fixed_pool: Option<usize>,
     pub limits: Limits,
     /// TLS, and the cluster token. Without a token, anyone may join.
     pub link: Link,
-    /// Each is an owner with a fair share. Without any, anyone may call.
-    pub api_keys: Vec<Secret>,
-    /// Without one, operations are open only on a server that has no other credential.
-    pub admin_key: Option<Secret>,
-    /// Whether the keys were made for this process alone. Its states are then those of a server that has no keys.
+    pub keys: watch::Receiver<Keys>,
+    /// Whether it serves this process alone. Its states are then those of a server that has no keys, and it neither
+    /// hashes its weights before it starts nor looks for a list of models in the store.
     pub is_private: bool,
     /// The origins whose pages may call the HTTP routes. `*` is any.
     pub cors_origins: Vec<String>,
     pub monitor: Monitor,
 }
 
-impl Config {
-    pub fn validate(&self) -> Result<(), Error> {
-        let layers = self.model.shape().layers;
-        match self.stages {
-            Some(stages) if stages > layers => Err(Error::TooManyStages { stages, layers }),
-            _ => Ok(()),
-        }
-    }
+/// A coordinator's place among others.
+pub struct Pool {
+    pub name: String,
+    /// `HOST:PORT` at which the others reach it.
+    pub address: String,
+}
 
+impl Config {
     pub(crate) fn settings(&self) -> Settings {
-        let shape = self.model.shape();
         let limits = &self.limits;
-        let cache_slots = self.cache_slots.min(usize::from(u16::MAX).saturating_sub(self.slots));
         Settings {
-            layers: shape.layers,
-            width: shape.width,
-            vocab: shape.vocab,
-            stages: self.stages,
-            slots: self.slots + cache_slots,
-            cache_slots,
             fixed_pool: self.fixed_pool,
             prefill_chunk: self.prefill_chunk,
-            owners: self.api_keys.len().max(1),
             max_queued_requests: limits.max_queued_requests,
             max_queued_tokens: limits.max_queued_tokens,
             reader_buffer_bytes: limits.reader_buffer_bytes,
             snapshot_interval: limits.snapshot_interval,
-            max_snapshots: limits.snapshot_bytes / shape.state_bytes(),
+            snapshot_bytes: limits.snapshot_bytes,
             settle_time: limits.settle_time,
+            eviction_timeout: limits.eviction_timeout,
             step_timeout: limits.step_timeout,
             pipeline_timeout: limits.pipeline_timeout,
             queue_timeout: limits.queue_timeout,
@@ -84,23 +68,18 @@ impl Config {
         }
     }
 
-    /// The keys that open the client API, by owner. Without a list, it is open to all.
-    pub(crate) fn client_keys(&self) -> Option<Vec<Secret>> {
-        (!self.api_keys.is_empty()).then(|| self.api_keys.iter().chain(&self.admin_key).cloned().collect())
-    }
-
-    /// A token's text. Without a tokenizer, none has any.
-    pub(crate) fn piece(&self, id: u32) -> &[u8] {
-        self.tokenizer.as_ref().map_or(&[], |tokenizer| tokenizer.piece(id))
-    }
-
-    pub(crate) fn bytes(&self, ids: &[u32]) -> Vec<u8> {
-        ids.iter().flat_map(|&id| self.piece(id)).copied().collect()
-    }
-
-    /// A byte-level model must repeat its tokens, so the built-in one has no penalties.
-    pub(crate) fn default_sampling(&self) -> Sampling {
-        if self.model.is_built_in() { Sampling::PRESET.without_penalties() } else { Sampling::PRESET }
+    /// What all coordinators of a pool must have alike, by the names of the options.
+    pub(crate) fn shared_settings(&self) -> Vec<(&'static str, String)> {
+        let limits = &self.limits;
+        vec![
+            ("max-queued-requests", limits.max_queued_requests.to_string()),
+            ("max-queued-tokens", limits.max_queued_tokens.to_string()),
+            ("reader-buffer-bytes", limits.reader_buffer_bytes.to_string()),
+            ("state-quota-bytes", limits.state_quota_bytes.to_string()),
+            ("response-quota-bytes", limits.response_quota_bytes.to_string()),
+            ("forget-tokens", (!self.keeps_tokens).to_string()),
+            ("api-key", if self.keys.borrow().clients.is_empty() { "unset" } else { "set" }.into()),
+        ]
     }
 }
 

@@ -12,7 +12,7 @@ use crate::control::{Failure, Refusal};
 pub(crate) fn refused(refusal: Refusal) -> Status {
     let message = refusal.to_string();
     match refusal {
-        Refusal::Stopping => Status::unavailable(message),
+        Refusal::Stopping | Refusal::Outside => Status::unavailable(message),
         Refusal::QueueFull { .. } => Status::resource_exhausted(message),
         Refusal::CallEnded => Status::cancelled(message),
     }
@@ -23,8 +23,11 @@ pub(crate) fn failed(failure: &Failure) -> Status {
     match failure {
         Failure::NotFinite => Status::internal(message),
         Failure::Crashed(_) => do_not_retry(Status::unavailable(message)),
-        Failure::NoPipeline { .. } | Failure::StateRefused => Status::unavailable(message),
+        Failure::NoPipeline { .. } | Failure::StateRefused | Failure::ModelGone => Status::unavailable(message),
         Failure::NoSlot(_) | Failure::SlowReader(_) => Status::resource_exhausted(message),
+        Failure::Refused(refusal) => refused(*refusal),
+        Failure::AtLeader { code, is_temporary: true, .. } => Status::new((*code).into(), message),
+        Failure::AtLeader { code, .. } => do_not_retry(Status::new((*code).into(), message)),
     }
 }
 

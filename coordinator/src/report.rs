@@ -1,17 +1,21 @@
-//! The pool's status as JSON, for the live view and the command line alike.
+//! The pool's status and its states as JSON, for HTTP and the command line alike.
+
+use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
-use skein_proto::v1::{GetStatusResponse, LayerRange, Pipeline, PoolEvent, Stage, Worker};
+use skein_proto::v1::{
+    Coordinator, GetStatusResponse, LayerRange, ModelStatus, Pipeline, PoolEvent, Stage, State, Worker,
+};
 
 /// Below this, a pipeline counts as idle, and what its stages measure is noise.
 const IDLE: f32 = 0.05;
 
-pub fn status(model: &str, status: &GetStatusResponse) -> Value {
+pub fn status(status: &GetStatusResponse) -> Value {
     let GetStatusResponse { ready, detail, workers, slots, running, waiting, loaded, totals, events, .. } = status;
     let totals = totals.unwrap_or_default();
     let event = |PoolEvent { time, text, is_warning }: &PoolEvent| json!({ "time": time, "text": text, "is_warning": is_warning });
     json!({
-        "model": model, "ready": ready, "detail": detail, "loaded": loaded,
+        "model": default_model(status), "ready": ready, "detail": detail, "loaded": loaded,
         "slots": slots, "running": running, "waiting": waiting,
         "workers": workers.iter().map(worker).collect::<Value>(),
         "pipelines": pipelines(&status.pipelines),
@@ -21,11 +25,28 @@ pub fn status(model: &str, status: &GetStatusResponse) -> Value {
             "weight_bytes": totals.weight_bytes, "generated_tokens": totals.generated_tokens,
         },
         "events": events.iter().map(event).collect::<Value>(),
+        "models": status.models.iter().map(model).collect::<Value>(),
+        "coordinators": status.coordinators.iter().map(coordinator).collect::<Value>(),
+        "epoch": status.epoch,
+    })
+}
+
+pub fn default_model(status: &GetStatusResponse) -> &str {
+    status.models.first().map_or("", |model| &model.name)
+}
+
+pub fn state(
+    State { id, tokens, bytes, created, expires, model, parent, metadata, has_tokens, published }: &State,
+) -> Value {
+    json!({
+        "id": id, "tokens": tokens, "bytes": bytes, "created": created, "expires": expires, "model": model,
+        "parent": Some(parent).filter(|parent| !parent.is_empty()), "metadata": BTreeMap::from_iter(metadata),
+        "has_tokens": has_tokens, "published": published,
     })
 }
 
 pub fn pipelines(pipelines: &[Pipeline]) -> Value {
-    let pipeline = |Pipeline { stages, slots, state, reason }: &Pipeline| {
+    let pipeline = |Pipeline { stages, slots, state, reason, model }: &Pipeline| {
         let slowest = bottleneck(stages);
         let idle = is_idle(stages);
         let stages = stages.iter().enumerate().map(|(index, Stage { worker_id, layers, bytes, time_share, busy })| {
@@ -34,7 +55,7 @@ pub fn pipelines(pipelines: &[Pipeline]) -> Value {
                 "bottleneck": slowest == Some(index),
             })
         });
-        json!({ "stages": stages.collect::<Value>(), "slots": slots, "state": state, "reason": reason, "idle": idle })
+        json!({ "stages": stages.collect::<Value>(), "slots": slots, "state": state, "reason": reason, "idle": idle, "model": model })
     };
     pipelines.iter().map(pipeline).collect()
 }
@@ -48,6 +69,14 @@ pub fn bottleneck(stages: &[Stage]) -> Option<usize> {
 
 pub fn is_idle(stages: &[Stage]) -> bool {
     stages.iter().all(|stage| stage.busy < IDLE)
+}
+
+fn model(ModelStatus { name, fingerprint, state, detail, running, waiting }: &ModelStatus) -> Value {
+    json!({ "name": name, "fingerprint": fingerprint, "state": state, "detail": detail, "running": running, "waiting": waiting })
+}
+
+fn coordinator(Coordinator { address, leads }: &Coordinator) -> Value {
+    json!({ "address": address, "leads": leads })
 }
 
 fn worker(worker: &Worker) -> Value {

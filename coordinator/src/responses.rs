@@ -15,12 +15,13 @@ use bytes::Bytes;
 use object_store::path::Path;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
-use skein_proto::security::Owner;
 use tonic::Status;
 
 use crate::Limits;
 use crate::api::Buffer;
 use crate::blocking::off_thread;
+use crate::control::Owner;
+use crate::keys::{Identity, folder_of};
 use crate::states::States;
 
 pub(crate) const ID_PREFIX: &str = "resp_";
@@ -67,7 +68,7 @@ impl Responses {
     /// Returns once the response can be read. To make room for it, the owner's oldest are deleted.
     pub(crate) async fn save(
         self: &Arc<Self>,
-        owner: Owner,
+        Identity { owner, .. }: Identity,
         id: &str,
         input: Vec<Item>,
         response: Buffer,
@@ -81,7 +82,7 @@ impl Responses {
         }
         self.states.store().put(&self.path(owner, id)?, file).await?;
 
-        let owner = self.states.of(owner).owner().to_owned();
+        let owner = folder_of(owner);
         if self.is_due_for_sweep(&owner, size) {
             let responses = self.clone();
             tokio::spawn(async move { log_failure(responses.sweep_owner(&owner).await) });
@@ -89,16 +90,15 @@ impl Responses {
         Ok(())
     }
 
-    pub(crate) async fn get(&self, owner: Owner, id: &str) -> Result<Stored, Status> {
-        let file = self.states.store().get(&self.path(owner, id)?, self.quota).await?.ok_or_else(|| missing(id))?;
+    pub(crate) async fn get(&self, identity: Identity, id: &str) -> Result<Stored, Status> {
+        let file =
+            self.states.store().get(&self.find(identity, id).await?, self.quota).await?.ok_or_else(|| missing(id))?;
         let damaged = Status::data_loss(format!("the file of response {id:?} is damaged; delete the response"));
         off_thread(move || decode(&file).ok_or(damaged)).await
     }
 
-    pub(crate) async fn delete(&self, owner: Owner, id: &str) -> Result<(), Status> {
-        let path = self.path(owner, id)?;
-        self.states.store().size(&path).await?.ok_or_else(|| missing(id))?;
-        self.states.store().delete(&path).await
+    pub(crate) async fn delete(&self, identity: Identity, id: &str) -> Result<(), Status> {
+        self.states.store().delete(&self.find(identity, id).await?).await
     }
 
     /// Runs for ever. It also sweeps for keys that are no longer in use.
@@ -145,12 +145,23 @@ impl Responses {
         Ok(())
     }
 
+    /// A key still has the responses from before it got an owner's name.
+    async fn find(&self, identity: Identity, id: &str) -> Result<Path, Status> {
+        for owner in [identity.owner].into_iter().chain(identity.former_owner) {
+            let path = self.path(owner, id)?;
+            if self.states.store().size(&path).await?.is_some() {
+                return Ok(path);
+            }
+        }
+        Err(missing(id))
+    }
+
     /// Fails for an id that is malformed or has expired.
     fn path(&self, owner: Owner, id: &str) -> Result<Path, Status> {
         if expiry_of(id).is_none_or(|expiry| expiry <= now_in_millis()) {
             return Err(missing(id));
         }
-        Ok(Path::from_iter([FOLDER, self.states.of(owner).owner(), &format!("{id}.json")]))
+        Ok(Path::from_iter([FOLDER, &folder_of(owner), &format!("{id}.json")]))
     }
 }
 

@@ -1,7 +1,6 @@
 //! Keys, for every link.
 
 use std::fmt;
-use std::sync::Arc;
 
 use subtle::ConstantTimeEq;
 use tonic::metadata::AsciiMetadataValue;
@@ -24,6 +23,11 @@ impl Secret {
     /// For deriving a name from it.
     pub fn expose(&self) -> &[u8] {
         &self.0.as_bytes()["Bearer ".len()..]
+    }
+
+    /// Whether the call carries this key.
+    pub fn is_on(&self, request: &Request<()>) -> bool {
+        request.metadata().get("authorization").is_some_and(|header| self.matches(header))
     }
 
     fn matches(&self, header: &AsciiMetadataValue) -> bool {
@@ -62,38 +66,27 @@ impl Interceptor for Bearer {
     }
 }
 
-/// Lets through only the calls that carry one of its keys, and marks each with its [`Owner`].
+/// Lets through only the calls that carry the cluster token.
 #[derive(Clone)]
-pub struct Guard {
-    /// Without any list, everyone is let through. An empty list lets nobody through.
-    keys: Option<Arc<[Secret]>>,
-    setting: &'static str,
-}
-
-/// The index of the key that a call carried.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Owner(pub usize);
-
-impl Guard {
-    /// `setting` is what a refusal tells the caller to pass.
-    pub fn new(keys: Option<Vec<Secret>>, setting: &'static str) -> Self {
-        Self { keys: keys.map(Into::into), setting }
-    }
+pub enum Guard {
+    Open,
+    /// Without a token, it lets nobody through.
+    Token(Option<Secret>),
 }
 
 impl Interceptor for Guard {
-    fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
-        let Some(keys) = &self.keys else { return Ok(request) };
-        let header = request.metadata().get("authorization");
-        // Every key is tried, so that the time does not tell which one matched.
-        let owner = header.and_then(|header| {
-            keys.iter().enumerate().fold(None, |found, (index, key)| key.matches(header).then_some(index).or(found))
-        });
-        let Some(owner) = owner else {
-            let fault = if header.is_some() { "the key is wrong" } else { "the call has no key" };
-            return Err(Status::unauthenticated(format!("{fault}; it needs the server's {}", self.setting)));
-        };
-        request.extensions_mut().insert(Owner(owner));
-        Ok(request)
+    fn call(&mut self, request: Request<()>) -> Result<Request<()>, Status> {
+        match self {
+            Self::Open => Ok(request),
+            Self::Token(Some(token)) if token.is_on(&request) => Ok(request),
+            Self::Token(_) => Err(unauthenticated(&request, "--cluster-token")),
+        }
     }
+}
+
+/// For a call that lacks the key of that setting.
+pub fn unauthenticated(request: &Request<()>, setting: &str) -> Status {
+    let has_key = request.metadata().contains_key("authorization");
+    let fault = if has_key { "the key is wrong" } else { "the call has no key" };
+    Status::unauthenticated(format!("{fault}; it needs the server's {setting}"))
 }

@@ -9,7 +9,7 @@ use skein_proto::cluster::run_steps_request::Part;
 use skein_proto::cluster::worker_service_client::WorkerServiceClient;
 use skein_proto::cluster::*;
 use skein_proto::transport::{Connection, Keepalive, Link};
-use skein_worker::{Config, Device, LocalWeights};
+use skein_worker::{Config, Device};
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
@@ -43,17 +43,18 @@ impl Pipeline {
         for layers in bounds.windows(2).rev() {
             let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
             let address = listener.local_addr().unwrap().to_string();
+            let weights = Arc::new(model.clone());
             let config = Config {
                 name: None,
                 monitor: skein_monitor::Monitor::worker(),
-                coordinator: coordinator.local_addr().unwrap().to_string(),
+                coordinators: vec![coordinator.local_addr().unwrap().to_string()],
                 advertise: None,
                 device: device.clone(),
                 memory: 1 << 30,
                 link: Link::default(),
                 cache: None,
                 hang_timeout: std::time::Duration::from_secs(600),
-                weights: Some(LocalWeights { fingerprint: FINGERPRINT, weights: Arc::new(model.clone()) }),
+                weights: Some(Arc::new(move |_| Some(weights.clone()))),
             };
             tasks.spawn(async { skein_worker::run(config, listener, std::future::pending()).await.unwrap() });
 
@@ -70,8 +71,8 @@ impl Pipeline {
                 step_logit_rows: 128,
                 state_dtype: skein_proto::cluster::DType::from(state).into(),
                 quant: Quant::Unspecified.into(),
-                first: String::new(),
                 next: std::mem::replace(&mut next, address),
+                ..Default::default()
             };
             let mut events = client.assign(request).await.unwrap().into_inner();
             while !matches!(events.message().await.unwrap().unwrap().event, Some(Event::Ready(_))) {}

@@ -96,6 +96,7 @@ impl Reading {
             self.so_far.finish_reason = piece.finish_reason;
             self.so_far.usage = piece.usage;
             self.so_far.state = piece.state;
+            self.so_far.fingerprint = piece.fingerprint;
             self.so_far.save_error = piece.save_error;
         }
         Ok(())

@@ -8,7 +8,7 @@ use skein_sdk::v1::{CreateStateRequest, GenerateRequest, SaveOptions, create_sta
 pub(crate) const COLD: &[&str] = &["--workers", "1", "--cache-slots", "0"];
 
 pub(crate) fn named(name: &str) -> SaveOptions {
-    SaveOptions { name: name.into(), ttl_seconds: None }
+    SaveOptions { name: name.into(), ttl_seconds: None, ..Default::default() }
 }
 
 pub(crate) fn creation(state: &str, text: &str) -> CreateStateRequest {
@@ -16,6 +16,7 @@ pub(crate) fn creation(state: &str, text: &str) -> CreateStateRequest {
         prompt: Some(create_state_request::Prompt::Text(text.into())),
         state: state.into(),
         save: None,
+        ..Default::default()
     }
 }
 

@@ -2,8 +2,10 @@
 //! closes it, and everything here stops when it closes.
 
 use std::convert::Infallible;
+use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
@@ -18,13 +20,14 @@ use skein_proto::cluster::{
 };
 use skein_proto::transport::{Connection, cause};
 use tokio::sync::{mpsc, oneshot};
-use tokio_stream::StreamExt;
 use tokio_stream::wrappers::ReceiverStream;
+use tokio_stream::{Stream, StreamExt};
 use tonic::{Code, Status, Streaming};
 
-use crate::device_thread::{DeviceThread, StageSpec};
+use crate::residents::Residents;
 use crate::ring::Ring;
 use crate::runner::{Channels, Counters, Outlet, Work};
+use crate::stage_thread::StageSpec;
 use crate::state_moves::{Direction, StateMove};
 use crate::telemetry::Telemetry;
 
@@ -36,12 +39,14 @@ pub(crate) type Answer = Result<AssignResponse, Status>;
 
 pub(crate) struct Assignment {
     pub(crate) id: u64,
+    pub(crate) model: u64,
     pub(crate) plan: Plan,
     work: mpsc::Sender<Work>,
     events: mpsc::Sender<Answer>,
     counters: Arc<Counters>,
     telemetry: Arc<Telemetry>,
     has_steps: AtomicBool,
+    answers: Weak<Mutex<mpsc::Receiver<Answer>>>,
     /// Only the first stage of a split pipeline has one.
     ring: Option<Ring>,
 }
@@ -56,16 +61,17 @@ pub(crate) enum Onward {
 }
 
 impl Assignment {
-    /// Starts loading. The assignment ends when the receiver is dropped.
+    /// Starts loading. The assignment ends when its stream of answers is dropped.
     pub(crate) fn start(
         id: u64,
         stage: StageSpec,
-        device: &DeviceThread,
+        residents: Arc<Residents>,
         telemetry: Arc<Telemetry>,
         onward: Onward,
-    ) -> Result<(Weak<Self>, mpsc::Receiver<Answer>), Status> {
+    ) -> (Weak<Self>, Answers) {
         let (work, work_receiver) = mpsc::channel(2);
         let (events, event_receiver) = mpsc::channel(64);
+        let answers = Arc::new(Mutex::new(event_receiver));
         let (outlet, link) = match onward {
             Onward::NextStage(next) => {
                 let (sender, parts) = mpsc::channel(LINK_BACKLOG);
@@ -81,25 +87,28 @@ impl Assignment {
         let counters = Arc::new(Counters::default());
         let assignment = Arc::new(Self {
             id,
+            model: stage.model,
             plan: stage.plan.clone(),
             work,
             events: events.clone(),
             counters: counters.clone(),
             telemetry,
             has_steps: AtomicBool::new(false),
+            answers: Arc::downgrade(&answers),
             ring: heads_a_ring.then(|| Ring::new(stage.plan.layout().capacity.slots)),
         });
-        device.serve(stage, Channels { work: work_receiver, events, outlet, counters })?;
+        let channels = Channels { work: work_receiver, events, outlet, counters };
 
         let handle = Arc::downgrade(&assignment);
         tokio::spawn(async move {
+            residents.serve(stage, channels).await;
             tokio::select! {
                 () = assignment.events.closed() => {}
                 () = assignment.report_progress() => {}
                 Some(status) = link => assignment.end(status).await,
             }
         });
-        Ok((handle, event_receiver))
+        (handle, Answers(answers))
     }
 
     /// This goes on while the device is stuck, which is when it matters.
@@ -115,13 +124,22 @@ impl Assignment {
                 finished: self.counters.finished.load(Relaxed),
                 chunks: self.counters.chunks.load(Relaxed),
                 awaits_token: self.ring.as_ref().is_some_and(Ring::is_waiting),
+                awaits_turn: self.counters.awaits_turn.load(Relaxed),
                 busy: busy.min(1.),
             };
             let _ = self.events.try_send(Ok(AssignResponse { event: Some(Report::Progress(progress)) }));
         }
     }
 
-    pub(crate) async fn end(&self, status: Status) {
+    /// Ends it without waiting for its coordinator, which may be frozen, to read the reason.
+    pub(crate) fn abort(&self, reason: &str) {
+        let _ = self.events.try_send(Err(Status::aborted(reason)));
+        if let Some(answers) = self.answers.upgrade() {
+            answers.lock().unwrap_or_else(PoisonError::into_inner).close();
+        }
+    }
+
+    async fn end(&self, status: Status) {
         // If the stream is closed, the assignment has ended already.
         let _ = self.events.send(Err(status)).await;
     }
@@ -246,6 +264,17 @@ impl Assignment {
         self.plan.layout().capacity.check_slot(slot).map_err(status_of)?;
         let state_move = StateMove { slot, layers: self.plan.layers(), direction };
         self.work.send(Work::Move(state_move)).await.map_err(|_| ended())
+    }
+}
+
+/// The coordinator's end of an assignment's events. The assignment holds it too, to close it without the coordinator.
+pub(crate) struct Answers(Arc<Mutex<mpsc::Receiver<Answer>>>);
+
+impl Stream for Answers {
+    type Item = Answer;
+
+    fn poll_next(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Answer>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).poll_recv(context)
     }
 }
 

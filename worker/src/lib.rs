@@ -1,20 +1,23 @@
-//! One stage of a pipeline, behind gRPC. A worker holds a range of layers and a table of state slots, and knows no
-//! request, text or user.
+//! Stages of pipelines, behind gRPC. For each of its models, a worker holds a range of layers and a table of state slots.
+//! It knows no request, text or user.
 //!
 //! This crate is internal to Skein: its items change with the `skein` binary. Programs use `skein-sdk`.
 
 mod assignment;
 mod cache;
-mod device_thread;
 mod hardware;
+mod leader;
 mod membership;
 mod parking;
+mod residents;
 mod ring;
 mod runner;
 mod service;
+mod stage_thread;
 mod state_moves;
 mod telemetry;
 mod timing;
+mod turns;
 mod vitals;
 mod weights;
 
@@ -30,13 +33,16 @@ use skein_proto::security::Guard;
 use skein_proto::transport::{self, Connection, Keepalive, Link};
 pub use skein_shaders::{Options as WgpuOptions, Path as WgpuPath};
 use tokio::net::TcpListener;
+use tokio::sync::watch;
 use tonic::service::Routes;
 use tonic::service::interceptor::InterceptedService;
 
 pub use cache::Cache;
-use device_thread::DeviceThread;
 pub use hardware::{BackendChoice, Device};
+use membership::Membership;
+use residents::Residents;
 use service::Service;
+use stage_thread::Context;
 use telemetry::Telemetry;
 pub use weights::LocalWeights;
 
@@ -45,8 +51,8 @@ type Coordinator = CoordinatorServiceClient<Connection>;
 pub struct Config {
     /// What operators know it by. Its id is this and a random part, which is new at each start.
     pub name: Option<String>,
-    /// `HOST:PORT` of the coordinator.
-    pub coordinator: String,
+    /// `HOST:PORT` of each coordinator. A name with several addresses stands for them all.
+    pub coordinators: Vec<String>,
     /// `HOST:PORT` at which others reach this worker, if that is not where it listens.
     pub advertise: Option<String>,
     /// TLS and the cluster token, for calls in both directions.
@@ -54,7 +60,7 @@ pub struct Config {
     pub device: Device,
     /// The bytes of the device's memory that the coordinator may fill.
     pub memory: u64,
-    /// The coordinator's own model, when both are in one process. Any other weights come over the network.
+    /// The coordinator's own models, when both are in one process. Any other weights come over the network.
     pub weights: Option<LocalWeights>,
     pub cache: Option<Cache>,
     /// How long the device may take for a step before it counts as hung, unless ten times the measured time is longer.
@@ -78,8 +84,11 @@ pub enum Error {
 pub async fn run(config: Config, listener: TcpListener, leave: impl Future<Output = ()>) -> Result<(), Error> {
     let failed = |error: &(dyn std::error::Error + 'static)| Error::Serve(transport::cause(error));
     let bound = listener.local_addr().map_err(|error| failed(&error))?;
-    let connection = config.link.connect_lazy(&config.coordinator, Keepalive::BRISK).map_err(|error| failed(&error))?;
-    let coordinator = CoordinatorServiceClient::new(connection);
+    for address in &config.coordinators {
+        config.link.connect_lazy(address, Keepalive::BRISK).map_err(|error| failed(&error))?;
+    }
+    let (news_sender, news) = watch::channel(Default::default());
+    let listening = leader::listen(config.link.clone(), config.coordinators.clone(), news_sender);
     let registration = RegisterRequest {
         protocol: cluster::PROTOCOL,
         worker_id: match &config.name {
@@ -89,28 +98,35 @@ pub async fn run(config: Config, listener: TcpListener, leave: impl Future<Outpu
         address: config.advertise.clone().unwrap_or_else(|| bound.to_string()),
     };
     let telemetry = Arc::new(Telemetry::new(registration.worker_id.clone(), config.monitor.clone(), config.memory));
-    let device = DeviceThread::spawn(config.device.clone(), config.hang_timeout, telemetry.clone())
-        .map_err(|error| failed(&error))?;
+    let context = Context {
+        device: config.device.clone(),
+        turns: Default::default(),
+        hang_timeout: config.hang_timeout,
+        telemetry: telemetry.clone(),
+        runtime: tokio::runtime::Handle::current(),
+    };
+    let residents = Arc::new(Residents::new(context, config.memory));
 
     let (_reporter, health) = tonic_health::server::health_reporter();
     let reflection = tonic_reflection::server::Builder::configure()
         .register_encoded_file_descriptor_set(cluster::DESCRIPTORS)
         .build_v1()
         .map_err(|error| failed(&error))?;
-    let guard = Guard::new(config.link.key.clone().map(|token| vec![token]), "--cluster-token");
+    let guard = if config.link.key.is_some() { Guard::Token(config.link.key.clone()) } else { Guard::Open };
     let link = config.link.clone();
     let probes = Routes::from(config.monitor.routes());
-    let service =
-        Service::new(registration.worker_id.clone(), config, coordinator.clone(), device.clone(), telemetry.clone());
-    let service = WorkerServiceServer::new(service).max_decoding_message_size(service::MAX_MESSAGE_BYTES);
+    let service = Arc::new(Service::new(registration.worker_id.clone(), config, residents.clone(), telemetry.clone()));
+    let membership = Membership { request: registration, news, service: &service, telemetry: &telemetry };
+    let server = WorkerServiceServer::from_arc(service.clone()).max_decoding_message_size(service::MAX_MESSAGE_BYTES);
     let routes = probes
         .add_service(health)
         .add_service(InterceptedService::new(reflection, guard.clone()))
-        .add_service(InterceptedService::new(service, guard));
+        .add_service(InterceptedService::new(server, guard));
 
     tokio::select! {
         served = link.serve(routes, listener, Keepalive::PATIENT.timeout, Box::pin(std::future::pending())) => served.map_err(|error| failed(&error)),
-        ended = membership::stay_joined(coordinator, registration, &telemetry, leave) => ended,
-        cause = device.failure() => Err(Error::Device(cause)),
+        ended = membership.stay_joined(leave) => ended,
+        () = listening => Ok(()),
+        cause = residents.watch() => Err(Error::Device(cause)),
     }
 }

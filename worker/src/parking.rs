@@ -43,6 +43,10 @@ impl Parking {
         self.states().remove(&key);
     }
 
+    pub(crate) fn clear(&self) {
+        self.states().clear();
+    }
+
     fn states(&self) -> MutexGuard<'_, HashMap<u64, Parked>> {
         let mut states = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         states.retain(|_, parked| parked.since.elapsed() < LIFETIME);

@@ -1,8 +1,8 @@
-//! One assignment on the device's thread: it runs the steps in order, and sends on what they put out.
+//! One assignment on its stage's thread: it runs the steps in order, and sends on what they put out.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -12,13 +12,13 @@ use skein_model::{Error, Result, Tensor};
 use skein_proto::cluster::assign_response::Event as Report;
 use skein_proto::cluster::run_steps_request::Part;
 use skein_proto::cluster::{AssignResponse, Ready, ReturnTokensRequest, RunStepsRequest, Step, chunks};
-use tokio::runtime::Handle;
 use tokio::sync::mpsc;
-use tokio::sync::mpsc::error::TryRecvError;
+use tokio::sync::mpsc::error::{TryRecvError, TrySendError};
 
 use crate::assignment::Answer;
+use crate::stage_thread::Context;
 use crate::state_moves::{StateMove, StateMoves};
-use crate::telemetry::Telemetry;
+use crate::turns::Turn;
 use crate::vitals::Vitals;
 
 /// While states move, they and the steps take turns. A turn of moving lasts as long as the last step, within these.
@@ -64,18 +64,19 @@ pub(crate) struct Counters {
     pub(crate) finished: AtomicU64,
     pub(crate) chunks: AtomicU64,
     pub(crate) busy_micros: AtomicU64,
+    pub(crate) awaits_turn: AtomicBool,
 }
 
 pub(crate) struct Runner<'a> {
     pub(crate) engine: &'a mut dyn Engine,
     pub(crate) plan: &'a Plan,
     pub(crate) step_time: StepTime,
-    pub(crate) hang_timeout: Duration,
     /// A stage of a split pipeline is idle between tokens. On a GPU, it has a core to spare for waiting awake.
     pub(crate) stays_awake: bool,
     pub(crate) vitals: &'a Vitals,
-    pub(crate) telemetry: &'a Telemetry,
-    pub(crate) runtime: &'a Handle,
+    pub(crate) context: &'a Context,
+    /// It holds the device while it has steps there.
+    pub(crate) turn: Option<Turn<'a>>,
 }
 
 /// The work that the thread has taken and not finished.
@@ -114,14 +115,14 @@ impl Runner<'_> {
             // Moving a state waits for the device, so it is done between two steps, and no step is queued behind another.
             let is_moving = unfinished.moves.len() > 0;
             if is_moving && unfinished.steps.is_empty() {
-                self.vitals.set_deadline(Some(self.hang_timeout));
+                self.vitals.set_deadline(Some(self.context.hang_timeout));
                 unfinished.moves.advance(self.engine, unfinished.last_step_time.clamp(SHORTEST_TURN, LONGEST_TURN))?;
                 self.vitals.set_deadline(None);
             }
             let can_take = if is_moving {
                 unfinished.steps.is_empty() && unfinished.moves.len() < MAX_MOVES
             } else {
-                self.engine.has_room()
+                self.engine.has_room() && (unfinished.steps.is_empty() || !self.context.turns.is_wanted())
             };
             let is_idle = unfinished.steps.is_empty() && unfinished.moves.len() == 0;
             let expects_a_step = self.stays_awake && unfinished.busy_since.elapsed() < AWAKE_TIME;
@@ -133,12 +134,23 @@ impl Runner<'_> {
                 Err(TryRecvError::Empty)
             };
             match work {
-                Ok(Work::Step { message, step, inputs }) => self.submit(message, &step, &inputs, unfinished)?,
+                Ok(Work::Step { message, step, inputs }) => {
+                    self.take_turn(&channels.counters);
+                    self.submit(message, &step, &inputs, unfinished)?;
+                }
                 Ok(Work::Move(state_move)) => unfinished.moves.push(state_move),
                 Err(TryRecvError::Empty) => thread::yield_now(),
                 Err(TryRecvError::Disconnected) => return Ok(()),
             }
             self.finish_steps(channels, unfinished)?;
+        }
+    }
+
+    fn take_turn(&mut self, counters: &Counters) {
+        if self.turn.is_none() {
+            counters.awaits_turn.store(true, Relaxed);
+            self.turn = Some(self.context.turns.take());
+            counters.awaits_turn.store(false, Relaxed);
         }
     }
 
@@ -173,7 +185,11 @@ impl Runner<'_> {
 
             // Waiting for the network is no fault of the device's.
             self.watch(None);
-            let spans = self.telemetry.note_step(&step, took);
+            if unfinished.steps.is_empty() {
+                self.turn = None;
+            }
+            let context = self.context;
+            let spans = context.telemetry.note_step(&step, self.plan.layers(), took);
             self.deliver(channels, step, output)?;
             if let Some(record) = spans {
                 record();
@@ -185,10 +201,10 @@ impl Runner<'_> {
 
     /// Gives the watchdog the deadline of the step that the device works on, if there is one.
     fn watch(&self, step: Option<&Step>) {
-        self.vitals.set_deadline(step.map(|step| self.step_time.limit(step.tokens.len(), self.hang_timeout)));
+        self.vitals.set_deadline(step.map(|step| self.step_time.limit(step.tokens.len(), self.context.hang_timeout)));
     }
 
-    fn deliver(&self, channels: &Channels, mut step: Step, output: Output) -> Result<()> {
+    fn deliver(&mut self, channels: &Channels, mut step: Step, output: Output) -> Result<()> {
         step.carry_hidden(&output.rows);
         match &channels.outlet {
             Outlet::NextStage(next) => {
@@ -218,18 +234,21 @@ impl Runner<'_> {
         Ok(())
     }
 
-    fn report(&self, channels: &Channels, report: Report) {
+    fn report(&mut self, channels: &Channels, report: Report) {
         self.send(channels, &channels.events, Ok(self.counted(AssignResponse { event: Some(report) })));
     }
 
     fn counted<T: Message>(&self, message: T) -> T {
-        self.telemetry.link.sent.inc_by(message.encoded_len() as u64);
+        self.context.telemetry.link.sent.inc_by(message.encoded_len() as u64);
         message
     }
 
     /// Waits for room, but not beyond the assignment's end. A link that is broken ends the assignment by itself.
-    fn send<T>(&self, channels: &Channels, outlet: &mpsc::Sender<T>, message: T) {
-        self.runtime.block_on(async {
+    fn send<T>(&mut self, channels: &Channels, outlet: &mpsc::Sender<T>, message: T) {
+        let Err(TrySendError::Full(message)) = outlet.try_send(message) else { return };
+        // The next stage may be waiting for its own device, which another model holds while it waits for this one.
+        self.turn = None;
+        self.context.runtime.block_on(async {
             tokio::select! {
                 Ok(()) = outlet.send(message) => {}
                 () = channels.events.closed() => {}

@@ -8,21 +8,23 @@ use skein_model::{DType, Shape, Tensor, Weights};
 use skein_proto::cluster::worker_service_client::WorkerServiceClient;
 use skein_proto::cluster::worker_service_server::WorkerService;
 use skein_proto::cluster::{
-    self, AssignRequest, AssignResponse, DescribeRequest, DescribeResponse, DiscardParkedRequest,
-    DiscardParkedResponse, ModelShape, ParkStateRequest, ParkStateResponse, ParkedSource, PullStateRequest,
-    PullStateResponse, ReadParkedRequest, ReadStateRequest, ReturnTokensRequest, ReturnTokensResponse, RunStepsRequest,
-    RunStepsResponse, TensorChunk, WriteStateRequest, WriteStateResponse, chunks, receive, status_of,
+    self, AssignRequest, DescribeRequest, DescribeResponse, DiscardParkedRequest, DiscardParkedResponse,
+    KeepWeightsRequest, KeepWeightsResponse, ModelShape, ParkStateRequest, ParkStateResponse, ParkedSource,
+    PullStateRequest, PullStateResponse, ReadParkedRequest, ReadStateRequest, ReturnTokensRequest,
+    ReturnTokensResponse, RunStepsRequest, RunStepsResponse, TensorChunk, Term, WriteStateRequest, WriteStateResponse,
+    chunks, receive, status_of,
 };
 use skein_proto::transport::{Connection, Keepalive, cause};
-use tokio_stream::wrappers::ReceiverStream;
 use tonic::codegen::BoxStream;
 use tonic::{Request, Response, Status, Streaming};
 use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_client::HealthClient;
 
-use crate::assignment::{Assignment, Onward, broken_link};
-use crate::device_thread::{DeviceThread, StageSpec, WeightsSource};
+use crate::assignment::{Answers, Assignment, Onward, broken_link};
+use crate::leader::Leader;
 use crate::parking::Parking;
+use crate::residents::Residents;
+use crate::stage_thread::{StageSpec, WeightsSource};
 use crate::telemetry::Telemetry;
 use crate::weights::Remote;
 use crate::{Cache, Config, Coordinator};
@@ -34,49 +36,63 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
 pub(crate) struct Service {
     id: String,
     config: Config,
-    coordinator: Coordinator,
     cache: Option<Arc<Cache>>,
-    device: DeviceThread,
+    residents: Arc<Residents>,
     telemetry: Arc<Telemetry>,
-    current: Mutex<Weak<Assignment>>,
+    duties: Mutex<Duties>,
     parking: Parking,
 }
 
+/// Whom the worker obeys, and what that leader has assigned it.
+#[derive(Default)]
+struct Duties {
+    term: Term,
+    leader: Option<Coordinator>,
+    assignments: Vec<Weak<Assignment>>,
+}
+
+impl Duties {
+    fn assignments(&self) -> impl Iterator<Item = Arc<Assignment>> {
+        self.assignments.iter().filter_map(Weak::upgrade)
+    }
+}
+
 impl Service {
-    pub(crate) fn new(
-        id: String,
-        mut config: Config,
-        coordinator: Coordinator,
-        device: DeviceThread,
-        telemetry: Arc<Telemetry>,
-    ) -> Self {
+    pub(crate) fn new(id: String, mut config: Config, residents: Arc<Residents>, telemetry: Arc<Telemetry>) -> Self {
         let cache = config.cache.take().map(Arc::new);
-        Self {
-            id,
-            config,
-            coordinator,
-            cache,
-            device,
-            telemetry,
-            current: Mutex::default(),
-            parking: Parking::default(),
-        }
+        Self { id, config, cache, residents, telemetry, duties: Mutex::default(), parking: Parking::default() }
     }
 
-    fn current(&self) -> MutexGuard<'_, Weak<Assignment>> {
-        self.current.lock().unwrap_or_else(PoisonError::into_inner)
+    /// Ends all that came before, so that no step of an earlier leader or an earlier membership is taken after this.
+    pub(crate) fn obey(&self, leader: &Leader) {
+        let mut duties = self.duties();
+        for assignment in duties.assignments() {
+            assignment.abort("the worker has turned to another leader");
+        }
+        *duties = Duties { term: leader.term, leader: Some(leader.client.clone()), assignments: Vec::new() };
+        self.parking.clear();
+    }
+
+    fn duties(&self) -> MutexGuard<'_, Duties> {
+        self.duties.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn assignment(&self, id: u64) -> Result<Arc<Assignment>, Status> {
-        let current = self.current().upgrade().filter(|assignment| assignment.id == id);
-        current.ok_or_else(|| Status::failed_precondition(format!("this worker does not hold assignment {id:x}")))
+        let found = self.duties().assignments().find(|assignment| assignment.id == id);
+        found.ok_or_else(|| Status::failed_precondition(format!("this worker does not hold assignment {id:x}")))
     }
 
-    fn weights(&self, shape: Shape, fingerprint: &[u8]) -> Arc<dyn Weights> {
-        match &self.config.weights {
-            Some(local) if local.fingerprint == fingerprint => local.weights.clone(),
-            _ => Arc::new(Remote::new(shape, fingerprint.to_vec(), self.coordinator.clone(), self.cache.clone())),
+    fn weights(
+        &self,
+        shape: Shape,
+        fingerprint: &[u8],
+        leader: Option<&Coordinator>,
+    ) -> Result<Arc<dyn Weights>, Status> {
+        if let Some(local) = self.config.weights.as_ref().and_then(|find| find(fingerprint)) {
+            return Ok(local);
         }
+        let leader = leader.ok_or_else(|| Status::failed_precondition("this worker has not joined a coordinator"))?;
+        Ok(Arc::new(Remote::new(shape, fingerprint.to_vec(), leader.clone(), self.cache.clone())))
     }
 
     /// Connects to another stage now, so that a pipeline with a broken link is never called ready.
@@ -103,8 +119,9 @@ impl WorkerService for Service {
         let source = weights_source(&request.fingerprint, request.quant(), request.state_dtype())?;
         let stored = request.matrix_dtype().known().unwrap_or(DType::F32);
         let footprint = device.footprint(shape, stored, source.quant, source.state_dtype).map_err(status_of)?;
-        let layer_seconds = if request.measure { self.device.layer_seconds(shape, source.quant).await? } else { 0. };
-        let held = self.device.held(&source).unwrap_or_default();
+        let layer_seconds =
+            if request.measure { self.residents.layer_seconds(shape, source.quant, &footprint).await? } else { 0. };
+        let held = self.residents.held(&source).unwrap_or_default();
         Ok(Response::new(DescribeResponse {
             layer_seconds,
             held_first_layer: held.start as u32,
@@ -119,7 +136,7 @@ impl WorkerService for Service {
         }))
     }
 
-    type AssignStream = ReceiverStream<Result<AssignResponse, Status>>;
+    type AssignStream = Answers;
 
     async fn assign(&self, request: Request<AssignRequest>) -> Result<Response<Self::AssignStream>, Status> {
         let request = request.into_inner();
@@ -136,8 +153,6 @@ impl WorkerService for Service {
         }
         let source = weights_source(&request.fingerprint, request.quant(), request.state_dtype())?;
         let plan = Plan::new(shape, layers, capacity).map_err(status_of)?.with_quant(source.quant);
-        let stage = StageSpec { plan, weights: self.weights(shape, &source.fingerprint), source };
-
         let onward = if !request.next.is_empty() {
             Onward::NextStage(self.reach(&request.next).await?)
         } else if !request.first.is_empty() {
@@ -145,13 +160,23 @@ impl WorkerService for Service {
         } else {
             Onward::Nowhere
         };
-        let (assignment, events) =
-            Assignment::start(request.assignment, stage, &self.device, self.telemetry.clone(), onward)?;
-        let replaced = std::mem::replace(&mut *self.current(), assignment).upgrade();
-        if let Some(replaced) = replaced {
-            tokio::spawn(async move { replaced.end(Status::aborted("the worker has a newer assignment")).await });
+
+        let mut duties = self.duties();
+        let term = request.term.unwrap_or_default();
+        if term != duties.term {
+            let message = format!("this worker obeys the leader of epoch {}, not of {}", duties.term.epoch, term.epoch);
+            return Err(Status::failed_precondition(message));
         }
-        Ok(Response::new(ReceiverStream::new(events)))
+        let weights = self.weights(shape, &source.fingerprint, duties.leader.as_ref())?;
+        let stage = StageSpec { model: request.model, plan, bytes: request.bytes, source, weights };
+        for replaced in duties.assignments().filter(|assignment| assignment.model == stage.model) {
+            replaced.abort("the worker has a newer assignment");
+        }
+        duties.assignments.retain(|other| other.upgrade().is_some_and(|other| other.model != stage.model));
+        let (assignment, answers) =
+            Assignment::start(request.assignment, stage, self.residents.clone(), self.telemetry.clone(), onward);
+        duties.assignments.push(assignment);
+        Ok(Response::new(answers))
     }
 
     async fn run_steps(
@@ -195,8 +220,9 @@ impl WorkerService for Service {
         let ParkStateRequest { assignment, slot, key } = request.into_inner();
         let assignment = self.assignment(assignment)?;
         let state = assignment.read_state(slot).await?;
-        // The states of one earlier pipeline may still be here too.
-        let limit = 2 * assignment.plan.layout().capacity.slots;
+        // The states of each model's last pipeline may still be here too.
+        let limit =
+            2 * self.duties().assignments().map(|assignment| assignment.plan.layout().capacity.slots).sum::<usize>();
         self.parking.park(key, assignment.plan.layers(), state, limit)?;
         Ok(Response::new(ParkStateResponse {}))
     }
@@ -231,6 +257,14 @@ impl WorkerService for Service {
     ) -> Result<Response<DiscardParkedResponse>, Status> {
         self.parking.discard(request.get_ref().key);
         Ok(Response::new(DiscardParkedResponse {}))
+    }
+
+    async fn keep_weights(
+        &self,
+        request: Request<KeepWeightsRequest>,
+    ) -> Result<Response<KeepWeightsResponse>, Status> {
+        self.residents.keep_only(|fingerprint| request.get_ref().fingerprints.iter().any(|kept| kept == fingerprint));
+        Ok(Response::new(KeepWeightsResponse {}))
     }
 }
 

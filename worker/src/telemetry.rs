@@ -30,7 +30,8 @@ pub(crate) struct Telemetry {
 #[derive(Default)]
 pub(crate) struct Readiness {
     pub(crate) is_member: bool,
-    pub(crate) is_loading: bool,
+    /// How many stages are loading.
+    loads: usize,
     pub(crate) is_draining: bool,
 }
 
@@ -59,7 +60,7 @@ impl Telemetry {
                 Counter::default(),
             ),
             layers: [
-                gauge("worker_first_layer", "The first layer held"),
+                gauge("worker_first_layer", "The first layer held, of the model that was assigned last"),
                 gauge("worker_end_layer", "One past the last"),
             ],
             used_memory: gauge("device_memory_used_bytes", "In use on the card, or by this process on the CPU"),
@@ -80,32 +81,40 @@ impl Telemetry {
         self.monitor.set_readiness(match *readiness {
             Readiness { is_draining: true, .. } => Err("draining"),
             Readiness { is_member: false, .. } => Err("waiting for the coordinator"),
-            Readiness { is_loading: true, .. } => Err("loading"),
+            Readiness { loads: 1.., .. } => Err("loading"),
             _ => Ok(()),
         });
     }
 
     pub(crate) fn note_loading(&self) {
-        self.update(|readiness| readiness.is_loading = true);
+        self.update(|readiness| readiness.loads += 1);
     }
 
-    /// All buffers are planned at load, so memory is read only then, on the thread that owns the device.
-    pub(crate) fn note_loaded(&self, layers: Range<usize>, gpu_memory: Option<u64>) {
+    pub(crate) fn note_loaded(&self, layers: Range<usize>) {
         self.layers[0].set(layers.start as i64);
         self.layers[1].set(layers.end as i64);
+        self.update(|readiness| readiness.loads -= 1);
+    }
+
+    /// All buffers are planned at load, so memory is read only when weights come or go.
+    pub(crate) fn note_memory(&self, gpu_memory: Option<u64>) {
         self.used_memory.set(gpu_memory.or_else(resident_memory).unwrap_or(0) as i64);
-        self.update(|readiness| readiness.is_loading = false);
     }
 
     /// Counts a step that has just finished. What is returned makes its spans, which can wait until it is on its way.
-    pub(crate) fn note_step(&self, step: &Step, busy: Duration) -> Option<impl FnOnce() + use<'_>> {
+    pub(crate) fn note_step(
+        &self,
+        step: &Step,
+        layers: Range<usize>,
+        busy: Duration,
+    ) -> Option<impl FnOnce() + use<'_>> {
         self.steps.inc();
         self.tokens.inc_by(step.tokens.len() as u64);
         self.busy_seconds.inc_by(busy.as_secs_f64());
         let parents = (!step.traceparents.is_empty()).then(|| step.traceparents.clone())?;
         let (ended, number, rows, tokens) = (SystemTime::now(), step.number, step.slots.len(), step.tokens.len());
         Some(move || {
-            let name = format!("layers {}..{}", self.layers[0].get(), self.layers[1].get());
+            let name = format!("layers {layers:?}");
             let span = SpanBuilder::from_name(name).with_start_time(ended - busy).with_attributes([
                 KeyValue::new("skein.worker.id", self.id.clone()),
                 KeyValue::new("skein.step.number", number as i64),

@@ -1,4 +1,4 @@
-//! How weights reach the device's thread: from the cache or the coordinator, and counted for a progress report.
+//! How weights reach a stage's thread: from the cache or the coordinator, and counted for a progress report.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -19,13 +19,8 @@ use crate::{Cache, Coordinator};
 /// Enough for one piece over a link of 5 Mbit/s.
 const FETCH_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Weights that this process has at hand.
-#[derive(Clone)]
-pub struct LocalWeights {
-    /// They are used only for an assignment that names this.
-    pub fingerprint: [u8; 32],
-    pub weights: Arc<dyn Weights>,
-}
+/// Finds the weights of a fingerprint, if this process has them at hand.
+pub type LocalWeights = Arc<dyn Fn(&[u8]) -> Option<Arc<dyn Weights>> + Send + Sync>;
 
 pub(crate) struct Remote {
     shape: Shape,

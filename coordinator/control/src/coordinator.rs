@@ -8,8 +8,8 @@ use crate::peers::{Election, Followers, Forwarding, Guest};
 use crate::scheduler::Queued;
 use crate::serving::Serving;
 use crate::{
-    Action, CallId, CoordinatorId, Event, Failure, FollowerId, Job, Member, Owner, Refusal, Role, SequenceId, Settings,
-    Standing, Submission, ToFollower, ToLeader, Update, WorkerId,
+    Action, CallId, CoordinatorId, Event, Failure, FollowerId, Job, Member, ModelId, Owner, Refusal, Role, SequenceId,
+    Settings, Standing, Submission, ToFollower, ToLeader, Update, WorkerId,
 };
 
 /// After its port has closed, a coordinator waits this long for the calls that were already on their way.
@@ -208,6 +208,10 @@ impl Control {
 
     pub fn members(&self) -> impl Iterator<Item = (WorkerId, &Member)> {
         self.serving.pool.members().iter()
+    }
+
+    pub fn models(&self) -> impl Iterator<Item = ModelId> {
+        self.serving.pool.models().map(|(id, _)| id)
     }
 
     fn check_open(&self) -> Result<(), Refusal> {

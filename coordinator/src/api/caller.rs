@@ -2,19 +2,19 @@
 
 use std::time::Duration;
 
-use skein_proto::security::Owner;
 use tokio::time::Instant;
 use tonic::{Request, Status};
 
 use crate::admission::Admitted;
 use crate::control::CallId;
+use crate::keys::Identity;
 
 /// tonic ends a unary call at its deadline as `CANCELLED`. Being a little earlier gives the right code.
 const LEAD: Duration = Duration::from_millis(5);
 
 #[derive(Clone, Copy)]
 pub(crate) struct Caller {
-    pub(crate) owner: Owner,
+    pub(crate) identity: Identity,
     /// What the call was admitted as. No call has the id 0.
     pub(crate) call: CallId,
     deadline: Option<Instant>,
@@ -25,7 +25,7 @@ impl Caller {
         let timeout = request.metadata().get("grpc-timeout").and_then(|header| parse_timeout(header.to_str().ok()?));
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout.saturating_sub(LEAD)));
         let call = Admitted::current().map_or(0, |admitted| admitted.call());
-        Self { owner: request.extensions().get().copied().unwrap_or_default(), call, deadline }
+        Self { identity: request.extensions().get().copied().unwrap_or_default(), call, deadline }
     }
 
     pub(crate) async fn in_time<T>(self, work: impl Future<Output = Result<T, Status>>) -> Result<T, Status> {

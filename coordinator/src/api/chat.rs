@@ -9,11 +9,12 @@ use tonic::Status;
 use super::constraint::{check_schema, must_call, parse_schema};
 use super::prompt::{Prompt, pending};
 use super::{require, within};
+use crate::Limits;
+use crate::models::ServedModel;
 use crate::states::Loaded;
 use crate::text::chat::{self, Enforcement, Thinking, Tool, Turn};
 use crate::text::history::{self, History};
 use crate::text::{Call, Style};
-use crate::{Config, Limits};
 
 const NO_PARAMETERS: &str = r#"{"type":"object","properties":{},"additionalProperties":false}"#;
 const MAX_TOOL_NAME_BYTES: usize = 256;
@@ -37,27 +38,27 @@ pub(super) struct Chat {
 }
 
 impl Chat {
-    pub(super) fn check(config: &Config, state: Option<Arc<Loaded>>, chat: v1::Chat) -> Result<Self, Status> {
-        Self::check_constrained(config, state, chat, false)
+    pub(super) fn check(model: &ServedModel, state: Option<Arc<Loaded>>, chat: v1::Chat) -> Result<Self, Status> {
+        Self::check_constrained(model, state, chat, false)
     }
 
     /// A constraint on the answer also holds the calls to their schemas.
     pub(super) fn check_constrained(
-        config: &Config,
+        model: &ServedModel,
         state: Option<Arc<Loaded>>,
         mut chat: v1::Chat,
         has_constraint: bool,
     ) -> Result<Self, Status> {
-        within("the number of messages is", chat.messages.len(), config.limits.max_messages, "max-messages")?;
+        within("the number of messages is", chat.messages.len(), model.limits.max_messages, "max-messages")?;
         let messages = std::mem::take(&mut chat.messages).into_iter().enumerate();
         let turns = messages.map(|(index, message)| turn(index, message)).collect::<Result<_, _>>()?;
         let History { turns, unfinished } = History::tidy(turns);
-        let thinking = if unfinished.is_some() { Thinking::Off } else { thinking(config, &chat)? };
+        let thinking = if unfinished.is_some() { Thinking::Off } else { thinking(model, &chat)? };
 
         let must_call = must_call(&chat);
         let mut tools = match ToolChoice::try_from(chat.tool_choice).map_err(|_| unknown("tool choice"))? {
             ToolChoice::None => Vec::new(),
-            _ => tools(&config.limits, &chat, must_call || has_constraint)?,
+            _ => tools(&model.limits, &chat, must_call || has_constraint)?,
         };
         let mut known_tools = state.as_ref().and_then(|state| state.context.tools.clone());
         let mut instructions = String::new();
@@ -73,7 +74,7 @@ impl Chat {
         require(!(must_call && tools.is_empty()), "the chat requires a call, but has no such tool")?;
 
         Ok(Self {
-            history: separator(config, &state).to_owned() + &chat::render(&turns, &instructions),
+            history: separator(model, &state).to_owned() + &chat::render(&turns, &instructions),
             state,
             has_turns: !turns.is_empty() || unfinished.is_some(),
             unfinished,
@@ -92,15 +93,15 @@ impl Chat {
     }
 
     /// The prompt for the assistant's turn.
-    pub(super) fn ask(&self, config: &Config) -> Result<Prompt, Status> {
+    pub(super) fn ask(&self, model: &ServedModel) -> Result<Prompt, Status> {
         require(self.has_turns, "a chat needs a message that is not empty")?;
         let question = match &self.unfinished {
             Some(answer) => chat::ask_to_continue(&self.history, answer),
             None => chat::ask(&self.history, self.thinking),
         };
         let unshared_len = question.text.len() - question.shared_len;
-        let prompt = Prompt::from_text(config, self.state.clone(), question.text.into())?;
-        Ok(prompt.with_checkpoint_before(config, unshared_len))
+        let prompt = Prompt::from_text(model, self.state.clone(), question.text.into())?;
+        Ok(prompt.with_checkpoint_before(model, unshared_len))
     }
 
     /// What the model writes after that prompt. A constrained answer keeps its leading spaces.
@@ -115,18 +116,18 @@ impl Chat {
     }
 
     /// The turns so far, and the text and calls of a reply to them if there is one.
-    pub(super) fn transcript(&self, config: &Config, reply: Option<(String, Vec<Call>)>) -> Result<Prompt, Status> {
+    pub(super) fn transcript(&self, model: &ServedModel, reply: Option<(String, Vec<Call>)>) -> Result<Prompt, Status> {
         let mut text = self.history.clone();
         if self.unfinished.is_some() || reply.is_some() {
             let (rest, calls) = reply.unwrap_or_default();
             let answer = self.unfinished.clone().unwrap_or_default() + &rest;
             text += &chat::render(&[Turn::Assistant(answer, calls)], "");
         }
-        Prompt::from_text(config, self.state.clone(), text.into())
+        Prompt::from_text(model, self.state.clone(), text.into())
     }
 }
 
-fn thinking(config: &Config, chat: &v1::Chat) -> Result<Thinking, Status> {
+fn thinking(model: &ServedModel, chat: &v1::Chat) -> Result<Thinking, Status> {
     let words = match Effort::try_from(chat.effort).map_err(|_| unknown("effort"))? {
         Effort::Unspecified => "",
         Effort::Low => "(think a bit)",
@@ -138,7 +139,7 @@ fn thinking(config: &Config, chat: &v1::Chat) -> Result<Thinking, Status> {
         None => chat.think || !words.is_empty(),
     };
     // The built-in model was not trained on those words, and would take them for a part of the question.
-    let words = if config.model.is_built_in() { "" } else { words };
+    let words = if model.checkpoint.is_built_in() { "" } else { words };
     Ok(if thinks { Thinking::On(words) } else { Thinking::Off })
 }
 
@@ -147,8 +148,8 @@ fn unknown(what: &str) -> Status {
 }
 
 /// What it takes for a turn to begin after the state's text.
-fn separator(config: &Config, state: &Option<Arc<Loaded>>) -> &'static str {
-    match config.bytes(pending(state))[..] {
+fn separator(model: &ServedModel, state: &Option<Arc<Loaded>>) -> &'static str {
+    match model.bytes(pending(state))[..] {
         [] | [.., b'\n', b'\n'] => "",
         [.., b'\n'] => "\n",
         _ => "\n\n",

@@ -11,7 +11,7 @@ use tonic::Status;
 use super::generation::PIECE_ENTRIES;
 use super::scoring::Next;
 use super::validate::{self, entries_per_token};
-use super::{Api, Caller, Input, Piece, Pieces, Replies, require, within};
+use super::{Caller, Input, ModelApi, Piece, Pieces, Replies, require, within};
 use crate::control::Logprobs;
 
 /// How many of one call's replies are queued at once.
@@ -25,7 +25,7 @@ pub(crate) struct Completion {
     pub(crate) echo: bool,
 }
 
-impl Api {
+impl ModelApi {
     pub(crate) async fn complete(&self, caller: Caller, completion: Completion) -> Result<Replies, Status> {
         let Completion { request, prompts, echo } = completion;
         let n = self.check_completion(&request, &prompts, echo)?;
@@ -47,14 +47,14 @@ impl Api {
             stream::once(start).try_flatten().map_ok(renumber).boxed()
         });
         let pieces = stream::iter([first.pieces]).chain(others).flatten_unordered(AT_ONCE.div_ceil(n) as usize);
-        let reader_timeout = Some(self.config.limits.reader_timeout);
+        let reader_timeout = Some(self.model.limits.reader_timeout);
         Ok(Replies { prompt_tokens: first.prompt_tokens, pieces: pieces.boxed(), reader_timeout })
     }
 
     /// Checks what concerns all the prompts together, and gives the number of replies to each.
     fn check_completion(&self, request: &GenerateRequest, prompts: &[Input], echo: bool) -> Result<u32, Status> {
-        within("the number of prompts is", prompts.len(), self.config.limits.max_inputs, "max-inputs")?;
-        let n = validate::replies(&self.config.limits, request)?;
+        within("the number of prompts is", prompts.len(), self.model.limits.max_inputs, "max-inputs")?;
+        let n = validate::replies(&self.model.limits, request)?;
         let has_one_reply = prompts.len() == 1 && request.max_tokens != Some(0);
         require(request.save.is_none() || has_one_reply, "saving a state takes one prompt, and a reply to it")?;
         require(request.suffix.is_empty() || !echo, "`echo` and `suffix` rule each other out")?;
@@ -67,8 +67,9 @@ impl Api {
                 Input::Tokens(ids) => ids.len(),
             };
         }
-        let top_logprobs = validate::top_logprobs(&self.config, request.top_logprobs)?;
-        validate::check_response(&self.config, tokens.saturating_mul(n as usize), top_logprobs)?;
+        let top_logprobs = validate::top_logprobs(&self.model, request.top_logprobs)?;
+        let top_logprobs = top_logprobs.or(request.return_token_ids.then_some(0));
+        validate::check_response(&self.model, tokens.saturating_mul(n as usize), top_logprobs)?;
         Ok(n)
     }
 
@@ -83,7 +84,7 @@ impl Api {
         request.prompt = Some(match prompt {
             // No text is the start of a new document.
             Input::Text(text) if text.is_empty() && request.state.is_empty() && request.suffix.is_empty() => {
-                let ids = self.config.tokenizer.iter().filter_map(Tokenizer::end_of_text).collect();
+                let ids = self.model.tokenizer.as_deref().into_iter().filter_map(Tokenizer::end_of_text).collect();
                 Prompt::Tokens(TokenIds { ids })
             }
             Input::Text(text) => Prompt::Text(text),
@@ -103,7 +104,7 @@ impl Api {
             let replies = self.generate(caller, request).await?;
             (replies.prompt_tokens, replies.pieces)
         };
-        let reader_timeout = Some(self.config.limits.reader_timeout);
+        let reader_timeout = Some(self.model.limits.reader_timeout);
         Ok(Replies { prompt_tokens, pieces: echoes.chain(rest).boxed(), reader_timeout })
     }
 
@@ -118,7 +119,7 @@ impl Api {
             let follows_text = self.load(caller, &state).await?.is_some_and(|state| state.context.tokens > 0);
             if tokens.len() > 1 || follows_text {
                 let input = Some(score_request::Input::Tokens(TokenIds { ids: tokens.clone() }));
-                let score = ScoreRequest { input, state, top_logprobs: request.top_logprobs };
+                let score = ScoreRequest { input, state, top_logprobs: request.top_logprobs, ..Default::default() };
                 let next = if request.max_tokens == Some(0) { Next::Nothing } else { Next::Reply };
                 logprobs = self.score_before(caller, score, next).await?.logprobs;
             }
@@ -138,14 +139,14 @@ struct Echo {
 
 impl Echo {
     /// The first piece has all the text. The logprobs, which are far larger, are spread over as many as it takes.
-    fn pieces(self: Arc<Self>, api: Api, index: u32) -> Pieces {
+    fn pieces(self: Arc<Self>, api: ModelApi, index: u32) -> Pieces {
         let top_logprobs = self.logprobs.last().map(|last| last.top.len());
         let step = PIECE_ENTRIES / entries_per_token(top_logprobs);
         let starts = (0..self.logprobs.len().max(1)).step_by(step);
         let pieces = stream::iter(starts).map(move |start| {
             let mut piece = Piece { index, ..Piece::default() };
             if start == 0 {
-                piece.text = String::from_utf8_lossy(&api.config.bytes(&self.tokens)).into();
+                piece.text = String::from_utf8_lossy(&api.model.bytes(&self.tokens)).into();
             }
             let places = self.tokens[start..].iter().zip(&self.logprobs[start..]).take(step);
             piece.logprobs = places.map(|(&id, logprobs)| api.with_text(id, logprobs)).collect();

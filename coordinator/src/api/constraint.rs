@@ -1,6 +1,6 @@
 //! Checks what a request's reply must be, and compiles that into a grammar.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use llguidance::Matcher;
@@ -14,19 +14,18 @@ use tonic::Status;
 use super::chat::Chat;
 use super::prompt::tokenizer;
 use super::{half_the_cores, require, within};
+use crate::Limits;
+use crate::models::ServedModel;
 use crate::text::{Answer, Cancellation, Compiler};
-use crate::{Config, Limits};
 
 pub(super) struct Grammars {
-    /// Made at the first request that has a constraint.
-    compiler: OnceLock<Result<Compiler, String>>,
     /// Hard grammars must leave cores for other work, and yet a few of them must not keep all others waiting.
     turns: Arc<Semaphore>,
 }
 
 impl Grammars {
     pub(super) fn new() -> Self {
-        Self { compiler: OnceLock::new(), turns: Arc::new(Semaphore::new(half_the_cores().max(4))) }
+        Self { turns: Arc::new(Semaphore::new(half_the_cores().max(4))) }
     }
 
     /// Waits for a turn to compile, if the request needs one.
@@ -47,31 +46,30 @@ impl Grammars {
             _ => Err(Status::resource_exhausted("too many constraints are being compiled; try again later")),
         }
     }
+}
 
-    /// Gives no grammar if the reply may be anything.
-    pub(super) fn compile(
-        &self,
-        config: &Config,
-        constraint: Option<Constraint>,
-        chat: Option<&Chat>,
-        cancellation: &Cancellation,
-    ) -> Result<Option<Matcher>, Status> {
-        let must_call = chat.is_some_and(|chat| chat.must_call);
-        let answer = match constraint {
-            Some(constraint) => {
-                require(!must_call, "a required call and a constraint rule each other out")?;
-                Some(answer(&config.limits, constraint)?)
-            }
-            None if must_call => None,
-            None if chat.is_some_and(Chat::has_strict_tool) => Some(Answer::Text),
-            None => return Ok(None),
-        };
-        let tokenizer = tokenizer(config)?;
-        let compiler = self.compiler.get_or_init(|| Compiler::new(tokenizer, config.model.shape().vocab));
-        let compiler = compiler.as_ref().map_err(|cause| unusable(cause.clone()))?;
-        let tools = chat.map_or(&[][..], |chat| &chat.tools);
-        compiler.compile(answer, tools, cancellation).map(Some).map_err(unusable)
-    }
+/// Gives no grammar if the reply may be anything.
+pub(super) fn compile(
+    model: &ServedModel,
+    constraint: Option<Constraint>,
+    chat: Option<&Chat>,
+    cancellation: &Cancellation,
+) -> Result<Option<Matcher>, Status> {
+    let must_call = chat.is_some_and(|chat| chat.must_call);
+    let answer = match constraint {
+        Some(constraint) => {
+            require(!must_call, "a required call and a constraint rule each other out")?;
+            Some(answer(&model.limits, constraint)?)
+        }
+        None if must_call => None,
+        None if chat.is_some_and(Chat::has_strict_tool) => Some(Answer::Text),
+        None => return Ok(None),
+    };
+    let tokenizer = tokenizer(model)?;
+    let compiler = model.compiler.get_or_init(|| Compiler::new(tokenizer, model.checkpoint.shape().vocab));
+    let compiler = compiler.as_ref().map_err(|cause| unusable(cause.clone()))?;
+    let tools = chat.map_or(&[][..], |chat| &chat.tools);
+    compiler.compile(answer, tools, cancellation).map(Some).map_err(unusable)
 }
 
 pub(super) fn must_call(chat: &skein_proto::v1::Chat) -> bool {

@@ -9,68 +9,101 @@ mod constraint;
 mod generation;
 mod prompt;
 mod relay;
+mod resume;
+mod saving;
 mod scoring;
 mod states;
 mod steering;
 mod validate;
 mod whole;
+mod writer;
 
 use std::sync::Arc;
 
-use skein_model::Weights;
-use skein_proto::v1::{GenerateRequest, GetModelResponse, RankedToken, RenderPromptResponse, Sampling, TokenLogprob};
+use skein_proto::v1::{GenerateRequest, RankedToken, RenderPromptResponse, TokenLogprob};
 use tokio::sync::Semaphore;
 use tonic::Status;
 
 use crate::Config;
 use crate::blocking::off_thread;
 use crate::control::{Job, Logprobs, Update};
-use crate::driver::Handle;
+use crate::driver::{Handle, Updates};
+use crate::models::{Held, ServedModel};
+use crate::operations::Operations;
 use crate::responses::Responses;
 use crate::states::{Loaded, States};
+use crate::telemetry::Request;
 pub(crate) use buffer::Buffer;
 pub(crate) use caller::Caller;
 pub(crate) use completion::Completion;
 use constraint::Grammars;
 pub(crate) use generation::{Piece, Pieces, Replies};
 pub(crate) use prompt::Input;
+pub(crate) use relay::relay;
 pub(crate) use scoring::Scores;
 use whole::ReplyMemory;
 pub(crate) use whole::{Gathered, Lease, WholeReply};
 
-/// Clones share it.
+/// What all models share. Clones share it.
 #[derive(Clone)]
 pub(crate) struct Api {
     pub(crate) config: Arc<Config>,
-    pub(crate) driver: Handle,
+    pub(crate) operations: Operations,
     pub(crate) states: Arc<States>,
     pub(crate) responses: Arc<Responses>,
+    driver: Handle,
     grammars: Arc<Grammars>,
     /// A permit for each large request that is being parsed.
     parsing: Arc<Semaphore>,
     reply_memory: Arc<ReplyMemory>,
 }
 
+/// The API of one set of weights. A call keeps this from start to end, whatever happens to the model's name meanwhile.
+#[derive(Clone)]
+pub(crate) struct ModelApi {
+    pub(crate) server: Api,
+    pub(crate) model: Arc<ServedModel>,
+    _held: Held,
+}
+
 impl Api {
-    pub(crate) fn new(config: Arc<Config>, driver: Handle, states: Arc<States>) -> Self {
+    pub(crate) fn new(config: Arc<Config>, operations: Operations, states: Arc<States>) -> Self {
         Self {
             responses: Arc::new(Responses::new(states.clone(), &config.limits)),
             grammars: Arc::new(Grammars::new()),
             parsing: Arc::new(Semaphore::new(half_the_cores())),
             reply_memory: Arc::new(ReplyMemory::new(&config.limits)),
+            driver: operations.driver.clone(),
             config,
-            driver,
+            operations,
             states,
         }
     }
 
+    /// The model of that name. If the name is empty, it is the state's model, or else the default.
+    pub(crate) async fn choose(&self, caller: Caller, name: &str, state: &str) -> Result<ModelApi, Status> {
+        let catalog = &self.config.catalog;
+        let mut name = name.to_owned();
+        if name.is_empty() && !state.is_empty() && catalog.served().len() > 1 {
+            let (_, record) = caller.in_time(self.states.view(caller.identity).find(state)).await?;
+            // The same weights may be served under another name.
+            if catalog.knows(&record.model) {
+                name = record.model;
+            }
+        }
+        let (model, _held) = caller.in_time(catalog.hold(&name)).await?;
+        Ok(ModelApi { server: self.clone(), model, _held })
+    }
+}
+
+impl ModelApi {
     pub(crate) async fn render(
         &self,
         caller: Caller,
         request: GenerateRequest,
     ) -> Result<RenderPromptResponse, Status> {
         let (request, _guides) = self.validate(caller, request).await?;
-        Ok(RenderPromptResponse { text: request.prompt.shown(&self.config), tokens: request.prompt.tokens })
+        Ok(RenderPromptResponse { text: request.prompt.shown(&self.model), tokens: request.prompt.tokens })
     }
 
     /// What the request's usage would give as `prompt_tokens`.
@@ -80,42 +113,7 @@ impl Api {
     }
 
     pub(crate) async fn tokenize(&self, caller: Caller, text: String) -> Result<Vec<u32>, Status> {
-        self.prepare(caller, "", move |api, _| prompt::encode(&api.config, text.as_bytes())).await
-    }
-
-    pub(crate) fn model(&self) -> GetModelResponse {
-        let Config { model, tokenizer, .. } = &*self.config;
-        let shape = model.shape();
-        let sampling = self.config.default_sampling();
-        GetModelResponse {
-            name: model.name().to_owned(),
-            version: shape.version.to_string(),
-            layers: shape.layers as u32,
-            width: shape.width as u32,
-            head_size: shape.head_size as u32,
-            vocab_size: shape.vocab as u32,
-            parameters: shape.parameters(),
-            tokenizer: tokenizer.as_ref().map(|tokenizer| tokenizer.name().to_owned()).unwrap_or_default(),
-            built_in: model.is_built_in(),
-            default_sampling: Some(Sampling {
-                temperature: Some(sampling.temperature),
-                top_p: Some(sampling.top_p),
-                top_k: Some(sampling.top_k),
-                min_p: Some(sampling.min_p),
-                presence_penalty: Some(sampling.presence_penalty),
-                frequency_penalty: Some(sampling.frequency_penalty),
-                penalty_decay: Some(sampling.penalty_decay),
-                repetition_penalty: Some(sampling.repetition_penalty),
-                ..Sampling::default()
-            }),
-        }
-    }
-
-    async fn load(&self, caller: Caller, state: &str) -> Result<Option<Arc<Loaded>>, Status> {
-        if state.is_empty() {
-            return Ok(self.states.initial());
-        }
-        caller.in_time(self.states.load(caller.owner, state)).await.map(Some)
+        self.prepare(caller, "", move |api, _| prompt::encode(&api.model, text.as_bytes())).await
     }
 
     /// Loads the request's state, if it names one, and checks the request on a thread that may take its time.
@@ -130,9 +128,14 @@ impl Api {
         off_thread(move || check(&api, state)).await
     }
 
+    async fn submit(&self, caller: Caller, job: Job) -> Result<Updates, Status> {
+        Request::current().log_prompt(|| String::from_utf8_lossy(&self.model.bytes(&job.prompt)).into_owned());
+        caller.in_time(self.server.driver.submit(caller.call, job)).await
+    }
+
     /// Runs a job that samples no tokens. Gives its last update, and how many of its tokens were cached.
-    async fn run(&self, job: Job) -> Result<(Update, usize), Status> {
-        let mut updates = self.driver.submit(job).await?;
+    async fn run(&self, caller: Caller, job: Job) -> Result<(Update, usize), Status> {
+        let mut updates = self.submit(caller, job).await?;
         let mut cached = 0;
         loop {
             match updates.recv().await? {
@@ -144,7 +147,7 @@ impl Api {
 
     /// A token's logprobs as a client gets them, with the text of each token.
     pub(crate) fn with_text(&self, id: u32, logprobs: &Logprobs) -> RankedToken {
-        let token = |&(id, logprob)| TokenLogprob { id, piece: self.config.piece(id).to_vec().into(), logprob };
+        let token = |&(id, logprob)| TokenLogprob { id, piece: self.model.piece(id).to_vec().into(), logprob };
         RankedToken { token: Some(token(&(id, logprobs.logprob))), top: logprobs.top.iter().map(token).collect() }
     }
 }

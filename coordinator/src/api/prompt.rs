@@ -7,10 +7,10 @@ use skein_proto::cluster::status_of;
 use skein_proto::v1::Usage;
 use tonic::Status;
 
-use super::{Caller, require, within};
-use crate::Config;
+use super::{require, within};
 use crate::control::{Job, Task};
-use crate::states::Loaded;
+use crate::models::ServedModel;
+use crate::states::{History, Loaded, MaybeHistory};
 
 /// A shorter prompt is not worth a slot in the prefix cache.
 const WORTH_CACHING: usize = 16;
@@ -34,81 +34,95 @@ pub(super) struct Prompt {
 }
 
 impl Prompt {
-    pub(super) fn from_tokens(config: &Config, state: Option<Arc<Loaded>>, ids: &[u32]) -> Result<Self, Status> {
-        let vocab = config.model.shape().vocab;
+    pub(super) fn from_tokens(model: &ServedModel, state: Option<Arc<Loaded>>, ids: &[u32]) -> Result<Self, Status> {
+        let vocab = model.checkpoint.shape().vocab;
         if let Some((index, id)) = ids.iter().enumerate().find(|&(_, &id)| id as usize >= vocab) {
             let message = format!("token id {id}, at position {index}, is outside the model's vocabulary of {vocab}");
             return Err(Status::invalid_argument(message));
         }
         let tokens = [pending(&state), ids].concat();
-        Self::new(config, state, tokens, None)
+        Self::new(model, state, tokens, None)
     }
 
     /// The state's last tokens are tokenized anew with the text, as they would have been in one whole prompt.
-    pub(super) fn from_text(config: &Config, state: Option<Arc<Loaded>>, text: Vec<u8>) -> Result<Self, Status> {
+    pub(super) fn from_text(model: &ServedModel, state: Option<Arc<Loaded>>, text: Vec<u8>) -> Result<Self, Status> {
         let pending = pending(&state);
         let mut tokens = pending.to_vec();
         if !text.is_empty() {
-            let kept = (0..pending.len()).find(|&kept| is_text(config, &pending[kept..])).unwrap_or(pending.len());
-            let mut joined = config.bytes(&pending[kept..]);
+            let kept = (0..pending.len()).find(|&kept| is_text(model, &pending[kept..])).unwrap_or(pending.len());
+            let mut joined = model.bytes(&pending[kept..]);
             joined.extend(&text);
             tokens.truncate(kept);
-            tokens.extend(encode(config, &joined)?);
+            tokens.extend(encode(model, &joined)?);
         }
-        Self::new(config, state, tokens, Some(text))
+        Self::new(model, state, tokens, Some(text))
     }
 
     fn new(
-        config: &Config,
+        model: &ServedModel,
         state: Option<Arc<Loaded>>,
         tokens: Vec<u32>,
         text: Option<Vec<u8>>,
     ) -> Result<Self, Status> {
         let what = "the prompt's length in tokens is";
-        within(what, tokens.len(), config.limits.max_prompt_tokens, "max-prompt-tokens")?;
-        within(what, tokens.len(), config.limits.max_queued_tokens, "max-queued-tokens")?;
+        within(what, tokens.len(), model.limits.max_prompt_tokens, "max-prompt-tokens")?;
+        within(what, tokens.len(), model.limits.max_queued_tokens, "max-queued-tokens")?;
         Ok(Self { state, checkpoint: tokens.len().saturating_sub(1), tokens, text })
     }
 
     /// Moves the cache checkpoint back to before the prompt's last bytes.
-    pub(super) fn with_checkpoint_before(mut self, config: &Config, mut last_bytes: usize) -> Self {
+    pub(super) fn with_checkpoint_before(mut self, model: &ServedModel, mut last_bytes: usize) -> Self {
         self.checkpoint = self.tokens.len();
         while last_bytes > 0 && self.checkpoint > 0 {
             self.checkpoint -= 1;
-            last_bytes = last_bytes.saturating_sub(config.piece(self.tokens[self.checkpoint]).len());
+            last_bytes = last_bytes.saturating_sub(model.piece(self.tokens[self.checkpoint]).len());
         }
         self
     }
 
     /// This prompt, and then the first `len` bytes of a reply. Those may end inside one of its tokens.
-    pub(super) fn followed_by(&self, config: &Config, reply: &[u32], len: usize) -> Result<Self, Status> {
+    pub(super) fn followed_by(&self, model: &ServedModel, reply: &[u32], len: usize) -> Result<Self, Status> {
         if let Some(text) = &self.text {
-            return Self::from_text(config, self.state.clone(), [text, &config.bytes(reply)[..len]].concat());
+            return Self::from_text(model, self.state.clone(), [text, &model.bytes(reply)[..len]].concat());
         }
         let mut ids = self.own_tokens().to_vec();
         let mut remaining = len;
         for &id in reply {
-            let bytes = config.piece(id);
+            let bytes = model.piece(id);
             if bytes.len() > remaining {
                 if remaining > 0 {
-                    ids.extend(encode(config, &bytes[..remaining])?);
+                    ids.extend(encode(model, &bytes[..remaining])?);
                 }
                 break;
             }
             ids.push(id);
             remaining -= bytes.len();
         }
-        Self::from_tokens(config, self.state.clone(), &ids)
+        Self::from_tokens(model, self.state.clone(), &ids)
     }
 
     pub(super) fn require_tokens(&self) -> Result<(), Status> {
         require(!self.tokens.is_empty(), "the prompt is empty; give text, token ids or chat messages")
     }
 
-    pub(super) fn job(&self, caller: Caller, task: Task) -> Job {
+    pub(super) fn job(&self, model: &ServedModel, task: Task) -> Job {
         let initial_state = self.state.as_ref().map(|state| state.initial_state.clone());
         let checkpoint = Some(self.checkpoint).filter(|&checkpoint| checkpoint >= WORTH_CACHING);
-        Job { call: caller.call, initial_state, prompt: self.tokens.clone(), checkpoint, task }
+        Job { model: model.id, initial_state, prompt: self.tokens.clone(), generated: Vec::new(), checkpoint, task }
+    }
+
+    /// All that the state stands for, and then this prompt.
+    pub(super) fn history(&self, model: &ServedModel) -> MaybeHistory {
+        let mut tokens = Vec::new();
+        if let Some(state) = &self.state {
+            let before = state.history.as_ref().map_err(|_| "follows a state that has no tokens")?;
+            if !before.tokens.is_empty() && before.vocabulary != model.vocabulary {
+                return Err("follows a state that was saved with another tokenizer".into());
+            }
+            tokens.extend(before.tokens.iter().take(self.tokens_before() as usize));
+        }
+        tokens.extend(&self.tokens);
+        History::new(tokens, &model.vocabulary)
     }
 
     /// The tokens that the state has taken in.
@@ -124,10 +138,10 @@ impl Prompt {
     }
 
     /// What follows the state, as text.
-    pub(super) fn shown(&self, config: &Config) -> String {
+    pub(super) fn shown(&self, model: &ServedModel) -> String {
         match &self.text {
             Some(text) => String::from_utf8_lossy(text).into(),
-            None => String::from_utf8_lossy(&config.bytes(self.own_tokens())).into(),
+            None => String::from_utf8_lossy(&model.bytes(self.own_tokens())).into(),
         }
     }
 
@@ -138,8 +152,8 @@ impl Prompt {
 }
 
 /// Whether the tokens could be tokenized again from their bytes.
-fn is_text(config: &Config, ids: &[u32]) -> bool {
-    ids.iter().all(|&id| !config.piece(id).is_empty()) && str::from_utf8(&config.bytes(ids)).is_ok()
+fn is_text(model: &ServedModel, ids: &[u32]) -> bool {
+    ids.iter().all(|&id| !model.piece(id).is_empty()) && str::from_utf8(&model.bytes(ids)).is_ok()
 }
 
 /// The last tokens of a state's context, which its tensors have not read.
@@ -147,13 +161,13 @@ pub(super) fn pending(state: &Option<Arc<Loaded>>) -> &[u32] {
     state.as_ref().map_or(&[], |state| &state.context.pending)
 }
 
-pub(super) fn encode(config: &Config, text: &[u8]) -> Result<Vec<u32>, Status> {
-    tokenizer(config)?.encode(text).map_err(status_of)
+pub(super) fn encode(model: &ServedModel, text: &[u8]) -> Result<Vec<u32>, Status> {
+    tokenizer(model)?.encode(text).map_err(status_of)
 }
 
-pub(super) fn tokenizer(config: &Config) -> Result<&Tokenizer, Status> {
-    config.tokenizer.as_ref().ok_or_else(|| {
-        let vocab = config.model.shape().vocab;
+pub(super) fn tokenizer(model: &ServedModel) -> Result<&Tokenizer, Status> {
+    model.tokenizer.as_deref().ok_or_else(|| {
+        let vocab = model.checkpoint.shape().vocab;
         Status::failed_precondition(format!(
             "no tokenizer is known for this model's vocabulary of {vocab}; send token ids, or load it with --tokenizer"
         ))

@@ -16,7 +16,7 @@ use crate::telemetry::Request;
 type Items<T> = BoxStream<'static, Result<T, Status>>;
 
 /// Reads `source` up to `backlog` items ahead of the reader.
-pub(super) fn relay<T: Send + 'static>(source: Items<T>, backlog: usize, timeout: Duration) -> Items<T> {
+pub(crate) fn relay<T: Send + 'static>(source: Items<T>, backlog: usize, timeout: Duration) -> Items<T> {
     let (reader, items) = mpsc::channel(backlog + 1);
     let task = async move {
         // An error has a place of its own, so a reader that fell behind still learns why.

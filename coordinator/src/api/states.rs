@@ -1,147 +1,96 @@
-//! Calls that make a state: from a prompt, or from a file.
+//! Finds the state that a request starts from, and rebuilds it if its model has got other weights.
 
-use bytes::Bytes;
-use skein_model::{Context, StateFile};
-use skein_proto::cluster::status_of;
-use skein_proto::v1::create_state_request::Prompt as Asked;
-use skein_proto::v1::{CreateStateRequest, CreateStateResponse, ImportStateRequest, SaveOptions, State, Usage};
-use tonic::{Status, Streaming};
+use std::sync::Arc;
 
-use super::chat::Chat;
-use super::prompt::Prompt;
-use super::{Api, Caller, unexpected};
-use crate::Config;
+use skein_model::{Context, StateFile, Weights};
+use tonic::{Code, Status};
+
+use super::saving::PENDING_TOKENS;
+use super::{Caller, ModelApi};
 use crate::blocking::off_thread;
-use crate::control::{Task, Update};
-use crate::states::{Label, Record, UNNAMED, check_name, expiry};
+use crate::control::InitialState;
+use crate::states::{History, IfTaken, Loaded, NewState, OwnedStates, Record};
 
-/// A state leaves its last tokens unread: one gives the logits that a reply begins with, and two show whether its text
-/// ends in a blank line.
-const PENDING_TOKENS: usize = 2;
+/// A name may move to another state, and its first file go, between the reading of its record and of that file.
+const TRIES: usize = 4;
 
-impl Api {
-    pub(crate) async fn create_state(
-        &self,
-        caller: Caller,
-        request: CreateStateRequest,
-    ) -> Result<CreateStateResponse, Status> {
-        let CreateStateRequest { prompt, state, save } = request;
-        let (prompt, chat) = self
-            .prepare(caller, &state, move |Api { config, .. }, state| match prompt {
-                Some(Asked::Text(text)) => Ok((Prompt::from_text(config, state, text.into())?, None)),
-                Some(Asked::Tokens(tokens)) => Ok((Prompt::from_tokens(config, state, &tokens.ids)?, None)),
-                Some(Asked::Chat(chat)) => {
-                    let chat = Chat::check(config, state, chat)?;
-                    Ok((chat.transcript(config, None)?, Some(chat)))
-                }
-                None => Ok((Prompt::from_tokens(config, state, &[])?, None)),
-            })
-            .await?;
-        prompt.require_tokens()?;
-        let (state, usage) = caller.in_time(self.save(caller, prompt, chat.as_ref(), save.unwrap_or_default())).await?;
-        Ok(CreateStateResponse { state: Some(state), usage: Some(usage) })
+impl ModelApi {
+    pub(super) async fn load(&self, caller: Caller, name: &str) -> Result<Option<Arc<Loaded>>, Status> {
+        if name.is_empty() {
+            return Ok(self.model.initial_state.clone());
+        }
+        caller.in_time(Box::pin(self.load_named(caller, name))).await.map(Some)
     }
 
-    pub(super) async fn save(
-        &self,
-        caller: Caller,
-        prompt: Prompt,
-        chat: Option<&Chat>,
-        options: SaveOptions,
-    ) -> Result<(State, Usage), Status> {
-        let (mut job, mut usage) = (prompt.job(caller, Task::Save), prompt.usage());
-        let mut source = blake3::Hasher::new();
-
-        source.update(&job.initial_state.as_ref().map_or(0, |initial_state| initial_state.id).to_le_bytes());
-        source.update(&job.prompt.iter().flat_map(|id| id.to_le_bytes()).collect::<Vec<_>>());
-        let config = self.config.clone();
-        let label = off_thread(move || label(&config, options, source)).await?;
-        if let Some(duplicate) = self.find_duplicate(caller, &label).await? {
-            return Ok((duplicate.into(), Usage { cached_tokens: usage.prompt_tokens, ..usage }));
+    async fn load_named(&self, caller: Caller, name: &str) -> Result<Arc<Loaded>, Status> {
+        let states = &self.server.states;
+        for _ in 0..TRIES {
+            let (folder, record) = states.view(caller.identity).find(name).await?;
+            let attempt = if self.is_outdated(&record).await? {
+                self.rebuild(caller, folder, record).await.map(|()| None)
+            } else {
+                states.load(caller.identity.owner, &folder, &record, &self.model).await.map(Some)
+            };
+            match attempt {
+                Ok(Some(loaded)) => return Ok(loaded),
+                Err(status) if status.code() != Code::NotFound => return Err(status),
+                Ok(None) | Err(_) => {}
+            }
         }
+        Err(Status::unavailable(format!("state {name:?} keeps being replaced; try again")))
+    }
 
-        let context = Context {
-            tokens: prompt.tokens_before() + job.prompt.len() as u64,
-            pending: job.prompt.split_off(job.prompt.len().saturating_sub(PENDING_TOKENS)),
-            tools: chat.map_or_else(|| prompt.state.as_ref()?.context.tools.clone(), |chat| chat.known_tools.clone()),
+    /// Whether it was made under this model's name, by other weights.
+    async fn is_outdated(&self, record: &Record) -> Result<bool, Status> {
+        let Some(fingerprint) = record.fingerprint.as_ref().filter(|_| record.model == self.model.name()) else {
+            return Ok(false);
         };
-        let reservation = self.states.reserve(caller.owner).await?;
-        let (Update::Saved(tensors), cached) = self.run(job).await? else { return Err(unexpected()) };
-        usage.cached_tokens += cached as u32;
-        let config = self.config.clone();
-        let state = off_thread(move || {
-            let state = StateFile::new(&config.model, tensors.to_vec(), context);
-            state.map_err(|error| Status::internal(format!("the state cannot be saved: {error}")))
-        });
-        Ok((self.states.save(caller.owner, label, state.await?, reservation).await?.into(), usage))
+        let model = self.model.clone();
+        Ok(*fingerprint != off_thread(move || model.whole_fingerprint()).await?)
     }
 
-    pub(crate) async fn import_state(
+    /// Makes the state anew from its tokens, and stores that in its place.
+    async fn rebuild(&self, caller: Caller, folder: Arc<OwnedStates>, record: Record) -> Result<(), Status> {
+        let history = folder.read_history(&record).await?.and_then(|history| self.check_history(history));
+        let history = history.map_err(|why| {
+            Status::failed_precondition(format!(
+                "state {:?} was made by other weights than the model {:?} has now, and cannot be rebuilt, since it {why}",
+                record.name, record.model
+            ))
+        })?;
+        let reservation = self.reserve(caller).await?;
+        let state = self.state_after(caller, &history, record.tools.clone()).await?;
+        let if_taken = IfTaken::ReplaceOnly(record.file.clone());
+        let new = NewState { label: record, state, history: Ok(history), if_taken };
+        self.server.states.save(folder, self.model.clone(), new, reservation).await.map(drop)
+    }
+
+    /// The error follows the word "it".
+    pub(super) fn check_history(&self, history: History) -> Result<History, String> {
+        let vocab = self.model.checkpoint.shape().vocab;
+        if history.vocabulary != self.model.vocabulary || history.tokens.iter().any(|&id| id as usize >= vocab) {
+            return Err("has the tokens of another tokenizer".into());
+        }
+        Ok(history)
+    }
+
+    /// Has the model take in all the tokens, in jobs no longer than a prompt may be.
+    pub(super) async fn state_after(
         &self,
         caller: Caller,
-        chunks: Streaming<ImportStateRequest>,
-    ) -> Result<State, Status> {
-        let reservation = self.states.reserve(caller.owner).await?;
-        let (options, bytes) = self.receive_file(chunks).await?;
-        let config = self.config.clone();
-        let (label, state) = off_thread(move || {
-            let label = label(&config, options, blake3::Hasher::new().update(&bytes).clone())?;
-            let state = StateFile::import(Bytes::from(bytes), &config.model).map_err(status_of)?;
-            state.check(&config.model).map_err(|error| Status::failed_precondition(error.to_string()))?;
-            Ok((label, state))
-        })
-        .await?;
-        match self.find_duplicate(caller, &label).await? {
-            Some(duplicate) => Ok(duplicate.into()),
-            None => Ok(self.states.save(caller.owner, label, state, reservation).await?.into()),
+        history: &History,
+        tools: Option<String>,
+    ) -> Result<StateFile, Status> {
+        let (taken_in, pending) = history.tokens.split_at(history.tokens.len().saturating_sub(PENDING_TOKENS));
+        let mut prompts = taken_in.chunks(self.model.limits.max_prompt_tokens);
+        let start = self.model.initial_state.as_ref().map(|state| state.initial_state.clone());
+        let (mut tensors, _cached) =
+            self.take_in(caller, start, prompts.next().unwrap_or_default().to_vec(), None).await?;
+        for prompt in prompts {
+            let so_far = InitialState { id: fastrand::u128(..), tensors };
+            (tensors, _) = self.take_in(caller, Some(so_far), prompt.to_vec(), None).await?;
         }
-    }
-
-    /// The upload holds memory that others may wait for, so each MiB must come in time.
-    async fn receive_file(&self, mut chunks: Streaming<ImportStateRequest>) -> Result<(SaveOptions, Vec<u8>), Status> {
-        let limit = self.states.max_file_bytes();
-        let timeout = self.config.limits.reader_timeout;
-        let started = tokio::time::Instant::now();
-        let mut options = None;
-        let mut bytes = Vec::new();
-        loop {
-            let deadline = started + timeout * (1 + (bytes.len() >> 20) as u32);
-            let Ok(message) = tokio::time::timeout_at(deadline, chunks.message()).await else {
-                let message = format!("the file came at less than 1 MiB in {timeout:?} (--reader-timeout)");
-                return Err(Status::deadline_exceeded(message));
-            };
-            let Some(ImportStateRequest { save, chunk }) = message? else {
-                return Ok((options.unwrap_or_default(), bytes));
-            };
-            if bytes.len() + chunk.len() > limit {
-                let message = format!("the file is larger than {limit} bytes, so it is no state of this model");
-                return Err(Status::invalid_argument(message));
-            }
-            if options.is_none() {
-                options = Some(save.unwrap_or_default());
-            }
-            bytes.extend_from_slice(&chunk);
-        }
-    }
-
-    async fn find_duplicate(&self, caller: Caller, label: &Label) -> Result<Option<Record>, Status> {
-        self.states.of(caller.owner).find_duplicate(&label.name, &label.source, expiry(label.ttl_seconds)).await
-    }
-}
-
-/// `source` has hashed what the state is made from, but for the model.
-fn label(
-    config: &Config,
-    SaveOptions { name, ttl_seconds }: SaveOptions,
-    mut source: blake3::Hasher,
-) -> Result<Label, Status> {
-    let source = source.update(&config.model.fingerprint().map_err(status_of)?).finalize();
-    let name = if name.is_empty() { format!("{UNNAMED}{:024x}", fastrand::u128(..1 << 96)) } else { name };
-    check_name(&name).map(|()| Label { name, source: source.to_string(), ttl_seconds })
-}
-
-impl From<Record> for State {
-    fn from(Record { name, tokens, bytes, created, expires, model, .. }: Record) -> Self {
-        Self { id: name, tokens, bytes, created, expires, model }
+        self.state_file(tensors, Context { tokens: history.tokens.len() as u64, pending: pending.to_vec(), tools })
+            .await
     }
 }

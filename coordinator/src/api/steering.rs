@@ -4,15 +4,16 @@ use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use rayon::{ThreadPool, ThreadPoolBuilder};
+use skein_model::engine::Mask;
 use tokio::sync::oneshot;
 use tonic::Status;
 
 use super::constraint::unusable;
-use super::{Api, half_the_cores};
-use crate::Config;
+use super::{ModelApi, half_the_cores};
 use crate::blocking::off_thread;
-use crate::control::{Permit, SequenceId};
+use crate::control::{Event, Permit, SequenceId};
 use crate::errors::panicked;
+use crate::models::ServedModel;
 use crate::text::{Guide, Verdict};
 
 /// Most masks take less time than waking a thread for each would, so a few threads take them in turn.
@@ -28,6 +29,7 @@ pub(super) struct Steering {
     guide: Guide,
     /// How far the sequence's last permit lets it sample.
     permitted: usize,
+    mask: Option<Mask>,
     last_mask_took: Duration,
 }
 
@@ -48,23 +50,28 @@ enum Decision {
 impl Steering {
     /// The sequence was submitted with the guide's first permit.
     pub(super) fn new(guide: Guide, first: &Permit) -> Box<Self> {
-        Box::new(Self { guide, permitted: first.until, last_mask_took: Duration::ZERO })
+        Box::new(Self { guide, permitted: first.until, mask: first.mask.clone(), last_mask_took: Duration::ZERO })
+    }
+
+    /// Whether the last permit leaves only one token to sample.
+    pub(super) fn is_forcing(&self) -> bool {
+        self.mask.as_ref().is_some_and(|mask| mask.iter().map(|word| word.count_ones()).sum::<u32>() == 1)
     }
 
     pub(super) async fn follow(
         mut self: Box<Self>,
-        api: &Api,
+        api: &ModelApi,
         sequence: SequenceId,
         tokens: Vec<u32>,
     ) -> Result<Course, Status> {
         let decision;
         if self.guide.has_grammar() {
-            let config = api.config.clone();
+            let model = api.model.clone();
             let is_slow = self.last_mask_took > SLOW_MASK;
-            let decide = move || self.decide(&config, &tokens).map(|decision| (self, decision));
+            let decide = move || self.decide(&model, &tokens).map(|decision| (self, decision));
             (self, decision) = if is_slow { off_thread(decide).await? } else { on_shared_thread(decide).await? };
         } else {
-            decision = self.decide(&api.config, &tokens)?;
+            decision = self.decide(&api.model, &tokens)?;
         }
 
         let permit = match decision {
@@ -73,15 +80,16 @@ impl Steering {
         };
         if permit.until != self.permitted {
             self.permitted = permit.until;
-            api.driver.permit(sequence, permit).await?;
+            self.mask.clone_from(&permit.mask);
+            api.server.driver.tell(Event::Permit(sequence, permit)).await;
         }
         Ok(if self.permitted == Permit::FREE.until { Course::Free } else { Course::Steered(self) })
     }
 
-    fn decide(&mut self, config: &Config, tokens: &[u32]) -> Result<Decision, Status> {
+    fn decide(&mut self, model: &ServedModel, tokens: &[u32]) -> Result<Decision, Status> {
         let started = Instant::now();
         for (index, &token) in tokens.iter().enumerate() {
-            match self.guide.advance(token, config.tokenizer.as_ref()).map_err(unusable)? {
+            match self.guide.advance(token, model.tokenizer.as_deref()).map_err(unusable)? {
                 Verdict::GoOn => {}
                 Verdict::Last => return Ok(Decision::Whole(index + 1)),
                 Verdict::Surplus => return Ok(Decision::Whole(index)),

@@ -4,13 +4,14 @@ use std::collections::HashMap;
 use std::error::Error;
 use std::sync::Arc;
 
-use skein_model::Weights;
 use skein_model::engine::{Capacity, StepTime};
+use skein_model::{Shape, Weights};
 use skein_proto::cluster::assign_response::Event as Answer;
 use skein_proto::cluster::run_steps_request::Part;
 use skein_proto::cluster::worker_service_client::WorkerServiceClient;
 use skein_proto::cluster::{
-    self, AssignRequest, DType, DiscardParkedRequest, Quant, RegisterResponse, RunStepsRequest, Step,
+    self, AssignRequest, DType, DiscardParkedRequest, KeepWeightsRequest, Quant, RegisterResponse, RunStepsRequest,
+    Step,
 };
 use skein_proto::transport::{Connection, cause};
 use tokio::sync::{mpsc, watch};
@@ -20,9 +21,11 @@ use tonic::{Code, Status};
 use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_client::HealthClient;
 
+use super::describe::describe;
 use super::transfer::{Move, Peer};
 use crate::Config;
-use crate::control::{Event, Fault, Parked, PipelineId, Progress, Report, Stages, Transfer, WorkerId};
+use crate::control::{Event, Fault, ModelId, Parked, PipelineId, Progress, Report, Stages, Transfer, WorkerId};
+use crate::peers::Leadership;
 
 type Membership = mpsc::Sender<Result<RegisterResponse, Status>>;
 
@@ -31,8 +34,6 @@ pub(crate) struct Contact {
     pub(super) address: String,
     pub(super) connection: Connection,
     pub(super) membership: Membership,
-    /// What the worker was told to know the weights by.
-    pub(super) fingerprint: [u8; 32],
 }
 
 /// Tells when a worker stops being a member.
@@ -49,6 +50,7 @@ impl Presence {
 
 pub(crate) struct Wire {
     config: Arc<Config>,
+    leadership: watch::Receiver<Leadership>,
     events: mpsc::Sender<Event>,
     workers: HashMap<WorkerId, Worker>,
     pipelines: HashMap<PipelineId, Streams>,
@@ -57,26 +59,30 @@ pub(crate) struct Wire {
 struct Worker {
     contact: Contact,
     presence: watch::Sender<()>,
-    _heartbeat: JoinSet<()>,
+    tasks: JoinSet<()>,
 }
 
 /// Dropping this ends the pipeline's assignment on every stage.
-#[derive(Default)]
 struct Streams {
+    shape: Shape,
     tasks: JoinSet<()>,
     /// The scheduler bounds the steps in flight, and so this channel.
     steps: Option<mpsc::UnboundedSender<RunStepsRequest>>,
 }
 
 impl Wire {
-    pub(crate) fn new(config: Arc<Config>, events: mpsc::Sender<Event>) -> Self {
-        Self { config, events, workers: HashMap::new(), pipelines: HashMap::new() }
+    pub(crate) fn new(
+        config: Arc<Config>,
+        leadership: watch::Receiver<Leadership>,
+        events: mpsc::Sender<Event>,
+    ) -> Self {
+        Self { config, leadership, events, workers: HashMap::new(), pipelines: HashMap::new() }
     }
 
     pub(crate) fn add(&mut self, id: WorkerId, contact: Contact) {
-        let mut heartbeat = JoinSet::new();
-        heartbeat.spawn(watch_worker(id, contact.connection.clone(), contact.membership.clone(), self.events.clone()));
-        self.workers.insert(id, Worker { contact, presence: watch::Sender::new(()), _heartbeat: heartbeat });
+        let mut tasks = JoinSet::new();
+        tasks.spawn(watch_worker(id, contact.connection.clone(), contact.membership.clone(), self.events.clone()));
+        self.workers.insert(id, Worker { contact, presence: watch::Sender::new(()), tasks });
     }
 
     pub(crate) fn presence(&self, id: WorkerId) -> Presence {
@@ -90,34 +96,80 @@ impl Wire {
         }
     }
 
-    pub(crate) fn assign(&mut self, pipeline: PipelineId, stages: &Stages, stage: usize, capacity: Capacity) {
+    pub(crate) fn describe(&mut self, id: WorkerId, model: ModelId) {
+        let (Some(worker), Some(served)) = (self.workers.get_mut(&id), self.config.catalog.by_id(model)) else {
+            return;
+        };
+        let (connection, config, events) =
+            (worker.contact.connection.clone(), self.config.clone(), self.events.clone());
+        spawn(&mut worker.tasks, async move {
+            let event = match describe(connection, &served, &config).await {
+                Ok((_, fit)) => Event::Described { worker: id, model, fit: Ok(fit) },
+                Err(status) if is_from_the_connection(&status) => Event::Left(id),
+                Err(status) => {
+                    Event::Described { worker: id, model, fit: Err(cause(&status).replace(char::is_control, " ")) }
+                }
+            };
+            let _ = events.send(event).await;
+        });
+    }
+
+    /// Has one worker, or else all, free the weights of all models but these.
+    pub(crate) fn free_unserved_weights(&mut self, only: Option<WorkerId>, models: impl Iterator<Item = ModelId>) {
+        let keys = models.filter_map(|id| Some(self.config.catalog.by_id(id)?.weights_key.to_vec().into()));
+        let request = KeepWeightsRequest { fingerprints: keys.collect() };
+        for (_, worker) in self.workers.iter_mut().filter(|(id, _)| only.is_none_or(|only| only == **id)) {
+            let request = request.clone();
+            let mut client = WorkerServiceClient::new(worker.contact.connection.clone());
+            spawn(&mut worker.tasks, async move { drop(client.keep_weights(request).await) });
+        }
+    }
+
+    pub(crate) fn assign(
+        &mut self,
+        pipeline: PipelineId,
+        model: ModelId,
+        stages: &Stages,
+        stage: usize,
+        capacity: Capacity,
+        bytes: u64,
+    ) {
+        let Some(model) = self.config.catalog.by_id(model) else { return };
+        let shape = *model.checkpoint.shape();
         let contact = |stage: usize| Some(&self.workers.get(&stages.get(stage)?.0)?.contact);
         let Some(worker) = contact(stage) else { return };
         let layers = &stages[stage].1;
         let closes_a_ring = stage > 0 && stage + 1 == stages.len();
         let request = AssignRequest {
             assignment: pipeline,
-            shape: Some((*self.config.model.shape()).into()),
+            term: self.leadership.borrow().term(),
+            model: model.id,
+            bytes,
+            shape: Some(shape.into()),
             first_layer: layers.start as u32,
             end_layer: layers.end as u32,
             slots: capacity.slots as u32,
             step_tokens: capacity.tokens as u32,
             step_logit_rows: capacity.logit_rows as u32,
-            state_dtype: DType::from(self.config.state_dtype).into(),
-            quant: Quant::from(self.config.quant).into(),
+            state_dtype: DType::from(model.state_dtype).into(),
+            quant: Quant::from(model.quant).into(),
             next: contact(stage + 1).map(|next| next.address.clone()).unwrap_or_default(),
             first: contact(0).filter(|_| closes_a_ring).map(|first| first.address.clone()).unwrap_or_default(),
-            fingerprint: worker.fingerprint.to_vec().into(),
+            fingerprint: model.weights_key.to_vec().into(),
         };
         let task = follow_assignment(worker.connection.clone(), request, stage, self.events.clone());
-        self.pipelines.entry(pipeline).or_default().tasks.spawn(task);
+        self.pipelines
+            .entry(pipeline)
+            .or_insert_with(|| Streams { shape, tasks: JoinSet::new(), steps: None })
+            .tasks
+            .spawn(task);
     }
 
     pub(crate) fn open(&mut self, pipeline: PipelineId, stages: &Stages) {
         let Some(mut first) = self.peers(stages).into_iter().next() else { return };
         let (steps, stream) = mpsc::unbounded_channel();
         let events = self.events.clone();
-        let streams = self.pipelines.entry(pipeline).or_default();
+        let Some(streams) = self.pipelines.get_mut(&pipeline) else { return };
         streams.steps = Some(steps);
         streams.tasks.spawn(async move {
             // Any other end of this stream is reported by the stage, with its cause.
@@ -145,13 +197,11 @@ impl Wire {
             Transfer::Pull(parked) => self.peers(&parked.stages),
             _ => Vec::new(),
         };
-        let moving =
-            Move { pipeline, id, slot, kind, sources, shape: *self.config.model.shape() }.run(self.peers(stages));
+        let peers = self.peers(stages);
+        let Some(streams) = self.pipelines.get_mut(&pipeline) else { return };
+        let moving = Move { pipeline, id, slot, kind, sources, shape: streams.shape }.run(peers);
         let events = self.events.clone();
-        let tasks = &mut self.pipelines.entry(pipeline).or_default().tasks;
-        // The set would otherwise keep every transfer that has ended.
-        while tasks.try_join_next().is_some() {}
-        tasks.spawn(async move {
+        spawn(&mut streams.tasks, async move {
             let _ = events.send(Event::Transferred { pipeline, transfer: id, outcome: moving.await }).await;
         });
     }
@@ -174,6 +224,12 @@ impl Wire {
         }
         peers
     }
+}
+
+fn spawn(tasks: &mut JoinSet<()>, task: impl Future<Output = ()> + Send + 'static) {
+    // The set would otherwise keep every task that has ended.
+    while tasks.try_join_next().is_some() {}
+    tasks.spawn(task);
 }
 
 /// Reports when a worker leaves or stops answering. The open stream is what keeps the heartbeat's pings going.
@@ -214,8 +270,8 @@ fn report_of(answer: Answer) -> Option<Report> {
     match answer {
         Answer::Loaded(share) => Some(Report::Loaded(share)),
         Answer::Ready(ready) => Some(Report::Ready(StepTime::new(ready.token_seconds, ready.seconds_per_token))),
-        Answer::Progress(cluster::Progress { received, finished, chunks, awaits_token, busy }) => {
-            Some(Report::Progress(Progress { received, finished, chunks, awaits_token, busy }))
+        Answer::Progress(cluster::Progress { received, finished, chunks, awaits_token, awaits_turn, busy }) => {
+            Some(Report::Progress(Progress { received, finished, chunks, awaits_token, awaits_turn, busy }))
         }
         Answer::Result(result) => {
             Some(Report::Result { number: result.number, rows: result.rows.into_iter().map(Into::into).collect() })

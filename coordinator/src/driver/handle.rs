@@ -1,24 +1,28 @@
 //! All that the driver can be asked, and how the services ask it.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use skein_proto::v1::{GetStatusResponse, Pipeline};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot, watch};
 use tonic::Status;
 
 use super::Updates;
 use crate::admission::Admitted;
 use crate::cluster::{Contact, Presence};
-use crate::control::{CallId, Job, Member, Owner, Permit, SequenceId};
+use crate::control::{CallId, Event, FollowerId, Job, Member, ModelId, ModelSettings, Owner, ToFollower, Trial};
 use crate::errors::stopping;
+use crate::peers::Leadership;
 use crate::telemetry::Request;
 
-type Reply<T> = oneshot::Sender<Result<T, Status>>;
+pub(super) type Reply<T> = oneshot::Sender<Result<T, Status>>;
 
 pub(super) enum Command {
     Admit { owner: Owner, kind: CallKind, reply: Reply<CallPermit> },
-    Submit { job: Box<Job>, request: Arc<Request>, reply: Reply<Updates> },
-    Permit(SequenceId, Permit),
+    Submit { call: CallId, job: Box<Job>, request: Arc<Request>, reply: Reply<Updates> },
+    Tell(Box<Event>),
+    TryModel { model: ModelId, settings: ModelSettings, replaces: Vec<ModelId>, reply: Reply<Trial> },
+    AddFollower { epoch: u64, address: String, messages: mpsc::UnboundedSender<ToFollower>, reply: Reply<FollowerId> },
     Join { member: Box<Member>, contact: Box<Contact>, reply: Reply<()> },
     Drain { worker: String, reply: Reply<Presence> },
     Status(Reply<GetStatusResponse>),
@@ -36,12 +40,14 @@ pub(crate) enum CallKind {
 /// A call's place in the server. The server does not stop by itself while one of these exists.
 pub(crate) struct CallPermit {
     call: CallId,
+    /// Whether the server was stopping when the call came.
+    pub(crate) is_late: bool,
     ended: mpsc::UnboundedSender<CallId>,
 }
 
 impl CallPermit {
-    pub(super) fn new(call: CallId, ended: mpsc::UnboundedSender<CallId>) -> Self {
-        Self { call, ended }
+    pub(super) fn new(call: CallId, is_late: bool, ended: mpsc::UnboundedSender<CallId>) -> Self {
+        Self { call, is_late, ended }
     }
 
     pub(crate) fn call(&self) -> CallId {
@@ -56,28 +62,64 @@ impl Drop for CallPermit {
 }
 
 #[derive(Clone)]
-pub(crate) struct Handle(mpsc::Sender<Command>);
+pub(crate) struct Handle {
+    pub(super) commands: mpsc::Sender<Command>,
+    pub(super) leadership: watch::Receiver<Leadership>,
+    pub(super) is_linked: Arc<AtomicBool>,
+}
 
 impl Handle {
-    pub(super) fn new(commands: mpsc::Sender<Command>) -> Self {
-        Self(commands)
+    /// Only a later change counts as one.
+    pub(crate) fn leadership(&self) -> watch::Receiver<Leadership> {
+        let mut leadership = self.leadership.clone();
+        leadership.mark_unchanged();
+        leadership
+    }
+
+    /// Whether this is a follower that its leader has let in.
+    pub(crate) fn is_linked(&self) -> bool {
+        self.is_linked.load(Relaxed)
     }
 
     pub(crate) async fn admit(&self, owner: Owner, kind: CallKind) -> Result<CallPermit, Status> {
         self.ask(|reply| Command::Admit { owner, kind, reply }).await
     }
 
-    /// Queues one of an admitted call's jobs.
-    pub(crate) async fn submit(&self, job: Job) -> Result<Updates, Status> {
+    /// Queues one of an admitted call's jobs. If the leader may still refuse it, this waits for its answer.
+    pub(crate) async fn submit(&self, call: CallId, job: Job) -> Result<Updates, Status> {
         if let Some(admitted) = Admitted::current() {
             admitted.note_queued();
         }
-        self.ask(|reply| Command::Submit { job: Box::new(job), request: Request::current(), reply }).await
+        let request = Request::current();
+        let mut updates = self.ask(|reply| Command::Submit { call, job: Box::new(job), request, reply }).await?;
+        if updates.may_be_refused {
+            updates.recv().await?;
+        }
+        Ok(updates)
     }
 
-    /// Lets a sequence sample further. This does not wait for the driver.
-    pub(crate) async fn permit(&self, id: SequenceId, permit: Permit) -> Result<(), Status> {
-        self.0.send(Command::Permit(id, permit)).await.map_err(|_| stopping())
+    /// This does not wait for the driver to act. One that has stopped needs to know nothing.
+    pub(crate) async fn tell(&self, event: Event) {
+        let _ = self.commands.send(Command::Tell(Box::new(event))).await;
+    }
+
+    /// Has the workers load a model, once.
+    pub(crate) async fn try_model(
+        &self,
+        model: ModelId,
+        settings: ModelSettings,
+        replaces: Vec<ModelId>,
+    ) -> Result<Trial, Status> {
+        self.ask(|reply| Command::TryModel { model, settings, replaces, reply }).await
+    }
+
+    pub(crate) async fn add_follower(
+        &self,
+        epoch: u64,
+        address: String,
+        messages: mpsc::UnboundedSender<ToFollower>,
+    ) -> Result<FollowerId, Status> {
+        self.ask(|reply| Command::AddFollower { epoch, address, messages, reply }).await
     }
 
     pub(crate) async fn join(&self, member: Member, contact: Contact) -> Result<(), Status> {
@@ -99,7 +141,7 @@ impl Handle {
 
     async fn ask<T>(&self, command: impl FnOnce(Reply<T>) -> Command) -> Result<T, Status> {
         let (reply, answer) = oneshot::channel();
-        self.0.send(command(reply)).await.map_err(|_| stopping())?;
+        self.commands.send(command(reply)).await.map_err(|_| stopping())?;
         answer.await.map_err(|_| stopping())?
     }
 }

@@ -9,7 +9,7 @@ use std::time::Instant;
 use tokio::sync::mpsc;
 use tonic::Status;
 
-use crate::control::{Event, PipelineId, SequenceId, Settings, Task, Update};
+use crate::control::{Event, PipelineId, SequenceId, Settings, Submitted, Task, Update};
 use crate::errors::{self, stopping};
 use crate::telemetry::{self, Metrics, Request};
 
@@ -22,6 +22,7 @@ pub(crate) type Delivery = Result<Update, Box<Status>>;
 /// A sequence's updates. Dropping this cancels the sequence.
 pub(crate) struct Updates {
     pub(crate) id: SequenceId,
+    pub(super) may_be_refused: bool,
     pub(crate) deliveries: mpsc::Receiver<Delivery>,
 }
 
@@ -59,7 +60,7 @@ impl Readers {
 
     pub(super) fn add(
         &mut self,
-        id: SequenceId,
+        Submitted { id, may_be_refused }: Submitted,
         window: usize,
         prompt_tokens: usize,
         request: Arc<Request>,
@@ -68,7 +69,7 @@ impl Readers {
         let telemetry = telemetry::Sequence::start(request, prompt_tokens, &self.metrics);
         self.traced += usize::from(telemetry.is_traced());
         self.readers.insert(id, Reader { channel, reported: 0, telemetry });
-        Updates { id, deliveries }
+        Updates { id, may_be_refused, deliveries }
     }
 
     /// Gives what the control plane must now know of the reader, if anything.

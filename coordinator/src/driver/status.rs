@@ -4,11 +4,13 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::time::{Instant, SystemTime};
 
-use skein_proto::v1::{GetStatusResponse, LayerRange, Pipeline, PoolEvent, Stage, Totals, Worker};
+use skein_proto::v1::{GetStatusResponse, LayerRange, ModelStatus, Pipeline, PoolEvent, Stage, Totals, Worker};
 
-use crate::control::status::{PipelineStatus, StageStatus, WorkerStatus};
+use crate::Catalog;
+use crate::control::status::{PipelineStatus, StageStatus, Status, WorkerStatus};
 use crate::control::{Control, Health};
 use crate::errors::stopping;
+use crate::models::Phase;
 use crate::telemetry::Metrics;
 
 const MAX_EVENTS: usize = 100;
@@ -33,20 +35,21 @@ impl Journal {
     }
 }
 
-pub(super) fn message(control: &Control, journal: &Journal, metrics: &Metrics) -> GetStatusResponse {
+pub(super) fn message(control: &Control, catalog: &Catalog, journal: &Journal, metrics: &Metrics) -> GetStatusResponse {
     let status = control.status();
     let health = control.health(Instant::now());
     GetStatusResponse {
         ready: health == Health::Serving,
         detail: match health {
             Health::Serving => String::new(),
-            Health::Stopping | Health::Stopped => stopping().message().to_owned(),
-            Health::NoPipeline | Health::Hopeless => control.detail().to_owned(),
+            Health::Stopping | Health::Closing | Health::Stopped => stopping().message().to_owned(),
+            Health::NoPipeline | Health::Hopeless => control.detail(),
         },
+        models: models(&status, catalog),
         workers: status.workers.into_iter().map(worker_message).collect(),
         slots: status.pipelines.iter().map(|pipeline| pipeline.slots as u32).sum(),
-        running: status.running as u32,
-        waiting: status.waiting as u32,
+        running: status.models.iter().map(|model| model.running as u32).sum(),
+        waiting: status.models.iter().map(|model| model.waiting as u32).sum(),
         loaded: status.loaded,
         pipelines: status.pipelines.into_iter().map(pipeline_message).collect(),
         totals: Some(Totals {
@@ -59,10 +62,38 @@ pub(super) fn message(control: &Control, journal: &Journal, metrics: &Metrics) -
             weight_bytes: metrics.weight_bytes.get(),
         }),
         events: journal.0.iter().cloned().collect(),
+        ..GetStatusResponse::default()
     }
 }
 
-pub(crate) fn pipeline_message(PipelineStatus { stages, slots, state, reason }: PipelineStatus) -> Pipeline {
+fn models(status: &Status, catalog: &Catalog) -> Vec<ModelStatus> {
+    let mut models = Vec::new();
+    for (model, phase) in catalog.all() {
+        let known = status.models.iter().find(|known| known.id == model.id);
+        let trouble = known.and_then(|known| known.trouble.clone());
+        let state = match phase {
+            Phase::Serving if trouble.is_none() => "serving",
+            Phase::Serving => "waiting",
+            Phase::Paused | Phase::Retiring => "retiring",
+            Phase::Loading | Phase::Unspecified => "loading",
+        };
+        models.push(ModelStatus {
+            name: model.name().to_owned(),
+            fingerprint: model.fingerprint.clone(),
+            state: state.into(),
+            detail: trouble.unwrap_or_default(),
+            running: known.map_or(0, |known| known.running as u32),
+            waiting: known.map_or(0, |known| known.waiting as u32),
+        });
+    }
+    for name in catalog.missing().into_keys() {
+        let detail = "it cannot be opened; the coordinator's log has the cause".into();
+        models.push(ModelStatus { name, state: "waiting".into(), detail, ..ModelStatus::default() });
+    }
+    models
+}
+
+pub(crate) fn pipeline_message(PipelineStatus { model, stages, slots, state, reason }: PipelineStatus) -> Pipeline {
     let stage = |StageStatus { worker, layers, bytes, time_share, busy }| Stage {
         worker_id: worker,
         layers: Some(layer_range(layers)),
@@ -70,19 +101,25 @@ pub(crate) fn pipeline_message(PipelineStatus { stages, slots, state, reason }: 
         time_share,
         busy,
     };
-    Pipeline { stages: stages.into_iter().map(stage).collect(), slots: slots as u32, state: state.into(), reason }
+    Pipeline {
+        stages: stages.into_iter().map(stage).collect(),
+        slots: slots as u32,
+        state: state.into(),
+        reason,
+        model,
+    }
 }
 
-fn worker_message(WorkerStatus { member, layers, is_draining }: WorkerStatus) -> Worker {
+fn worker_message(WorkerStatus { member, layers, layer_seconds, is_draining }: WorkerStatus) -> Worker {
     Worker {
         id: member.name,
         address: member.address,
         backend: member.backend,
-        device: member.offer.device,
-        memory_bytes: member.offer.memory,
+        device: member.device,
+        memory_bytes: member.memory,
         layers: layers.map(layer_range),
         draining: is_draining,
-        layer_seconds: member.offer.layer_seconds as f32,
+        layer_seconds: layer_seconds as f32,
     }
 }
 

@@ -4,7 +4,7 @@ use skein_proto::v1::*;
 use tonic::{Request, Response, Status};
 
 use super::large::respond;
-use crate::api::{Api, Buffer, Caller, Gathered, Lease, Piece, Pieces, Scores};
+use crate::api::{Api, Buffer, Caller, Gathered, Lease, ModelApi, Piece, Pieces, Scores};
 use crate::blocking::off_thread;
 
 /// The numbers of the fields of `GenerateResponse` whose length is known only at the end.
@@ -22,7 +22,8 @@ pub(super) struct Inference {
 #[tonic::async_trait]
 impl InferenceService for Inference {
     async fn generate(&self, request: Request<GenerateRequest>) -> Result<Response<GenerateResponse>, Status> {
-        let replies = self.api.generate(Caller::of(&request), request.into_inner()).await?;
+        let (caller, request) = (Caller::of(&request), request.into_inner());
+        let replies = self.api.choose(caller, &request.model, &request.state).await?.generate(caller, request).await?;
         let mut lease = self.api.lease();
         let message = replies.gather(&mut lease, EncodedReply::finish).await?;
         respond(lease, message)
@@ -31,16 +32,19 @@ impl InferenceService for Inference {
     type GenerateStreamStream = Pieces;
 
     async fn generate_stream(&self, request: Request<GenerateStreamRequest>) -> Result<Response<Pieces>, Status> {
-        let replies = self.api.generate(Caller::of(&request), request.into_inner().request.unwrap_or_default()).await?;
-        Ok(Response::new(replies.stream()))
+        let (caller, GenerateStreamRequest { request, resume }) = (Caller::of(&request), request.into_inner());
+        let request = request.unwrap_or_default();
+        let api = self.api.choose(caller, &request.model, &request.state).await?;
+        Ok(Response::new(api.generate_resumable(caller, request, resume).await?.stream()))
     }
 
     async fn score(&self, request: Request<ScoreRequest>) -> Result<Response<ScoreResponse>, Status> {
-        let has_top_logprobs = request.get_ref().top_logprobs.is_some();
-        let scores = self.api.score(Caller::of(&request), request.into_inner()).await?;
-        let api = self.api.clone();
+        let (caller, request) = (Caller::of(&request), request.into_inner());
+        let has_top_logprobs = request.top_logprobs.is_some();
+        let api = self.api.choose(caller, &request.model, &request.state).await?;
+        let scores = api.score(caller, request).await?;
         off_thread(move || {
-            let mut lease = api.lease();
+            let mut lease = api.server.lease();
             let message = encode_scores(&api, scores, has_top_logprobs, &mut lease)?;
             respond(lease, message)
         })
@@ -48,19 +52,22 @@ impl InferenceService for Inference {
     }
 
     async fn rank(&self, request: Request<RankRequest>) -> Result<Response<RankResponse>, Status> {
-        let response = self.api.rank(Caller::of(&request), request.into_inner()).await?;
+        let (caller, request) = (Caller::of(&request), request.into_inner());
+        let response = self.api.choose(caller, &request.model, &request.state).await?.rank(caller, request).await?;
         self.encode_off_thread(response).await
     }
 
     async fn embed(&self, request: Request<EmbedRequest>) -> Result<Response<EmbedResponse>, Status> {
+        let (caller, request) = (Caller::of(&request), request.into_inner());
+        let api = self.api.choose(caller, &request.model, &request.state).await?;
         let mut lease = self.api.lease();
         let mut message = Buffer::default();
         let add = |values| {
-            put(&mut message, &EmbedResponse { embeddings: vec![Embedding { values }], usage: None });
+            put(&mut message, &EmbedResponse { embeddings: vec![Embedding { values }], ..Default::default() });
             lease.resize(message.len())
         };
-        let usage = self.api.embed(Caller::of(&request), request.into_inner(), add).await?;
-        put(&mut message, &EmbedResponse { embeddings: Vec::new(), usage: Some(usage) });
+        let usage = Some(api.embed(caller, request, add).await?);
+        put(&mut message, &EmbedResponse { embeddings: Vec::new(), usage, fingerprint: api.model.fingerprint.clone() });
         respond(lease, message)
     }
 
@@ -68,21 +75,28 @@ impl InferenceService for Inference {
         &self,
         request: Request<RenderPromptRequest>,
     ) -> Result<Response<RenderPromptResponse>, Status> {
-        let response = self.api.render(Caller::of(&request), request.into_inner().request.unwrap_or_default()).await?;
+        let (caller, request) = (Caller::of(&request), request.into_inner().request.unwrap_or_default());
+        let response = self.api.choose(caller, &request.model, &request.state).await?.render(caller, request).await?;
         self.encode_off_thread(response).await
     }
 
     async fn tokenize(&self, request: Request<TokenizeRequest>) -> Result<Response<TokenizeResponse>, Status> {
-        let tokens = self.api.tokenize(Caller::of(&request), request.into_inner().text).await?;
+        let (caller, TokenizeRequest { text, model }) = (Caller::of(&request), request.into_inner());
+        let tokens = self.api.choose(caller, &model, "").await?.tokenize(caller, text).await?;
         self.encode_off_thread(TokenizeResponse { tokens }).await
     }
 
-    async fn get_model(&self, _: Request<GetModelRequest>) -> Result<Response<GetModelResponse>, Status> {
-        Ok(Response::new(self.api.model()))
+    async fn get_model(&self, request: Request<GetModelRequest>) -> Result<Response<GetModelResponse>, Status> {
+        Ok(Response::new(self.api.config.catalog.get(&request.get_ref().model)?.describe()))
+    }
+
+    async fn list_models(&self, _: Request<ListModelsRequest>) -> Result<Response<ListModelsResponse>, Status> {
+        let models = self.api.config.catalog.served().iter().map(|model| model.describe()).collect();
+        Ok(Response::new(ListModelsResponse { models }))
     }
 
     async fn get_status(&self, _: Request<GetStatusRequest>) -> Result<Response<GetStatusResponse>, Status> {
-        self.api.driver.status().await.map(Response::new)
+        self.api.operations.status().await.map(Response::new)
     }
 }
 
@@ -105,7 +119,7 @@ struct EncodedReply {
     text: Buffer,
     reasoning: Buffer,
     tokens: Buffer,
-    calls_and_logprobs: Buffer,
+    lists: Buffer,
 }
 
 impl Gathered for EncodedReply {
@@ -118,20 +132,22 @@ impl Gathered for EncodedReply {
         let part = GenerateResponse {
             tool_calls: piece.tool_calls.clone(),
             logprobs: piece.logprobs.clone(),
+            prompt_token_ids: piece.prompt_token_ids.clone(),
+            samples: piece.samples.clone(),
             ..GenerateResponse::default()
         };
-        put(&mut self.calls_and_logprobs, &part);
+        put(&mut self.lists, &part);
     }
 
     fn size(&self) -> usize {
-        self.text.len() + self.reasoning.len() + self.tokens.len() + self.calls_and_logprobs.len()
+        self.text.len() + self.reasoning.len() + self.tokens.len() + self.lists.len()
     }
 }
 
 impl EncodedReply {
     /// The first reply is the response itself, and each later one is among its `others`.
     fn finish(self, last: &Piece) -> Buffer {
-        let mut reply = self.calls_and_logprobs;
+        let mut reply = self.lists;
         put_field(&mut reply, TEXT, self.text);
         put_field(&mut reply, REASONING, self.reasoning);
         put_field(&mut reply, TOKENS, self.tokens);
@@ -141,6 +157,7 @@ impl EncodedReply {
             state: last.state.clone(),
             save_error: last.save_error.clone(),
             stop: last.stop.clone(),
+            fingerprint: last.fingerprint.clone(),
             ..GenerateResponse::default()
         };
         put(&mut reply, &ending);
@@ -153,7 +170,7 @@ impl EncodedReply {
     }
 }
 
-fn encode_scores(api: &Api, scores: Scores, has_top_logprobs: bool, lease: &mut Lease) -> Result<Buffer, Status> {
+fn encode_scores(api: &ModelApi, scores: Scores, has_top_logprobs: bool, lease: &mut Lease) -> Result<Buffer, Status> {
     let Scores { tokens, logprobs, usage } = scores;
     let mut message = Buffer::default();
     let mut own_logprobs = Vec::with_capacity(logprobs.len());
@@ -164,7 +181,11 @@ fn encode_scores(api: &Api, scores: Scores, has_top_logprobs: bool, lease: &mut 
             lease.resize(message.len())?;
         }
     }
-    put(&mut message, &ScoreResponse { tokens, logprobs: own_logprobs, ranked: Vec::new(), usage: Some(usage) });
+    let fingerprint = api.model.fingerprint.clone();
+    put(
+        &mut message,
+        &ScoreResponse { tokens, logprobs: own_logprobs, ranked: Vec::new(), usage: Some(usage), fingerprint },
+    );
     Ok(message)
 }
 

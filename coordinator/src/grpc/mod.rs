@@ -6,7 +6,6 @@ mod inference;
 mod large;
 mod states;
 
-use skein_proto::security::Guard;
 use skein_proto::v1::admin_service_server::AdminServiceServer;
 use skein_proto::v1::inference_service_server::InferenceServiceServer;
 use skein_proto::v1::state_service_server::StateServiceServer;
@@ -15,10 +14,11 @@ use tonic::service::interceptor::InterceptedService as Guarded;
 use tonic_reflection::server::{Builder, Error};
 
 use crate::api::Api;
+use crate::keys::{AdminGuard, ClientGuard};
 use explain_size::ExplainSize;
 use large::LargeMessages;
 
-pub(crate) fn routes(api: &Api, clients: &Guard, admins: Guard) -> Result<Routes, Error> {
+pub(crate) fn routes(api: &Api, clients: &ClientGuard, admins: AdminGuard) -> Result<Routes, Error> {
     let reflection = || {
         Builder::configure()
             .register_encoded_file_descriptor_set(skein_proto::v1::DESCRIPTORS)
@@ -32,7 +32,7 @@ pub(crate) fn routes(api: &Api, clients: &Guard, admins: Guard) -> Result<Routes
         .add_service(Guarded::new(reflection().build_v1alpha()?, clients.clone()))
         .add_service(Guarded::new(inference, clients.clone()))
         .add_service(Guarded::new(ExplainSize::new(states.max_decoding_message_size(limit), limit), clients.clone()))
-        .add_service(Guarded::new(AdminServiceServer::new(admin::Admin(api.driver.clone())), admins)))
+        .add_service(Guarded::new(AdminServiceServer::new(admin::Admin(api.clone())), admins)))
 }
 
 pub(crate) fn too_large(limit: usize) -> tonic::Status {

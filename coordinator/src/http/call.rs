@@ -5,36 +5,38 @@ use axum::http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, StatusCode};
 use bytes::Bytes;
-use skein_proto::security::Guard;
 use tonic::Status;
 use tonic::service::Interceptor;
 
 use super::{Error, Fields, Result};
 use crate::api::{Api, Caller};
+use crate::keys::ClientGuard;
 
 #[derive(Clone)]
 pub(super) struct Server {
     pub(super) api: Api,
-    pub(super) clients: Guard,
+    pub(super) clients: ClientGuard,
 }
 
 /// A call whose key is right.
 pub(super) struct Call {
     pub(super) api: Api,
     pub(super) caller: Caller,
+    query: String,
 }
 
 impl FromRequestParts<Server> for Call {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, server: &Server) -> Result<Self> {
-        Ok(Self { api: server.api.clone(), caller: Caller::of(&check_key(&server.clients, &parts.headers)?) })
+        let caller = Caller::of(&check_key(&server.clients, &parts.headers)?);
+        Ok(Self { api: server.api.clone(), caller, query: parts.uri.query().unwrap_or_default().to_owned() })
     }
 }
 
 /// A key may come as a bearer token, whose scheme has any case, or in Anthropic's header. Some clients send both, with
 /// a placeholder in one.
-pub(super) fn check_key(clients: &Guard, headers: &HeaderMap) -> std::result::Result<tonic::Request<()>, Status> {
+pub(super) fn check_key(clients: &ClientGuard, headers: &HeaderMap) -> std::result::Result<tonic::Request<()>, Status> {
     let check = |key: Option<&str>| {
         let mut request = tonic::Request::new(());
         if let Some(header) = key.and_then(|key| format!("Bearer {}", key.trim()).parse().ok()) {
@@ -52,6 +54,11 @@ pub(super) fn check_key(clients: &Guard, headers: &HeaderMap) -> std::result::Re
 }
 
 impl Call {
+    /// A parameter in the URL. It is empty if it is not there.
+    pub(super) fn parameter(&self, name: &str) -> String {
+        form_urlencoded::parse(self.query.as_bytes()).find(|(key, _)| key == name).unwrap_or_default().1.into_owned()
+    }
+
     /// Has `translate` take the body's fields, where a large body holds up no other call.
     pub(super) async fn read<T>(&self, body: JsonBody, translate: impl FnOnce(Fields) -> Result<T>) -> Result<T> {
         let json = body.0.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&body.0);

@@ -59,6 +59,7 @@ impl Error {
     pub(super) fn for_anthropic(&self) -> Value {
         let kind = match self.status {
             StatusCode::UNAUTHORIZED => "authentication_error",
+            StatusCode::FORBIDDEN => "permission_error",
             StatusCode::NOT_FOUND => "not_found_error",
             StatusCode::PAYLOAD_TOO_LARGE => "request_too_large",
             StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
@@ -76,6 +77,7 @@ impl From<Status> for Error {
             Code::InvalidArgument => (StatusCode::BAD_REQUEST, "invalid_argument"),
             Code::FailedPrecondition => (StatusCode::BAD_REQUEST, "failed_precondition"),
             Code::Unauthenticated => (StatusCode::UNAUTHORIZED, "invalid_api_key"),
+            Code::PermissionDenied => (StatusCode::FORBIDDEN, "permission_denied"),
             Code::NotFound => (StatusCode::NOT_FOUND, "not_found"),
             Code::OutOfRange => (StatusCode::PAYLOAD_TOO_LARGE, "request_too_large"),
             Code::ResourceExhausted => (StatusCode::TOO_MANY_REQUESTS, "rate_limit_exceeded"),

@@ -12,6 +12,7 @@ mod models;
 mod openai;
 mod options;
 mod responses;
+mod states;
 mod view;
 
 use std::time::Duration;
@@ -22,21 +23,23 @@ use axum::http::{HeaderMap, HeaderName, HeaderValue, Method};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Router, middleware};
-use skein_proto::security::{Guard, Owner};
 use tonic::Status;
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
 use crate::api::Api;
+use crate::control::Owner;
+use crate::keys::{ClientGuard, Identity};
 use call::{Call, JsonBody, Server};
 use error::Error;
 use fields::Fields;
 
 type Result<T> = std::result::Result<T, Error>;
 
-pub(crate) fn routes(api: Api, clients: Guard, grpc: Router) -> Router {
+pub(crate) fn routes(api: Api, clients: ClientGuard, grpc: Router) -> Router {
     let dialects = Router::new()
         .route("/v1/models", get(models::list))
         .route("/v1/models/{*id}", get(models::retrieve))
+        .merge(states::routes())
         .merge(openai::routes())
         .merge(responses::routes())
         .merge(anthropic::routes())
@@ -75,9 +78,9 @@ pub(crate) fn refusal(head: &Parts, status: Status) -> Response {
 
 /// Whose key the headers carry, if it is one that opens the client routes. A call that gets no owner here gets no
 /// permit, and so can run no job.
-pub(crate) fn owner(clients: &Guard, headers: &HeaderMap) -> Option<Owner> {
+pub(crate) fn owner(clients: &ClientGuard, headers: &HeaderMap) -> Option<Owner> {
     let checked = call::check_key(clients, headers).ok()?;
-    Some(checked.extensions().get().copied().unwrap_or_default())
+    checked.extensions().get::<Identity>().map(|identity| identity.owner)
 }
 
 pub(crate) fn is_grpc(headers: &HeaderMap) -> bool {

@@ -1,4 +1,4 @@
-//! `/v1/models`: the model, and each of the caller's states that has a name. Such a state serves as a persona.
+//! `/v1/models`: the models, and then each of the caller's states that has a name. Such a state serves as a persona.
 
 use axum::Json;
 use axum::extract::Path;
@@ -7,22 +7,35 @@ use serde_json::{Value, json};
 use tonic::Code;
 
 use super::{Call, Error, Fields, Result, anthropic};
-use crate::states::UNNAMED;
+use crate::api::ModelApi;
+use crate::states::{PAGE, UNNAMED};
 
-const MAX_LISTED: usize = 1000;
-
+/// If there are more states than fit, `has_more` says so, and `after` with the `last_id` gives the next page.
 pub(super) async fn list(call: Call, headers: HeaderMap) -> Result<Json<Value>> {
-    let model = call.api.config.model.name();
-    let is_persona = |name: &str| !name.starts_with(UNNAMED) && name != model;
-    // A store that is down must not hide the model.
-    let (states, _) = call.api.states.of(call.caller.owner).list(is_persona, MAX_LISTED).await.unwrap_or_default();
-    let mut models = vec![entry(model, 0, &headers)];
-    models.extend(states.iter().map(|state| entry(&state.name, state.created, &headers)));
-    if anthropic::is_its_client(&headers) {
-        let last = states.last().map_or(model, |state| &state.name);
-        return Ok(Json(json!({ "data": models, "has_more": false, "first_id": model, "last_id": last })));
+    let catalog = &call.api.config.catalog;
+    let is_anthropic = anthropic::is_its_client(&headers);
+    let mut after = call.parameter(if is_anthropic { "after_id" } else { "after" });
+    let mut ids: Vec<_> = catalog.served().iter().map(|model| (model.name().to_owned(), 0)).collect();
+    if let Some(place) = ids.iter().position(|(name, _)| *name == after) {
+        ids.drain(..=place);
+        after.clear();
+    } else if !after.is_empty() {
+        ids.clear();
     }
-    Ok(Json(json!({ "object": "list", "data": models })))
+
+    let is_persona = |name: &str| *name > *after && !name.starts_with(UNNAMED) && !catalog.knows(name);
+    // A store that is down must not hide the models.
+    let (states, end) = call.api.states.view(call.caller.identity).list(is_persona, PAGE).await.unwrap_or_default();
+    ids.extend(states.into_iter().map(|state| (state.name, state.created)));
+    let data: Value = ids.iter().map(|(id, created)| entry(id, *created, &headers)).collect();
+    let last_id = end.as_ref().or(ids.last().map(|(id, _)| id));
+    Ok(Json(match end {
+        _ if is_anthropic => {
+            json!({ "data": data, "has_more": end.is_some(), "first_id": ids.first().map(|(id, _)| id), "last_id": last_id })
+        }
+        Some(_) => json!({ "object": "list", "data": data, "has_more": true, "last_id": last_id }),
+        None => json!({ "object": "list", "data": data }),
+    }))
 }
 
 pub(super) async fn retrieve(call: Call, headers: HeaderMap, Path(id): Path<String>) -> Result<Json<Value>> {
@@ -53,29 +66,33 @@ impl AskedModel {
 }
 
 impl Call {
-    /// Gives the model's name for the response, and sets the state to start from.
-    pub(super) async fn resolve(&self, asked: AskedModel, state: &mut String) -> Result<String> {
-        let name = asked.name.unwrap_or_else(|| self.api.config.model.name().to_owned());
-        if self.state_named(&name).await?.is_some() {
-            state.clone_from(&name);
+    /// Gives the model, and its name for the response. It sets the state to start from.
+    pub(super) async fn resolve(&self, asked: AskedModel, state: &mut String) -> Result<(ModelApi, String)> {
+        let mut model = asked.name.clone().unwrap_or_default();
+        if !model.is_empty() && self.state_named(&model).await?.is_some() {
+            *state = std::mem::take(&mut model);
         }
         // A state that was saved in a persona's chat has the persona in it.
         if let Some(own) = asked.state {
             *state = own;
         }
-        Ok(name)
+        let api = self.api.choose(self.caller, &model, state).await?;
+        let name = asked.name.unwrap_or_else(|| api.model.name().to_owned());
+        Ok((api, name))
     }
 
-    /// When the state was made, or nothing if that is a name of the model itself.
+    /// When the state was made, or nothing if that is the name of a model.
     async fn state_named(&self, id: &str) -> Result<Option<u64>> {
-        let name = self.api.config.model.name();
-        if id == name || id == self.api.config.model_source {
+        let catalog = &self.api.config.catalog;
+        if catalog.knows(id) {
             return Ok(None);
         }
-        match self.api.states.of(self.caller.owner).get(id).await {
-            Ok(record) => Ok(Some(record.created)),
+        match self.api.states.view(self.caller.identity).find(id).await {
+            Ok((_, record)) => Ok(Some(record.created)),
             Err(status) if status.code() == Code::NotFound => {
-                let message = format!("the model is {name:?}, and {}", status.message());
+                let names: Vec<_> = catalog.served().iter().map(|model| format!("{:?}", model.name())).collect();
+                let models = if names.len() == 1 { "the model is" } else { "the models are" };
+                let message = format!("{models} {}, and {}", names.join(", "), status.message());
                 Err(Error::not_found("model_not_found", "model", message))
             }
             Err(status) => Err(status.into()),

@@ -111,7 +111,14 @@ pub(super) fn finish(mut fields: Fields, also_harmless: &[&str]) -> Result<()> {
 
 pub(super) fn save(fields: &mut Fields) -> Result<Option<SaveOptions>> {
     let Some(mut save) = fields.object("save_state")? else { return Ok(None) };
-    let options = SaveOptions { name: save.take("name")?.unwrap_or_default(), ttl_seconds: save.take("ttl_seconds")? };
+    let options = SaveOptions {
+        name: save.take("name")?.unwrap_or_default(),
+        ttl_seconds: save.take("ttl_seconds")?,
+        replace: save.take("replace")?.unwrap_or(false),
+        metadata: save.take("metadata")?.unwrap_or_default(),
+        forget_tokens: save.take("forget_tokens")?.unwrap_or(false),
+        publish: save.take("publish")?.unwrap_or(false),
+    };
     save.finish(&[])?;
     Ok(Some(options))
 }

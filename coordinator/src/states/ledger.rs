@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 use super::record::{Record, now};
 
-/// Up to this many files are listed before each save, which keeps the quota exact at a small and bounded cost.
-const FEW_FILES: usize = 100;
+/// Up to this many files, which are two for most states, are listed before each save, which keeps the quota exact at a small and bounded cost.
+const FEW_FILES: usize = 200;
 /// A count is good for this many times as long as it took, so counting takes at most a hundredth of the time.
 const COUNT_LIFETIME_FACTOR: u32 = 100;
 const SHORTEST_COUNT_LIFETIME: Duration = Duration::from_secs(10);
@@ -66,14 +66,22 @@ impl Ledger {
         self.next_count = Some(Instant::now() + lifetime);
     }
 
-    /// Enters a file that is about to be written, or gives the bytes in use if it would pass the quota.
+    /// Enters the files that are about to be written, or gives the bytes in use if they would pass the quota.
     pub(super) fn begin_write(&mut self, record: &Record, quota: u64) -> Result<(), u64> {
-        if self.bytes + record.bytes > quota {
+        if self.bytes.saturating_add(record.stored_bytes()) > quota {
             return Err(self.bytes);
         }
-        self.files.insert(record.file.clone(), Entry { bytes: record.bytes, seen: None });
-        self.bytes += record.bytes;
+        for (file, bytes) in record.files() {
+            self.remove_file(&file);
+            self.files.insert(file, Entry { bytes, seen: None });
+            self.bytes += bytes;
+        }
         Ok(())
+    }
+
+    /// How many states there are, and their bytes.
+    pub(super) fn usage(&self) -> (u64, u64) {
+        (self.files.keys().filter(|file| file.ends_with(".safetensors")).count() as u64, self.bytes)
     }
 
     pub(super) fn finish_write(&mut self, file: &str) {

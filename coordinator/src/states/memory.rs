@@ -5,13 +5,14 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
 use skein_model::{Context, Tensor};
-use skein_proto::security::Owner;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tonic::Status;
 
 use super::Loaded;
+use super::history::MaybeHistory;
 use crate::Limits;
-use crate::control::InitialState;
+use crate::control::{InitialState, Owner};
+use crate::keys::PerOwner;
 
 /// The budget's semaphore counts units of this many bytes.
 const UNIT: usize = 4096;
@@ -25,19 +26,19 @@ pub(super) struct Budget {
     units: usize,
     waiters: Semaphore,
     /// Each owner has one request in the line for room, so owners take turns however many each has waiting.
-    turns: Vec<tokio::sync::Mutex<()>>,
+    turns: PerOwner<tokio::sync::Mutex<()>>,
     timeout: Duration,
 }
 
 impl Budget {
     /// Half of the setting. Loading and saving each have one, so a request that holds a state can always save another.
-    pub(super) fn new(limits: &Limits, owners: usize) -> Self {
+    pub(super) fn new(limits: &Limits) -> Self {
         let units = (limits.state_memory_bytes / 2 / UNIT).clamp(1, u32::MAX as usize);
         Self {
             room: Arc::new(Semaphore::new(units)),
             units,
             waiters: Semaphore::new(limits.max_queued_requests),
-            turns: (0..owners).map(|_| Default::default()).collect(),
+            turns: PerOwner::new(),
             timeout: limits.pipeline_timeout,
         }
     }
@@ -48,7 +49,8 @@ impl Budget {
         let _waiting = self.waiters.try_acquire().map_err(|_| busy())?;
         let units = bytes.div_ceil(UNIT).min(self.units) as u32;
         let in_turn = async {
-            let _turn = self.turns[owner.0].lock().await;
+            let turn = self.turns.get(owner, Default::default);
+            let _turn = turn.lock().await;
             self.room.clone().acquire_many_owned(units).await
         };
         match tokio::time::timeout(self.timeout, in_turn).await {
@@ -58,7 +60,7 @@ impl Budget {
     }
 }
 
-/// States by the hash of their files. Requests share one copy, which stays until its memory is wanted.
+/// States by the names and hashes of their files. Requests share one copy, which stays until its memory is wanted.
 pub(super) struct LoadedStates {
     budget: Budget,
     entries: Mutex<HashMap<String, Entry>>,
@@ -69,6 +71,7 @@ pub(super) struct LoadedStates {
 struct Entry {
     id: u128,
     context: Context,
+    history: MaybeHistory,
     /// The tensors live for as long as a request uses them, or `kept` does.
     tensors: Weak<[Tensor]>,
     kept: Option<Arc<[Tensor]>>,
@@ -76,8 +79,8 @@ struct Entry {
 }
 
 impl LoadedStates {
-    pub(super) fn new(limits: &Limits, owners: usize) -> Self {
-        Self { budget: Budget::new(limits, owners), entries: Mutex::default(), loading: Mutex::default() }
+    pub(super) fn new(limits: &Limits) -> Self {
+        Self { budget: Budget::new(limits), entries: Mutex::default(), loading: Mutex::default() }
     }
 
     /// `load` must keep the reservation for as long as its tensors live.
@@ -102,6 +105,7 @@ impl LoadedStates {
         let entry = Entry {
             id: state.initial_state.id,
             context: state.context.clone(),
+            history: state.history.clone(),
             tensors: Arc::downgrade(&state.initial_state.tensors),
             kept: Some(state.initial_state.tensors.clone()),
             last_used: Instant::now(),
@@ -116,7 +120,11 @@ impl LoadedStates {
         let tensors = entry.tensors.upgrade()?;
         entry.kept = Some(tensors.clone());
         entry.last_used = Instant::now();
-        Some(Loaded { initial_state: InitialState { id: entry.id, tensors }, context: entry.context.clone() })
+        Some(Loaded {
+            initial_state: InitialState { id: entry.id, tensors },
+            context: entry.context.clone(),
+            history: entry.history.clone(),
+        })
     }
 
     fn loading_lock(&self, hash: &str) -> Arc<tokio::sync::Mutex<()>> {

@@ -1,25 +1,30 @@
 //! One owner's states in the store:
 //!
 //! ```text
-//! states-v1/OWNER/files/RANDOM.safetensors    the state file
-//! states-v1/OWNER/records/NAME.json           what is known of it
+//! states-v1/OWNER/files/RANDOM.safetensors           the state file
+//! states-v1/OWNER/files/RANDOM.safetensors.tokens    its tokens, if it keeps them
+//! states-v1/OWNER/records/NAME.json                  what is known of it
 //! ```
 //!
-//! A file is written before its record, and deleted after it. So a state is seen whole or not at all, and coordinators
+//! A state's files are written before its record, and deleted after it. So a state is seen whole or not at all, and coordinators
 //! can share a store. Only changes to one state at the same moment, through two of them, can cross.
+
+mod reading;
 
 use std::collections::HashSet;
 use std::sync::{Arc, PoisonError};
 use std::time::Instant;
 
 use bytes::Bytes;
-use futures_util::stream::{self, BoxStream};
-use futures_util::{StreamExt, TryStreamExt};
+use futures_util::future::join_all;
+use futures_util::{StreamExt, TryStreamExt, stream};
 use object_store::ObjectMeta;
 use object_store::path::Path;
 use skein_proto::transport::do_not_retry;
 use tokio::sync::{Mutex, MutexGuard};
 use tonic::{Code, Status};
+
+pub(super) use reading::CHUNK_BYTES;
 
 use super::ledger::{Count, Ledger};
 use super::record::{Record, check_name, now};
@@ -28,10 +33,10 @@ use super::store::{ABANDONED_AFTER, Creation, Store};
 pub(super) const FOLDER: &str = "states-v1";
 const MAX_RECORD_BYTES: u64 = 64 << 10;
 const READS_AT_ONCE: usize = 32;
-const CHUNK_BYTES: u64 = 1 << 20;
 
 pub(crate) struct OwnedStates {
     store: Arc<Store>,
+    /// The name of its folders in the store.
     owner: String,
     quota: u64,
     ledger: std::sync::Mutex<Ledger>,
@@ -39,7 +44,17 @@ pub(crate) struct OwnedStates {
     locks: [Mutex<()>; 32],
 }
 
+/// What a save does if another state has its name.
+#[derive(Clone, PartialEq)]
+pub(crate) enum IfTaken {
+    Refuse,
+    Replace,
+    /// It replaces the state that has this file. If the name has moved on from that, the save is dropped.
+    ReplaceOnly(String),
+}
+
 /// What the store has under a state's name.
+#[expect(clippy::large_enum_variant, reason = "nearly every name has a record, which a box would only slow")]
 enum Found {
     Record(Record),
     Damaged,
@@ -51,16 +66,20 @@ impl OwnedStates {
         Self { store, owner, quota, ledger: Default::default(), locks: Default::default() }
     }
 
-    /// The name of this owner's folders in the store.
-    pub(crate) fn owner(&self) -> &str {
-        &self.owner
-    }
-
     pub(crate) async fn get(&self, name: &str) -> Result<Record, Status> {
         match self.find(name).await? {
             Found::Record(record) if !record.has_expired() => Ok(record),
             Found::Damaged => Err(damaged_record(name)),
             Found::Record(_) | Found::Nothing => Err(not_found(name)),
+        }
+    }
+
+    /// Whether there is anything under the name that could be deleted.
+    pub(super) async fn has(&self, name: &str) -> Result<bool, Status> {
+        match self.get(name).await {
+            Err(status) if status.code() == Code::NotFound => Ok(false),
+            Err(status) if status.code() != Code::DataLoss => Err(status),
+            _ => Ok(true),
         }
     }
 
@@ -113,15 +132,91 @@ impl OwnedStates {
         self.rewrite(Record { expires, ..record }).await.map(Some)
     }
 
-    /// Returns once the state has reached the store's disk. It must not be cancelled.
-    pub(super) async fn add(self: &Arc<Self>, record: Record, file: Bytes) -> Result<Record, Status> {
-        self.reserve(&record).await?;
-        if let Err(status) = self.store.put(&self.file_path(&record.file), file).await {
-            self.ledger().remove_file(&record.file);
-            return Err(status);
+    /// Returns once the state has reached the store's disk. `files` are those that the record lists. It must not be
+    /// cancelled.
+    pub(super) async fn add(
+        self: &Arc<Self>,
+        record: Record,
+        files: Vec<Bytes>,
+        if_taken: IfTaken,
+    ) -> Result<Record, Status> {
+        // The state that is replaced gives its room back.
+        let freed = if if_taken == IfTaken::Refuse { None } else { self.get(&record.name).await.ok() };
+        self.reserve(&record, self.quota.saturating_add(freed.map_or(0, |old| old.stored_bytes()))).await?;
+        self.write_files(&record, files).await?;
+        if if_taken == IfTaken::Refuse {
+            self.create_record(record).await
+        } else {
+            self.replace_record(record, if_taken).await
         }
-        self.ledger().finish_write(&record.file);
+    }
 
+    /// Moves another owner's states here, whatever the quota. One whose name is taken, or that is damaged, stays.
+    pub(super) async fn adopt(self: &Arc<Self>, other: &Self) -> Result<(), Status> {
+        for name in other.names().await? {
+            let _lock = other.lock(&name).await?;
+            let Found::Record(record) = other.find(&name).await? else { continue };
+            if self.get(&name).await.is_ok_and(|own| own.file != record.file) {
+                continue;
+            }
+            let mut files = Vec::new();
+            for (file, bytes) in record.files() {
+                files.extend(other.store.get(&other.file_path(&file), bytes).await.ok().flatten());
+            }
+            if files.len() < record.files().len() || record.check_hash(blake3::hash(&files[0])).is_err() {
+                continue;
+            }
+            self.reserve(&record, u64::MAX).await?;
+            self.write_files(&record, files).await?;
+            match self.create_record(record.clone()).await {
+                Ok(_) => other.remove(&record).await?,
+                Err(status) if status.code() == Code::AlreadyExists => {}
+                Err(status) => return Err(status),
+            }
+        }
+        Ok(())
+    }
+
+    /// How many states there were at the last count, with this coordinator's changes since, and their bytes.
+    pub(super) fn usage(&self) -> (u64, u64) {
+        self.ledger().usage()
+    }
+
+    async fn write_files(&self, record: &Record, files: Vec<Bytes>) -> Result<(), Status> {
+        let names: Vec<_> = record.files().into_iter().map(|(name, _)| name).collect();
+        let writes = names
+            .iter()
+            .zip(files)
+            .map(|(name, file)| async move { self.store.put(&self.file_path(name), file).await });
+        let written: Result<(), Status> = join_all(writes).await.into_iter().collect();
+        for name in &names {
+            if written.is_ok() { self.ledger().finish_write(name) } else { self.ledger().remove_file(name) }
+        }
+        written
+    }
+
+    /// One write moves the name, so a reader finds the old state or the new.
+    async fn replace_record(&self, mut record: Record, if_taken: IfTaken) -> Result<Record, Status> {
+        let _lock = self.lock(&record.name).await?;
+        let old = match self.find(&record.name).await? {
+            Found::Record(old) => Some(old),
+            Found::Damaged | Found::Nothing => None,
+        };
+        if let IfTaken::ReplaceOnly(file) = if_taken {
+            let Some(old) = old.as_ref().filter(|old| old.file == file) else {
+                self.discard(&record).await;
+                return Ok(record);
+            };
+            record.expires = old.expires;
+        }
+        let record = self.rewrite(record).await?;
+        if let Some(old) = old {
+            self.discard(&old).await;
+        }
+        Ok(record)
+    }
+
+    async fn create_record(&self, record: Record) -> Result<Record, Status> {
         // The second try is for a name whose state had expired or was damaged.
         for _ in 0..2 {
             if let Creation::Written = self.store.create(&self.record_path(&record.name), json(&record)).await? {
@@ -167,31 +262,6 @@ impl OwnedStates {
         }
     }
 
-    /// The state's file, which the caller must hold against the record's hash.
-    pub(super) async fn read_unchecked(&self, record: &Record) -> Result<Bytes, Status> {
-        match self.store.get(&self.file_path(&record.file), record.bytes).await {
-            Ok(Some(bytes)) => Ok(bytes),
-            Ok(None) => Err(self.explain_absence(record).await),
-            Err(status) if status.code() == Code::DataLoss => Err(record.lost("damaged")),
-            Err(status) => Err(status),
-        }
-    }
-
-    /// The state's file in chunks. A damaged file ends in an error in place of its last chunk. Each chunk is a call of
-    /// its own, so a reader that stalls keeps nothing open.
-    pub(crate) async fn export(
-        self: Arc<Self>,
-        name: &str,
-    ) -> Result<BoxStream<'static, Result<Bytes, Status>>, Status> {
-        let record = self.get(name).await?;
-        let reader = ChunkReader::new(&self, record).await?;
-        let chunks = stream::try_unfold((self, reader), async |(states, mut reader)| {
-            let chunk = reader.next(&states).await?;
-            Ok(chunk.map(|chunk| (chunk, (states, reader))))
-        });
-        Ok(chunks.boxed())
-    }
-
     /// Deletes the states that have expired, and the files that belong to none.
     pub(super) async fn sweep(&self) -> Result<(), Status> {
         // A file that is listed before the records are is either in one of them, or still waiting for its own.
@@ -202,7 +272,7 @@ impl OwnedStates {
             match found {
                 Found::Record(record) => {
                     self.ledger().set_expiry(&record.name, record.expires);
-                    in_use.insert(record.file);
+                    in_use.extend(record.files().into_iter().map(|(file, _)| file));
                 }
                 Found::Damaged => has_damaged_records = true,
                 Found::Nothing => {}
@@ -223,8 +293,8 @@ impl OwnedStates {
         Ok(())
     }
 
-    /// Takes a new file's room out of the quota.
-    async fn reserve(self: &Arc<Self>, record: &Record) -> Result<(), Status> {
+    /// Takes a new state's room out of a quota.
+    async fn reserve(self: &Arc<Self>, record: &Record, quota: u64) -> Result<(), Status> {
         let count = self.ledger().count();
         match count {
             Count::Needed => drop(self.count_files().await?),
@@ -235,7 +305,7 @@ impl OwnedStates {
             }
             Count::Fresh => {}
         }
-        if self.ledger().begin_write(record, self.quota).is_ok() {
+        if self.ledger().begin_write(record, quota).is_ok() {
             return Ok(());
         }
         // Only a sweep finds what other coordinators have let expire, but it reads every record.
@@ -243,16 +313,17 @@ impl OwnedStates {
             Count::Needed | Count::Stale => self.sweep().await?,
             Count::Fresh => self.remove_expired().await?,
         }
-        self.ledger().begin_write(record, self.quota).map_err(|used| {
+        self.ledger().begin_write(record, quota).map_err(|used| {
             do_not_retry(Status::resource_exhausted(format!(
                 "this key's states take {used} bytes, and {} more would pass the limit of {} (--state-quota-bytes); \
                  delete some",
-                record.bytes, self.quota
+                record.stored_bytes(),
+                self.quota
             )))
         })
     }
 
-    async fn count_files(&self) -> Result<Vec<ObjectMeta>, Status> {
+    pub(super) async fn count_files(&self) -> Result<Vec<ObjectMeta>, Status> {
         let started = Instant::now();
         let files = self.store.list(&self.folder("files")).await?;
         let sizes = files.iter().filter_map(|object| Some((object.location.filename()?.to_owned(), object.size)));
@@ -277,7 +348,14 @@ impl OwnedStates {
     async fn remove(&self, record: &Record) -> Result<(), Status> {
         self.store.delete(&self.record_path(&record.name)).await?;
         self.ledger().set_expiry(&record.name, None);
-        self.remove_file(&record.file).await
+        self.remove_files(record).await
+    }
+
+    async fn remove_files(&self, record: &Record) -> Result<(), Status> {
+        for (file, _) in record.files() {
+            self.remove_file(&file).await?;
+        }
+        Ok(())
     }
 
     async fn remove_file(&self, file: &str) -> Result<(), Status> {
@@ -286,38 +364,15 @@ impl OwnedStates {
         Ok(())
     }
 
-    /// Deletes the file of a record that was never written. If that fails, a sweep will do it.
+    /// Deletes files that no record names. If that fails, a sweep will do it.
     async fn discard(&self, record: &Record) {
-        let _ = self.remove_file(&record.file).await;
+        let _ = self.remove_files(record).await;
     }
 
     async fn rewrite(&self, record: Record) -> Result<Record, Status> {
         self.store.put(&self.record_path(&record.name), json(&record)).await?;
         self.ledger().set_expiry(&record.name, record.expires);
         Ok(record)
-    }
-
-    /// Reads the whole file, to see whether it is still what was saved.
-    async fn is_intact(&self, record: &Record) -> Result<bool, Status> {
-        let read = async {
-            let mut reader = ChunkReader::new(self, record.clone()).await?;
-            while reader.next(self).await?.is_some() {}
-            Ok::<_, Status>(())
-        };
-        match read.await {
-            Ok(()) => Ok(true),
-            Err(status) if status.code() == Code::DataLoss => Ok(false),
-            Err(status) => Err(status),
-        }
-    }
-
-    /// A file that is not there is lost, unless its state has just been deleted.
-    async fn explain_absence(&self, record: &Record) -> Status {
-        match self.get(&record.name).await {
-            Ok(current) if current.file == record.file => record.lost("missing"),
-            Ok(_) => not_found(&record.name),
-            Err(status) => status,
-        }
     }
 
     async fn find(&self, name: &str) -> Result<Found, Status> {
@@ -374,45 +429,11 @@ impl OwnedStates {
     }
 }
 
-/// Reads a state's file from start to end, and holds it against its record.
-struct ChunkReader {
-    record: Record,
-    position: u64,
-    hasher: blake3::Hasher,
-}
-
-impl ChunkReader {
-    async fn new(states: &OwnedStates, record: Record) -> Result<Self, Status> {
-        match states.store.size(&states.file_path(&record.file)).await? {
-            Some(size) if size == record.bytes => Ok(Self { record, position: 0, hasher: blake3::Hasher::new() }),
-            Some(_) => Err(record.lost("damaged")),
-            None => Err(states.explain_absence(&record).await),
-        }
-    }
-
-    async fn next(&mut self, states: &OwnedStates) -> Result<Option<Bytes>, Status> {
-        if self.position == self.record.bytes {
-            return Ok(None);
-        }
-        let end = self.record.bytes.min(self.position + CHUNK_BYTES);
-        let Some(chunk) = states.store.get_range(&states.file_path(&self.record.file), self.position..end).await?
-        else {
-            return Err(states.explain_absence(&self.record).await);
-        };
-        self.hasher.update(&chunk);
-        self.position = end;
-        if end == self.record.bytes {
-            self.record.check_hash(self.hasher.finalize())?;
-        }
-        Ok(Some(chunk))
-    }
-}
-
 fn json(record: &Record) -> Bytes {
     serde_json::json!(record).to_string().into()
 }
 
-fn not_found(name: &str) -> Status {
+pub(super) fn not_found(name: &str) -> Status {
     Status::not_found(format!("this key has no state {:?}", name.chars().take(128).collect::<String>()))
 }
 
@@ -421,7 +442,7 @@ fn damaged_record(name: &str) -> Status {
 }
 
 fn name_taken(name: &str) -> Status {
-    Status::already_exists(format!("another state is named {name:?}; states never change, so delete it first"))
+    Status::already_exists(format!("another state is named {name:?}; delete it first, or save with `replace`"))
 }
 
 #[cfg(test)]

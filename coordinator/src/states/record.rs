@@ -1,11 +1,15 @@
 //! What is known of a stored state, as its record holds it in JSON.
 
+use std::collections::BTreeMap;
 use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
+use skein_proto::v1::State;
 use tonic::Status;
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+use super::history::StoredHistory;
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Record {
     pub(crate) name: String,
     pub(crate) file: String,
@@ -19,9 +23,44 @@ pub(crate) struct Record {
     /// In seconds since 1970.
     pub(crate) created: u64,
     pub(crate) expires: Option<u64>,
+    /// That of the weights which made it. The oldest records lack this, and all that follows.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) fingerprint: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) history: Option<StoredHistory>,
+    /// The state file's hash of the tools that a chat has told the model of, which a rebuilt one must have too.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) tools: Option<String>,
+    /// Why it has no history.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) no_history: Option<String>,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub(crate) parent: String,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) metadata: BTreeMap<String, String>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) published: bool,
 }
 
 impl Record {
+    pub(super) fn tokens_file(&self) -> String {
+        format!("{}.tokens", self.file)
+    }
+
+    /// Its files, each with its size.
+    pub(super) fn files(&self) -> Vec<(String, u64)> {
+        let tokens = self.history.as_ref().map(|_| (self.tokens_file(), self.history_bytes()));
+        [(self.file.clone(), self.bytes)].into_iter().chain(tokens).collect()
+    }
+
+    pub(super) fn history_bytes(&self) -> u64 {
+        if self.history.is_some() { self.tokens.saturating_mul(size_of::<u32>() as u64) } else { 0 }
+    }
+
+    pub(super) fn stored_bytes(&self) -> u64 {
+        self.bytes.saturating_add(self.history_bytes())
+    }
+
     pub(super) fn has_expired(&self) -> bool {
         self.expires.is_some_and(|time| time <= now())
     }
@@ -35,6 +74,26 @@ impl Record {
     pub(super) fn lost(&self, how: &str) -> Status {
         tracing::warn!("the file {:?} of state {:?} is {how}", self.file, self.name);
         Status::data_loss(format!("the file of state {:?} is {how}; delete the state, or save it again", self.name))
+    }
+}
+
+impl From<Record> for State {
+    fn from(
+        Record { name, tokens, bytes, created, expires, model, history, parent, metadata, published, .. }: Record,
+    ) -> Self {
+        let metadata = metadata.into_iter().collect();
+        Self {
+            id: name,
+            tokens,
+            bytes,
+            created,
+            expires,
+            model,
+            parent,
+            metadata,
+            published,
+            has_tokens: history.is_some(),
+        }
     }
 }
 

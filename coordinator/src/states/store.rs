@@ -16,6 +16,8 @@ use object_store::{ClientConfigKey, Error, ObjectMeta, ObjectStore, ObjectStoreE
 use tokio::sync::Semaphore;
 use tonic::Status;
 
+use crate::Config;
+
 /// Each call takes a file or a socket, out of the share of open files that no client can have.
 const CALLS_AT_ONCE: usize = 64;
 /// A write that has been unfinished for this long was left by a coordinator that died.
@@ -36,6 +38,14 @@ pub(crate) enum Creation {
 }
 
 impl Store {
+    pub(crate) fn of(config: &Config) -> Result<Arc<Self>, crate::Error> {
+        let place = config.state_store.as_deref();
+        match Self::open(place, config.limits.store_timeout) {
+            Ok(store) => Ok(Arc::new(store)),
+            Err(error) => Err(crate::Error::StateStore(place.unwrap_or_default().into(), error.to_string())),
+        }
+    }
+
     /// Opens a folder, `s3://BUCKET/PREFIX`, or without either, memory.
     pub(super) fn open(place: Option<&str>, timeout: Duration) -> Result<Self, Box<dyn std::error::Error>> {
         let new = |objects, folder| Self { objects, folder, timeout, calls: Semaphore::new(CALLS_AT_ONCE) };

@@ -1,5 +1,6 @@
-//! The coordinator's metrics. Every label is one of a few words, or a place in the pool.
+//! The coordinator's metrics. Every label is one of a few words, a model's name, or a place in the pool.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use prometheus_client::metrics::counter::Counter;
@@ -7,20 +8,27 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use skein_monitor::Monitor;
-use skein_proto::v1::{GetStatusResponse, Totals, Worker};
+use skein_proto::v1::{GetStatusResponse, ModelStatus, Totals, Worker};
 
 use super::request::Outcome;
 use crate::driver::Handle;
+use crate::states::States;
 
 type Labelled<M> = Family<[(&'static str, &'static str); 1], M>;
 type Reading<T> = (&'static str, &'static str, fn(&T) -> u64);
 
-/// Read from the pool's status at each scrape.
-const GAUGES: [Reading<GetStatusResponse>; 4] = [
+/// Read from the pool's status at each scrape. Only a leader has the pool, so sums over coordinators count it once.
+const GAUGES: [Reading<GetStatusResponse>; 5] = [
     ("queued_requests", "Sequences that wait for a slot", |pool| pool.waiting.into()),
     ("running_requests", "Sequences that hold a slot", |pool| pool.running.into()),
     ("open_requests", "Those that are queued or running", |pool| u64::from(pool.waiting) + u64::from(pool.running)),
     ("slots", "How many sequences can run at once", |pool| pool.slots.into()),
+    ("epoch", "How many leaders the pool has had", |pool| pool.epoch),
+];
+const MODEL_GAUGES: [Reading<ModelStatus>; 3] = [
+    ("model_serving", "Whether a pipeline serves the model", |model| (model.state == "serving").into()),
+    ("model_queued_requests", "The model's sequences that wait for a slot", |model| model.waiting.into()),
+    ("model_running_requests", "The model's sequences that hold a slot", |model| model.running.into()),
 ];
 const COUNTERS: [Reading<Totals>; 5] = [
     ("plans", "Plans that started a pipeline", |totals| totals.plans),
@@ -68,17 +76,27 @@ impl Metrics {
     }
 
     /// Adds the metrics that are read from the pool's status at each scrape.
-    pub(crate) fn follow_pool(monitor: &Monitor, driver: Handle) {
+    pub(crate) fn follow_pool(monitor: &Monitor, driver: Handle, states: Arc<States>) {
         let pool = Pool {
             gauges: GAUGES.map(|(name, help, _)| monitor.register(name, help, Gauge::default())),
             counters: COUNTERS.map(|(name, help, _)| monitor.register(name, help, Counter::default())),
+            models: MODEL_GAUGES.map(|(name, help, _)| monitor.register(name, help, Family::default())),
             workers: monitor.register("workers", "Workers that have joined", Family::default()),
-            pipelines: monitor.register("pipelines", "Copies of the model", Family::default()),
+            pipelines: monitor.register("pipelines", "Copies of a model", Family::default()),
             busy: monitor.register("stage_busy_ratio", "The share of the last second with work", Family::default()),
         };
+        let gauge = |name, help| monitor.register(name, help, Gauge::<i64>::default());
+        let leads = gauge("coordinator_leads", "Whether this coordinator leads its pool, or is alone");
+        let stored_states = gauge("stored_states", "States in the store");
+        let stored_bytes = gauge("stored_state_bytes", "What their files take");
         monitor.before_scrape(move || {
+            let is_leading = driver.leadership().borrow().is_leading();
+            leads.set(is_leading.into());
+            let (count, bytes) = states.usage();
+            stored_states.set(count as i64);
+            stored_bytes.set(bytes as i64);
             let (pool, driver) = (pool.clone(), driver.clone());
-            Box::pin(async move { driver.status().await.iter().for_each(|status| pool.set(status)) })
+            Box::pin(async move { driver.status().await.iter().for_each(|status| pool.set(status, is_leading)) })
         });
     }
 }
@@ -87,18 +105,25 @@ impl Metrics {
 struct Pool {
     gauges: [Gauge; GAUGES.len()],
     counters: [Counter; COUNTERS.len()],
+    models: [Family<[(&'static str, String); 1], Gauge>; MODEL_GAUGES.len()],
     workers: Labelled<Gauge>,
     pipelines: Labelled<Gauge>,
     busy: Family<[(&'static str, usize); 2], Gauge<f64, AtomicU64>>,
 }
 
 impl Pool {
-    fn set(&self, status: &GetStatusResponse) {
+    fn set(&self, status: &GetStatusResponse, is_leading: bool) {
         for (gauge, (_, _, read)) in self.gauges.iter().zip(GAUGES) {
             gauge.set(read(status) as i64);
         }
         for (counter, (_, _, read)) in self.counters.iter().zip(COUNTERS) {
             counter.inner().fetch_max(status.totals.as_ref().map_or(0, read), Relaxed);
+        }
+        for (family, (_, _, read)) in self.models.iter().zip(MODEL_GAUGES) {
+            family.clear();
+            for model in status.models.iter().filter(|_| is_leading) {
+                family.get_or_create(&[("model", label(&model.name))]).inc_by(read(model) as i64);
+            }
         }
         for state in ["placed", "spare", "draining"] {
             let count = status.workers.iter().filter(|worker| state_of(worker) == state).count();
@@ -123,4 +148,9 @@ fn state_of(worker: &Worker) -> &'static str {
         Worker { layers: None, .. } => "spare",
         _ => "placed",
     }
+}
+
+/// A model may be named after its file, and the encoder writes a label's value as it is.
+fn label(name: &str) -> String {
+    name.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n")
 }

@@ -70,7 +70,7 @@ impl Request {
 /// Middleware. It leaves alone the workers' calls, and those that are polled.
 pub(crate) async fn observe(State(metrics): State<Arc<Metrics>>, call: extract::Request, next: Next) -> Response {
     let path = call.uri().path();
-    let is_polled = path.ends_with("/GetStatus") || path.ends_with("/GetModel");
+    let is_polled = ["/GetStatus", "/GetModel", "/ListModels"].iter().any(|method| path.ends_with(method));
     let is_work = call.method() == Method::POST
         && matches!(
             path,

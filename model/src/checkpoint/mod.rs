@@ -166,6 +166,10 @@ impl Checkpoint {
     }
 
     pub fn named(self, name: String) -> Self {
+        if matches!(self.source, Source::Random(_)) {
+            // It follows from the name that is about to go.
+            let _ = self.fingerprint();
+        }
         Self { name, ..self }
     }
 

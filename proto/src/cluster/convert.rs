@@ -144,28 +144,52 @@ impl From<RowResult> for RowOutput {
     }
 }
 
+impl SetSampler {
+    /// With no history and no prompt ids.
+    pub fn new(sampling: Sampling, biases: &[(u32, f32)]) -> Self {
+        let (biased_ids, biases) = biases.iter().copied().unzip();
+        Self {
+            temperature: sampling.temperature,
+            top_p: sampling.top_p,
+            top_k: sampling.top_k,
+            min_p: sampling.min_p,
+            presence_penalty: sampling.presence_penalty,
+            frequency_penalty: sampling.frequency_penalty,
+            penalty_decay: sampling.penalty_decay,
+            repetition_penalty: Some(sampling.repetition_penalty),
+            seed: sampling.seed,
+            biased_ids,
+            biases,
+            ..Self::default()
+        }
+    }
+
+    pub fn sampling(&self) -> Sampling {
+        Sampling {
+            temperature: self.temperature,
+            top_p: self.top_p,
+            top_k: self.top_k,
+            min_p: self.min_p,
+            presence_penalty: self.presence_penalty,
+            frequency_penalty: self.frequency_penalty,
+            penalty_decay: self.penalty_decay,
+            repetition_penalty: self.repetition_penalty.unwrap_or(1.),
+            seed: self.seed,
+        }
+    }
+
+    pub fn biases(&self) -> skein_model::sampling::Biases {
+        self.biased_ids.iter().copied().zip(self.biases.iter().copied()).collect()
+    }
+}
+
 impl From<engine::Command> for Command {
     fn from(command: engine::Command) -> Self {
         match command {
             engine::Command::Reset { slot } => Self { slot, action: Some(Action::Reset(Reset {})) },
             engine::Command::Copy { slot, from } => Self { slot, action: Some(Action::CopyFrom(from)) },
             engine::Command::SetSampler { slot, sampling, biases, prompt_ids, history } => {
-                let (biased_ids, biases) = biases.iter().copied().unzip();
-                let sampler = SetSampler {
-                    temperature: sampling.temperature,
-                    top_p: sampling.top_p,
-                    top_k: sampling.top_k,
-                    presence_penalty: sampling.presence_penalty,
-                    frequency_penalty: sampling.frequency_penalty,
-                    penalty_decay: sampling.penalty_decay,
-                    repetition_penalty: Some(sampling.repetition_penalty),
-                    prompt_ids,
-                    seed: sampling.seed,
-                    min_p: sampling.min_p,
-                    history,
-                    biased_ids,
-                    biases,
-                };
+                let sampler = SetSampler { prompt_ids, history, ..SetSampler::new(sampling, &biases) };
                 Self { slot, action: Some(Action::SetSampler(sampler)) }
             }
         }
@@ -180,18 +204,7 @@ impl TryFrom<Command> for engine::Command {
             Action::Reset(_) => Ok(Self::Reset { slot }),
             Action::CopyFrom(from) => Ok(Self::Copy { slot, from }),
             Action::SetSampler(sampler) => {
-                let sampling = Sampling {
-                    temperature: sampler.temperature,
-                    top_p: sampler.top_p,
-                    top_k: sampler.top_k,
-                    min_p: sampler.min_p,
-                    presence_penalty: sampler.presence_penalty,
-                    frequency_penalty: sampler.frequency_penalty,
-                    penalty_decay: sampler.penalty_decay,
-                    repetition_penalty: sampler.repetition_penalty.unwrap_or(1.),
-                    seed: sampler.seed,
-                };
-                let biases = sampler.biased_ids.into_iter().zip(sampler.biases).collect();
+                let (sampling, biases) = (sampler.sampling(), sampler.biases());
                 Ok(Self::SetSampler {
                     slot,
                     sampling,

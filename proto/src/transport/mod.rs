@@ -5,10 +5,10 @@ mod sockets;
 mod tls;
 
 use std::error::Error;
-use std::fmt;
 use std::sync::{Mutex, PoisonError};
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
+use std::{fmt, io};
 
 use axum::BoxError;
 use axum::http::uri::Authority;
@@ -71,6 +71,19 @@ impl Link {
         let channel = dialler.endpoint(keepalive)?.connect_with_connector(dialler).await;
         let channel = channel.map_err(|error| Status::unavailable(cause(&error)))?;
         Ok(InterceptedService::new(channel, Bearer::new(self.key.as_ref())))
+    }
+
+    /// Each server that a `HOST:PORT` stands for, with a link that still expects that host's certificate. A URL, or a
+    /// name that cannot be looked up now, stands for itself.
+    pub async fn resolve(&self, address: &str) -> Vec<(String, Self)> {
+        let Ok(Ok(found)) = tokio::time::timeout(CONNECT_TIMEOUT, tokio::net::lookup_host(address)).await else {
+            return vec![(address.to_owned(), self.clone())];
+        };
+        let mut link = self.clone();
+        if let (Some(tls), Some((host, _))) = (&mut link.tls, address.rsplit_once(':')) {
+            tls.name.get_or_insert_with(|| host.trim_matches(['[', ']']).to_owned());
+        }
+        found.map(|socket| (socket.to_string(), link.clone())).collect()
     }
 }
 
@@ -175,6 +188,14 @@ pub fn cause(mut error: &(dyn Error + 'static)) -> String {
         error = source;
     }
     error.downcast_ref::<Status>().map_or_else(|| error.to_string(), |status| status.message().to_owned())
+}
+
+/// Whether the call failed because nothing listens at its address.
+pub fn was_refused(status: &Status) -> bool {
+    let mut causes = std::iter::successors(status.source(), |&error| error.source());
+    causes.any(|cause| {
+        cause.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
+    })
 }
 
 /// Tells the client that trying again will not help, whatever the code suggests.

@@ -9,12 +9,12 @@ use axum::extract::{Extension, Request, State};
 use axum::http::{StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
-use futures_util::StreamExt;
 use futures_util::future::BoxFuture;
 use futures_util::stream::{self, BoxStream};
+use futures_util::{FutureExt, StreamExt};
 use http_body::{Frame, SizeHint};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::SemaphorePermit;
+use tokio::sync::{SemaphorePermit, oneshot};
 use tokio_rustls::TlsAcceptor;
 use tonic::service::Routes;
 use tonic::transport::Server;
@@ -35,7 +35,7 @@ impl Link {
         self.tls.as_ref().map(tls::acceptor).transpose().map(drop)
     }
 
-    /// Serves until `stop` completes, and then until the connections have closed.
+    /// Serves until `stop` completes. Then it closes the port, asks the clients to leave, and serves until they have.
     ///
     /// A client's connection is closed when it has stalled for `patience`: before its first call, in the middle of a
     /// request's body, or without reading what is sent to it.
@@ -44,7 +44,7 @@ impl Link {
         routes: Routes,
         listener: TcpListener,
         patience: Duration,
-        stop: BoxFuture<'_, ()>,
+        stop: BoxFuture<'static, ()>,
     ) -> Result<(), Status> {
         let server = Server::builder()
             .accept_http1(true)
@@ -54,28 +54,44 @@ impl Link {
             .max_concurrent_streams(8192)
             .http2_keepalive_interval(Some(Keepalive::PATIENT.interval))
             .http2_keepalive_timeout(Some(Keepalive::PATIENT.timeout));
-        let sockets = connections(listener, self.tls.as_ref().map(tls::acceptor).transpose()?, patience);
+        let (closing, closed) = oneshot::channel();
+        let port = Port { incoming: incoming(listener), stop, _closing: closing };
+        let sockets = connections(port, self.tls.as_ref().map(tls::acceptor).transpose()?, patience);
         let router = routes.into_axum_router().layer(middleware::from_fn_with_state(patience, screen));
-        let served = server.serve_with_incoming_shutdown(Routes::from(router).prepare(), sockets, stop).await;
+        let served =
+            server.serve_with_incoming_shutdown(Routes::from(router).prepare(), sockets, closed.map(drop)).await;
         served.map_err(|error| Status::internal(cause(&error)))
     }
 }
 
-fn connections(
-    listener: TcpListener,
-    acceptor: Option<TlsAcceptor>,
-    patience: Duration,
-) -> BoxStream<'static, std::io::Result<Socket>> {
-    let incoming = TcpIncoming::from(listener)
+/// Dropping it closes the port, so that a client is refused and can try another server.
+struct Port {
+    incoming: TcpIncoming,
+    stop: BoxFuture<'static, ()>,
+    _closing: oneshot::Sender<()>,
+}
+
+fn incoming(listener: TcpListener) -> TcpIncoming {
+    TcpIncoming::from(listener)
         // Without this, a 32 KiB message takes 44 ms.
         .with_nodelay(Some(true))
         // HTTP/1.1 has no pings, so only TCP's own find a client that has vanished.
         .with_keepalive(Some(Keepalive::PATIENT.interval))
         .with_keepalive_interval(Some(Keepalive::PATIENT.timeout / 3))
-        .with_keepalive_retries(Some(3));
-    let accepted = stream::unfold(incoming, |mut incoming| async {
-        let accepted = sockets::accept(&mut incoming).await?;
-        Some((accepted, incoming))
+        .with_keepalive_retries(Some(3))
+}
+
+fn connections(
+    port: Port,
+    acceptor: Option<TlsAcceptor>,
+    patience: Duration,
+) -> BoxStream<'static, std::io::Result<Socket>> {
+    let accepted = stream::unfold(port, |mut port| async {
+        let accepted = tokio::select! {
+            accepted = sockets::accept(&mut port.incoming) => accepted?,
+            () = &mut port.stop => return None,
+        };
+        Some((accepted, port))
     });
     // The room for sockets bounds the handshakes too.
     accepted

@@ -8,6 +8,15 @@ pub struct Error {
     code: Code,
     message: String,
     is_retryable: bool,
+    origin: Origin,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Origin {
+    Server,
+    /// The server may or may not have got the call.
+    LostConnection,
+    RefusedConnection,
 }
 
 impl Error {
@@ -19,6 +28,14 @@ impl Error {
     /// Whether the same call may succeed later.
     pub fn is_retryable(&self) -> bool {
         self.is_retryable
+    }
+
+    pub(crate) fn is_connection_lost(&self) -> bool {
+        self.origin != Origin::Server
+    }
+
+    pub(crate) fn may_have_had_effect(&self) -> bool {
+        self.origin == Origin::LostConnection
     }
 }
 
@@ -38,6 +55,11 @@ impl From<Status> for Error {
             None if cause.is_empty() => (code, code.to_string()),
             None => (code, cause),
         };
-        Self { code, message, is_retryable: transport::is_worth_retrying(&status) }
+        let origin = match std::error::Error::source(&status) {
+            Some(_) if transport::was_refused(&status) => Origin::RefusedConnection,
+            Some(_) => Origin::LostConnection,
+            None => Origin::Server,
+        };
+        Self { code, message, origin, is_retryable: transport::is_worth_retrying(&status) }
     }
 }

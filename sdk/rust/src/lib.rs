@@ -15,22 +15,28 @@
 //! # }
 //! ```
 
+mod admin;
+mod coordinators;
 mod error;
 mod options;
 mod states;
+mod stream;
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
-use skein_proto::transport::{Connection, Keepalive};
+use skein_proto::transport::Connection;
 use skein_proto::v1 as wire;
-use skein_proto::v1::admin_service_client::AdminServiceClient;
 use skein_proto::v1::inference_service_client::InferenceServiceClient;
 use tokio::time::Instant;
 pub use tonic::Code;
-use tonic::{Request, Response, Status, Streaming};
+use tonic::{Response, Status};
 
+use coordinators::Coordinators;
 pub use error::Error;
 pub use options::Options;
+pub use stream::ReplyStream;
 use v1::*;
 
 /// Compiles the manual's example.
@@ -42,12 +48,13 @@ struct Manual;
 /// on one of their enums a catch-all arm.
 pub mod v1 {
     pub use skein_proto::v1::{
-        Chat, ChatMessage, Choices, Continuation, CreateStateRequest, CreateStateResponse, Effort, EmbedInput,
-        EmbedRequest, EmbedResponse, Embedding, FinishReason, GenerateRequest, GenerateResponse,
-        GenerateStreamResponse, GetModelResponse, GetStatusResponse, LayerRange, Pipeline, PoolEvent, RankRequest,
-        RankResponse, RankedToken, RenderPromptResponse, Role, Sampling, SaveOptions, ScoreRequest, ScoreResponse,
-        Stage, State, TokenIds, TokenLogprob, Tool, ToolCall, ToolChoice, Totals, Usage, Worker, create_state_request,
-        embed_input, generate_request, rank_request, score_request,
+        Chat, ChatMessage, Choices, Continuation, Coordinator, CreateStateRequest, CreateStateResponse, Effort,
+        EmbedInput, EmbedRequest, EmbedResponse, Embedding, FinishReason, GenerateRequest, GenerateResponse,
+        GenerateStreamResponse, GetModelResponse, GetStatusResponse, LayerRange, LoadModelRequest, ModelStatus,
+        OwnerUsage, Pipeline, PoolEvent, RankRequest, RankResponse, RankedToken, RenderPromptResponse, Role, Sample,
+        Sampling, SaveOptions, ScoreRequest, ScoreResponse, Stage, State, TokenIds, TokenLogprob, Tool, ToolCall,
+        ToolChoice, Totals, Usage, Worker, create_state_request, embed_input, generate_request, rank_request,
+        score_request,
     };
 }
 
@@ -56,29 +63,44 @@ const MAX_RESPONSE_BYTES: usize = 256 << 20;
 const FIRST_WAIT: Duration = Duration::from_millis(250);
 const LONGEST_WAIT: Duration = Duration::from_secs(8);
 
-/// A connection to a coordinator. Clones share it, and calls may run at the same time.
+/// A connection to a coordinator, or to several of one pool. Clones share it, and calls may run at the same time.
 #[derive(Debug, Clone)]
 pub struct Client {
-    connection: Connection,
+    coordinators: Arc<Coordinators>,
+    model: String,
+    owner: String,
     timeout: Option<Duration>,
     retries: u32,
 }
 
+/// When a call may be sent again.
+#[derive(Clone, Copy, PartialEq)]
+enum Repeat {
+    Freely,
+    /// It moves the name of the state that it starts from, so a second success would add its text twice.
+    IfItHadNoEffect,
+}
+
+impl Repeat {
+    fn of(state: &str, save: &Option<SaveOptions>) -> Self {
+        match save {
+            Some(save) if save.replace && save.name == state => Self::IfItHadNoEffect,
+            _ => Self::Freely,
+        }
+    }
+}
+
 impl Client {
-    /// Connects to `HOST:PORT`, or to `https://HOST[:PORT]` with the certificates that the system trusts.
+    /// Connects to `HOST:PORT`, or to `https://HOST[:PORT]` with the certificates that the system trusts. A pool's
+    /// coordinators are given with commas between them.
     pub async fn connect(address: &str) -> Result<Self, Error> {
         Self::connect_with(address, Options::default()).await
     }
 
     /// Connects with a key, over TLS, or with a deadline.
     pub async fn connect_with(address: &str, Options { link, timeout, retries }: Options) -> Result<Self, Error> {
-        let connection = link.connect(address, Keepalive::PATIENT).await.map_err(|status| match status.code() {
-            Code::Unavailable => {
-                Status::unavailable(format!("cannot reach a coordinator at {address}: {}", status.message()))
-            }
-            _ => status,
-        })?;
-        Ok(Self { connection, timeout, retries })
+        let coordinators = Arc::new(Coordinators::connect(address, &link).await?);
+        Ok(Self { coordinators, model: String::new(), owner: String::new(), timeout, retries })
     }
 
     /// A client on the same connection, whose calls have this deadline.
@@ -86,120 +108,175 @@ impl Client {
         Self { timeout: Some(timeout), ..self.clone() }
     }
 
+    /// A client on the same connection, whose calls use this model unless they name their own.
+    pub fn with_model(&self, name: &str) -> Self {
+        Self { model: name.to_owned(), ..self.clone() }
+    }
+
+    /// A client on the same connection, which gets, lists and deletes that owner's states. It needs the admin key.
+    pub fn with_owner(&self, owner: &str) -> Self {
+        Self { owner: owner.to_owned(), ..self.clone() }
+    }
+
     /// Waits for the whole reply.
     pub async fn generate(&self, request: GenerateRequest) -> Result<GenerateResponse, Error> {
-        self.call(repeatable(request), |request| async { self.api().generate(request).await }).await
+        let request = self.repeatable(request);
+        let repeat = Repeat::of(&request.state, &request.save);
+        let reply = self.call_as(repeat, request, |connection, request| async move {
+            inference(connection).generate(request).await
+        });
+        Ok(reply.await?.1)
     }
 
     /// Gives the reply in pieces, as it is generated.
     pub async fn generate_stream(&self, request: GenerateRequest) -> Result<ReplyStream, Error> {
-        let (request, deadline) = (wire::GenerateStreamRequest { request: Some(repeatable(request)) }, self.deadline());
-        let pieces = self.call(request, |request| async { self.api().generate_stream(request).await }).await?;
-        Ok(ReplyStream { pieces, deadline })
+        ReplyStream::open(self.clone(), self.repeatable(request)).await
     }
 
     /// The log-probability of each token after the first.
     pub async fn score(&self, request: ScoreRequest) -> Result<ScoreResponse, Error> {
-        self.call(request, |request| async { self.api().score(request).await }).await
+        let request = ScoreRequest { model: self.model_or(request.model), ..request };
+        self.call(request, |connection, request| async move { inference(connection).score(request).await }).await
     }
 
     /// The log-probability of each of several continuations.
     pub async fn rank(&self, request: RankRequest) -> Result<RankResponse, Error> {
-        self.call(request, |request| async { self.api().rank(request).await }).await
+        let request = RankRequest { model: self.model_or(request.model), ..request };
+        self.call(request, |connection, request| async move { inference(connection).rank(request).await }).await
     }
 
     /// A hidden vector for each input.
     pub async fn embed(&self, request: EmbedRequest) -> Result<EmbedResponse, Error> {
-        self.call(request, |request| async { self.api().embed(request).await }).await
+        let request = EmbedRequest { model: self.model_or(request.model), ..request };
+        self.call(request, |connection, request| async move { inference(connection).embed(request).await }).await
     }
 
     /// What the model would read for this request.
     pub async fn render_prompt(&self, request: GenerateRequest) -> Result<RenderPromptResponse, Error> {
-        let request = wire::RenderPromptRequest { request: Some(request) };
-        self.call(request, |request| async { self.api().render_prompt(request).await }).await
+        let request = wire::RenderPromptRequest {
+            request: Some(GenerateRequest { model: self.model_or(request.model), ..request }),
+        };
+        self.call(request, |connection, request| async move { inference(connection).render_prompt(request).await })
+            .await
     }
 
     /// The ids of a text, in the model's vocabulary.
     pub async fn tokenize(&self, text: &str) -> Result<Vec<u32>, Error> {
-        let request = wire::TokenizeRequest { text: text.to_owned() };
-        Ok(self.call(request, |request| async { self.api().tokenize(request).await }).await?.tokens)
+        let request = wire::TokenizeRequest { text: text.to_owned(), model: self.model.clone() };
+        Ok(self
+            .call(request, |connection, request| async move { inference(connection).tokenize(request).await })
+            .await?
+            .tokens)
     }
 
     /// Describes the model.
     pub async fn model(&self) -> Result<GetModelResponse, Error> {
-        self.call(wire::GetModelRequest {}, |request| async { self.api().get_model(request).await }).await
+        let request = wire::GetModelRequest { model: self.model.clone() };
+        self.call(request, |connection, request| async move { inference(connection).get_model(request).await }).await
+    }
+
+    /// Describes all of the server's models, the default first.
+    pub async fn models(&self) -> Result<Vec<GetModelResponse>, Error> {
+        let request = wire::ListModelsRequest {};
+        Ok(self
+            .call(request, |connection, request| async move { inference(connection).list_models(request).await })
+            .await?
+            .models)
     }
 
     /// Describes the workers and the load.
     pub async fn status(&self) -> Result<GetStatusResponse, Error> {
-        self.call(wire::GetStatusRequest {}, |request| async { self.api().get_status(request).await }).await
+        let request = wire::GetStatusRequest {};
+        self.call(request, |connection, request| async move { inference(connection).get_status(request).await }).await
     }
 
-    /// Moves the sequences of the worker with this id or address elsewhere, and waits until it has left.
-    pub async fn drain(&self, worker: &str) -> Result<(), Error> {
-        let request = wire::DrainWorkerRequest { worker: worker.to_owned() };
-        self.call(request, |request| async { self.admin().drain_worker(request).await }).await.map(drop)
+    async fn call<M: Clone, T, F>(&self, message: M, send: impl Fn(Connection, M) -> F) -> Result<T, Error>
+    where
+        F: Future<Output = Result<Response<T>, Status>>,
+    {
+        Ok(self.call_as(Repeat::Freely, message, send).await?.1)
     }
 
-    /// How the model would be placed on the workers that have joined, if none had loaded anything.
-    pub async fn plan(&self) -> Result<Vec<Pipeline>, Error> {
-        let request = wire::PlanPlacementRequest {};
-        Ok(self.call(request, |request| async { self.admin().plan_placement(request).await }).await?.pipelines)
-    }
-
-    /// The server is not told of the deadline: dropping the call stops its work just as well.
-    async fn call<M: Clone, T, F>(&self, message: M, send: impl Fn(Request<M>) -> F) -> Result<T, Error>
+    /// Also gives the coordinator that answered. The server is not told of the deadline: dropping the call stops its work
+    /// just as well.
+    async fn call_as<M: Clone, T, F>(
+        &self,
+        repeat: Repeat,
+        message: M,
+        send: impl Fn(Connection, M) -> F,
+    ) -> Result<(usize, T), Error>
     where
         F: Future<Output = Result<Response<T>, Status>>,
     {
         let attempts = async {
             let mut wait = FIRST_WAIT;
-            for _ in 0..self.retries {
-                match send(Request::new(message.clone())).await.map_err(Error::from) {
-                    Err(error) if error.is_retryable() => tokio::time::sleep(wait.mul_f32(0.5 + fastrand::f32())).await,
-                    outcome => return outcome,
+            let mut retries = self.retries;
+            let mut untried = self.coordinators.len();
+            loop {
+                let (coordinator, connection) = self.coordinators.current();
+                let error = match send(connection, message.clone()).await {
+                    Ok(response) => return Ok((coordinator, response.into_inner())),
+                    Err(status) => Error::from(status),
+                };
+                if !error.is_retryable() || (repeat == Repeat::IfItHadNoEffect && error.may_have_had_effect()) {
+                    return Err(error);
                 }
+                // A queue that is full is the whole pool's.
+                if error.code() == Code::Unavailable {
+                    self.coordinators.leave(coordinator);
+                    untried -= 1;
+                    if untried > 0 {
+                        continue;
+                    }
+                }
+                if retries == 0 {
+                    return Err(error);
+                }
+                tokio::time::sleep(wait.mul_f32(0.5 + fastrand::f32())).await;
                 wait = LONGEST_WAIT.min(2 * wait);
+                retries -= 1;
+                untried = self.coordinators.len();
             }
-            Ok(send(Request::new(message)).await?)
         };
-        before(self.deadline(), attempts).await.map(Response::into_inner)
+        before(self.deadline(), attempts).await
+    }
+
+    /// For a call that deletes something. If a later try does not find that, an earlier one got through.
+    async fn remove<M: Clone, T, F>(&self, message: M, send: impl Fn(Connection, M) -> F) -> Result<(), Error>
+    where
+        F: Future<Output = Result<Response<T>, Status>>,
+    {
+        let tries = AtomicU32::new(0);
+        let removed = self.call(message, |connection, message| {
+            tries.fetch_add(1, Relaxed);
+            send(connection, message)
+        });
+        match removed.await {
+            Err(error) if error.code() == Code::NotFound && tries.load(Relaxed) > 1 => Ok(()),
+            removed => removed.map(drop),
+        }
+    }
+
+    /// With a name and a seed, a second try saves the very state that the first may have saved.
+    fn repeatable(&self, mut request: GenerateRequest) -> GenerateRequest {
+        if request.save.is_some() {
+            request.save = request.save.map(states::named);
+            request.sampling.get_or_insert_default().seed.get_or_insert_with(|| fastrand::u64(..));
+        }
+        GenerateRequest { model: self.model_or(request.model), ..request }
+    }
+
+    fn model_or(&self, own: String) -> String {
+        if own.is_empty() { self.model.clone() } else { own }
     }
 
     fn deadline(&self) -> Option<Instant> {
         Instant::now().checked_add(self.timeout?)
     }
-
-    fn api(&self) -> InferenceServiceClient<Connection> {
-        InferenceServiceClient::new(self.connection.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES)
-    }
-
-    fn admin(&self) -> AdminServiceClient<Connection> {
-        AdminServiceClient::new(self.connection.clone())
-    }
 }
 
-/// A reply that is being generated. Dropping it cancels the request.
-#[derive(Debug)]
-pub struct ReplyStream {
-    pieces: Streaming<GenerateStreamResponse>,
-    deadline: Option<Instant>,
-}
-
-impl ReplyStream {
-    /// The next piece, or `None` when every reply has had the one with its finish reason.
-    pub async fn next(&mut self) -> Result<Option<GenerateStreamResponse>, Error> {
-        before(self.deadline, async { Ok(self.pieces.message().await?) }).await
-    }
-}
-
-/// With a name and a seed, a second try saves the very state that the first may have saved.
-fn repeatable(mut request: GenerateRequest) -> GenerateRequest {
-    if request.save.is_some() {
-        request.save = request.save.map(states::named);
-        request.sampling.get_or_insert_default().seed.get_or_insert_with(|| fastrand::u64(..));
-    }
-    request
+fn inference(connection: Connection) -> InferenceServiceClient<Connection> {
+    InferenceServiceClient::new(connection).max_decoding_message_size(MAX_RESPONSE_BYTES)
 }
 
 async fn before<T>(deadline: Option<Instant>, work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {

@@ -26,11 +26,12 @@ impl Options {
         Self { timeout: Some(timeout), ..self }
     }
 
-    /// How often a call is repeated while the server is away or full. Default: 2. A stream is repeated only if it has
-    /// not begun, so no text ever comes twice.
+    /// How often a call is repeated while the server is away or full. Default: 2. Each time, all of the client's
+    /// coordinators are tried. A stream goes on where it was, so no text ever comes twice.
     pub fn retries(self, retries: u32) -> Self {
         Self { retries, ..self }
     }
+
     /// An API key, or the admin key.
     pub fn key(mut self, key: &str) -> Result<Self, Error> {
         let malformed = || Status::invalid_argument("a key has 1 to 1,024 printable ASCII characters, and no space");

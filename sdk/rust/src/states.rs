@@ -1,15 +1,13 @@
 //! Calls on stored states.
 
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-
 use bytes::Bytes;
 use futures_util::stream;
 use skein_proto::transport::Connection;
 use skein_proto::v1::state_service_client::StateServiceClient;
 use skein_proto::v1::*;
-use tonic::{Code, Request, Response};
+use tonic::Response;
 
-use crate::{Client, Error};
+use crate::{Client, Error, MAX_RESPONSE_BYTES, Repeat};
 
 /// Below any sensible `--max-request-bytes`.
 const CHUNK_BYTES: usize = 256 << 10;
@@ -18,77 +16,92 @@ impl Client {
     /// Reads a prompt, and saves the state after it.
     pub async fn create_state(&self, mut request: CreateStateRequest) -> Result<CreateStateResponse, Error> {
         request.save = Some(named(request.save.unwrap_or_default()));
-        self.call(request, |request| async { self.store().create_state(request).await }).await
+        request.model = self.model_or(request.model);
+        let repeat = Repeat::of(&request.state, &request.save);
+        let created = self.call_as(repeat, request, |connection, request| async move {
+            store(connection).create_state(request).await
+        });
+        Ok(created.await?.1)
     }
 
     /// Describes one state.
     pub async fn state(&self, id: &str) -> Result<State, Error> {
-        let found =
-            self.call(GetStateRequest { id: id.into() }, |request| async { self.store().get_state(request).await });
+        let request = GetStateRequest { id: id.into(), owner: self.owner.clone() };
+        let found = self.call(request, |connection, request| async move { store(connection).get_state(request).await });
         Ok(found.await?.state.unwrap_or_default())
     }
 
-    /// All of this key's states, by id.
+    /// All the states that this key can use, by id.
     pub async fn states(&self) -> Result<Vec<State>, Error> {
-        let (mut states, mut request) = (Vec::new(), ListStatesRequest::default());
+        self.states_with_prefix("").await
+    }
+
+    /// Those of them whose ids begin with the prefix.
+    pub async fn states_with_prefix(&self, prefix: &str) -> Result<Vec<State>, Error> {
+        let mut states = Vec::new();
+        let mut page_token = String::new();
         loop {
-            let page = self.call(request, |request| async { self.store().list_states(request).await }).await?;
+            let request = ListStatesRequest { page_token, prefix: prefix.into(), owner: self.owner.clone() };
+            let page = self
+                .call(request, |connection, request| async move { store(connection).list_states(request).await })
+                .await?;
             states.extend(page.states);
-            if page.next_page_token.is_empty() {
+            page_token = page.next_page_token;
+            if page_token.is_empty() {
                 return Ok(states);
             }
-            request = ListStatesRequest { page_token: page.next_page_token };
         }
     }
 
     /// Requests that are running from the state, and states that were made from it, are not affected.
     pub async fn delete_state(&self, id: &str) -> Result<(), Error> {
-        let tries = AtomicU32::new(0);
-        let deleted = self.call(DeleteStateRequest { id: id.into() }, |request| {
-            tries.fetch_add(1, Relaxed);
-            async { self.store().delete_state(request).await }
-        });
-        match deleted.await {
-            // The first try got through.
-            Err(error) if error.code() == Code::NotFound && tries.load(Relaxed) > 1 => Ok(()),
-            deleted => deleted.map(drop),
-        }
+        let request = DeleteStateRequest { id: id.into(), owner: self.owner.clone() };
+        self.remove(request, |connection, request| async move { store(connection).delete_state(request).await }).await
     }
 
     /// Has the state deleted after that many seconds from now, or never.
     pub async fn expire_state(&self, id: &str, ttl_seconds: Option<u64>) -> Result<State, Error> {
         let request = ExpireStateRequest { id: id.into(), ttl_seconds };
-        Ok(self
-            .call(request, |request| async { self.store().expire_state(request).await })
-            .await?
-            .state
-            .unwrap_or_default())
+        let changed =
+            self.call(request, |connection, request| async move { store(connection).expire_state(request).await });
+        Ok(changed.await?.state.unwrap_or_default())
     }
 
     /// The state's file.
     pub async fn export_state(&self, id: &str) -> Result<Vec<u8>, Error> {
-        let download = |request| async {
-            let (mut chunks, mut file) = (self.store().export_state(request).await?.into_inner(), Vec::new());
+        self.export(ExportStateRequest { id: id.into(), with_tokens: false }).await
+    }
+
+    /// The state's file with all its tokens, and so its text. Other weights with the same tokenizer can import that.
+    pub async fn export_state_with_tokens(&self, id: &str) -> Result<Vec<u8>, Error> {
+        self.export(ExportStateRequest { id: id.into(), with_tokens: true }).await
+    }
+
+    /// Takes an exported file, or a tuned state's `.pth` or `.st`.
+    pub async fn import_state(&self, file: Vec<u8>, save: SaveOptions) -> Result<State, Error> {
+        let file = Bytes::from(file);
+        let first = ImportStateRequest { save: Some(named(save)), model: self.model.clone(), chunk: Bytes::new() };
+        let message = |chunk| ImportStateRequest { chunk: file.slice_ref(chunk), ..Default::default() };
+        let messages: Vec<_> = [first].into_iter().chain(file.chunks(CHUNK_BYTES).map(message)).collect();
+        let upload = |connection, messages| async move { store(connection).import_state(stream::iter(messages)).await };
+        Ok(self.call(messages, upload).await?.state.unwrap_or_default())
+    }
+
+    async fn export(&self, request: ExportStateRequest) -> Result<Vec<u8>, Error> {
+        let download = |connection, request| async move {
+            let mut chunks = store(connection).export_state(request).await?.into_inner();
+            let mut file = Vec::new();
             while let Some(ExportStateResponse { chunk }) = chunks.message().await? {
                 file.extend_from_slice(&chunk);
             }
             Ok(Response::new(file))
         };
-        self.call(ExportStateRequest { id: id.into() }, download).await
+        self.call(request, download).await
     }
+}
 
-    /// Takes an exported file, or a tuned state's `.pth` or `.st`.
-    pub async fn import_state(&self, file: Vec<u8>, save: SaveOptions) -> Result<State, Error> {
-        let (file, mut save) = (Bytes::from(file), Some(named(save)));
-        let message = |chunk| ImportStateRequest { save: save.take(), chunk: file.slice_ref(chunk) };
-        let messages: Vec<_> = file.chunks(CHUNK_BYTES).map(message).collect();
-        let upload = |messages: Request<Vec<_>>| async { self.store().import_state(messages.map(stream::iter)).await };
-        Ok(self.call(messages, upload).await?.state.unwrap_or_default())
-    }
-
-    fn store(&self) -> StateServiceClient<Connection> {
-        StateServiceClient::new(self.connection.clone())
-    }
+fn store(connection: Connection) -> StateServiceClient<Connection> {
+    StateServiceClient::new(connection).max_decoding_message_size(MAX_RESPONSE_BYTES)
 }
 
 /// A save that has a name is safe to repeat.

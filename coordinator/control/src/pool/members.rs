@@ -19,8 +19,6 @@ pub struct Member {
     pub device: String,
     /// For all models together.
     pub memory: u64,
-    /// The largest step that it runs.
-    pub step: Capacity,
     /// Its answer for each model that it has been asked about, or why it cannot run that.
     pub fits: BTreeMap<ModelId, Result<Fit, String>>,
 }
@@ -29,6 +27,8 @@ pub struct Member {
 #[derive(Debug, Clone)]
 pub struct Fit {
     pub footprint: Footprint,
+    /// The largest step that the worker runs.
+    pub step: Capacity,
     /// The time of one token in one layer. It is 0 if that was not measured.
     pub layer_seconds: f64,
     /// The layers that the worker has loaded.
@@ -38,7 +38,7 @@ pub struct Fit {
 impl Member {
     /// With all of its memory, and no blame.
     pub(crate) fn offer(&self, worker: WorkerId, model: ModelId) -> Option<Offer> {
-        let Fit { footprint, layer_seconds, held } = self.fits.get(&model)?.clone().ok()?;
+        let Fit { footprint, layer_seconds, held, .. } = self.fits.get(&model)?.clone().ok()?;
         Some(Offer {
             worker,
             device: self.device.clone(),
@@ -127,9 +127,9 @@ impl Members {
     }
 
     /// What a pipeline of these workers can take: steps that fit the smallest of them.
-    pub(super) fn capacity(&self, placement: &Placement) -> Capacity {
+    pub(super) fn capacity(&self, model: ModelId, placement: &Placement) -> Capacity {
         let records = placement.stages.iter().filter_map(|(id, _)| self.records.get(id));
-        let steps = records.map(|record| record.member.step);
+        let steps = records.filter_map(|record| Some(record.member.fits.get(&model)?.as_ref().ok()?.step));
         Capacity {
             slots: placement.slots,
             tokens: steps.clone().map(|step| step.tokens).min().unwrap_or(1),

@@ -104,7 +104,7 @@ impl Pool {
         }
         let offers: Vec<_> = self.members.iter().filter_map(|(worker, member)| member.offer(worker, id)).collect();
         let bytes = planner::stage_bytes(&offers, &placement.stages, settings.layers, placement.slots);
-        let capacity = self.members.capacity(&placement);
+        let capacity = self.members.capacity(id, &placement);
         self.pipelines.insert(out.new_id(), Pipeline::new(id, placement.stages.into(), bytes, capacity, now));
         self.is_handing_over = true;
 

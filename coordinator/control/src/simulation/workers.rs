@@ -74,6 +74,7 @@ pub(super) struct Record {
 struct Worker {
     /// It has no fits.
     member: Member,
+    step: Capacity,
     layer_seconds: f64,
     is_down: bool,
     draining_since: Option<Instant>,
@@ -146,11 +147,11 @@ impl Workers {
             backend: String::new(),
             device: id.to_string(),
             memory,
-            step: Capacity { slots: 1, tokens: rng.usize(8..32), logit_rows: rng.usize(3..8) },
             fits: BTreeMap::new(),
         };
         self.workers.push(Worker {
             member,
+            step: Capacity { slots: 1, tokens: rng.usize(8..32), logit_rows: rng.usize(3..8) },
             layer_seconds,
             is_down: false,
             draining_since: None,
@@ -507,6 +508,7 @@ impl Worker {
     fn fit(&self, model: ModelId) -> Fit {
         Fit {
             footprint: Footprint { embedding: 0, layer: 100, head: 0, layer_state: 1, sampler: 0, scratch: 0 },
+            step: self.step,
             layer_seconds: self.layer_seconds,
             held: self.stages.get(&model).map(|stage| stage.layers.clone()),
         }

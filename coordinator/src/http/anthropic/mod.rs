@@ -48,9 +48,9 @@ pub(super) fn reshape_error(mut response: Response) -> Response {
 
 async fn create(call: Call, body: JsonBody) -> Result<Response> {
     let Asked { model, mut request, is_stream } = call.read(body, |fields| Asked::take(&call, fields)).await?;
-    let model = call.resolve(model, &mut request.state).await?;
-    let replies = call.api.generate(call.caller, request).await?;
-    let mut reply = Reply::new(model, replies.prompt_tokens);
+    let (api, model) = call.resolve(model, &mut request.state).await?;
+    let replies = api.generate(call.caller, request).await?;
+    let mut reply = Reply::new(model, api.model.fingerprint.clone(), replies.prompt_tokens);
     if is_stream {
         return Ok(events::respond(replies, reply));
     }
@@ -61,7 +61,7 @@ async fn create(call: Call, body: JsonBody) -> Result<Response> {
 
 async fn count_tokens(call: Call, body: JsonBody) -> Result<Response> {
     let Asked { model, mut request, .. } = call.read(body, |fields| Asked::take(&call, fields)).await?;
-    call.resolve(model, &mut request.state).await?;
-    let count = call.api.count_tokens(call.caller, request).await?;
+    let (api, _) = call.resolve(model, &mut request.state).await?;
+    let count = api.count_tokens(call.caller, request).await?;
     json::respond(call.api.lease(), Object::new().with("input_tokens", count))
 }

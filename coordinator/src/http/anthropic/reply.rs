@@ -14,14 +14,15 @@ const SIGNATURE: &str = "unsigned";
 pub(super) struct Reply {
     id: String,
     model: String,
+    fingerprint: String,
     pub(super) blocks: Blocks,
 }
 
 impl Reply {
-    pub(super) fn new(model: String, prompt_tokens: u32) -> Self {
+    pub(super) fn new(model: String, fingerprint: String, prompt_tokens: u32) -> Self {
         let mut blocks = Blocks::default();
         blocks.usage.prompt_tokens = prompt_tokens;
-        Self { id: format!("msg_{:024x}", fastrand::u128(..1 << 96)), model, blocks }
+        Self { id: format!("msg_{:024x}", fastrand::u128(..1 << 96)), model, fingerprint, blocks }
     }
 
     pub(super) fn message(&self) -> Object {
@@ -30,6 +31,7 @@ impl Reply {
             .with("type", "message")
             .with("role", "assistant")
             .with("model", &self.model)
+            .with("system_fingerprint", &self.fingerprint)
             .with("content", self.blocks.all.iter().map(whole_block).collect::<List>())
             .with("usage", self.usage())
     }

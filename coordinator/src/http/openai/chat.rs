@@ -15,9 +15,9 @@ use crate::http::{Call, Fields, JsonBody, Result, options};
 
 pub(super) async fn create(call: Call, body: JsonBody) -> Result<Response> {
     let Asked { model, mut request, format } = call.read(body, |fields| translate(&call, fields)).await?;
-    let model = call.resolve(model, &mut request.state).await?;
-    let replies = call.api.generate(call.caller, request).await?;
-    choices::respond::<ChatChoice>(&call, model, format, replies).await
+    let (api, model) = call.resolve(model, &mut request.state).await?;
+    let replies = api.generate(call.caller, request).await?;
+    choices::respond::<ChatChoice>(&api, model, format, replies).await
 }
 
 fn translate(call: &Call, mut fields: Fields) -> Result<Asked> {
@@ -120,6 +120,7 @@ impl Choice for ChatChoice {
     const ID_PREFIX: &str = "chatcmpl-";
     const OBJECT: &str = "chat.completion";
     const CHUNK_OBJECT: &str = "chat.completion.chunk";
+    const HAS_PROMPT: bool = false;
 
     fn take(&mut self, format: Format) -> Object {
         let is_first = !self.has_begun;

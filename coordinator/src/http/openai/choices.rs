@@ -2,11 +2,12 @@
 
 use std::borrow::Cow;
 use std::collections::HashMap;
+use std::mem::take;
 
 use axum::response::Response;
 use skein_proto::v1::{FinishReason, GenerateRequest, TokenLogprob, Usage};
 
-use crate::api::{Buffer, Gathered, Piece, Replies};
+use crate::api::{Buffer, Gathered, ModelApi, Piece, Replies};
 use crate::http::events::{self, Encoder, Events};
 use crate::http::json::{self, Encode, List, NULL, Object};
 use crate::http::models::AskedModel;
@@ -20,6 +21,8 @@ pub(super) trait Choice: Gathered + Send + 'static {
     const ID_PREFIX: &str;
     const OBJECT: &str;
     const CHUNK_OBJECT: &str;
+    /// Whether each choice has a prompt of its own. Otherwise the prompt's ids stand beside the choices, as in vLLM.
+    const HAS_PROMPT: bool;
 
     /// Takes out what has been gathered since the last call.
     fn take(&mut self, format: Format) -> Object;
@@ -30,6 +33,7 @@ pub(super) trait Choice: Gathered + Send + 'static {
 pub(super) struct Format {
     pub(super) is_stream: bool,
     pub(super) has_logprobs: bool,
+    has_token_ids: bool,
     /// How many choices each prompt has.
     n: u32,
     usage: StreamedUsage,
@@ -55,6 +59,7 @@ impl Asked {
         let mut request = options::request(fields, &call.api.config.limits)?;
         request.top_logprobs = top_logprobs;
         request.save = options::save(fields)?;
+        request.return_token_ids = fields.take("return_token_ids")?.unwrap_or(false);
         request.n = fields.count("n")?;
         options::add_format(&mut request, fields, "response_format")?;
         let n = request.n.unwrap_or(1);
@@ -68,13 +73,19 @@ impl Asked {
             usage = if is_continuous { StreamedUsage::InEachChunk } else { StreamedUsage::AtEnd };
         }
         let is_stream = fields.take("stream")?.unwrap_or(false);
-        let format = Format { is_stream, has_logprobs: top_logprobs.is_some(), n, usage };
+        let format = Format {
+            is_stream,
+            has_logprobs: top_logprobs.is_some(),
+            has_token_ids: request.return_token_ids,
+            n,
+            usage,
+        };
         Ok(Self { model: AskedModel::take(fields)?, request, format })
     }
 }
 
 pub(super) async fn respond<C: Choice>(
-    call: &Call,
+    api: &ModelApi,
     model: String,
     format: Format,
     replies: Replies,
@@ -83,6 +94,8 @@ pub(super) async fn respond<C: Choice>(
         id: format!("{}{:024x}", C::ID_PREFIX, fastrand::u128(..1 << 96)),
         created: now(),
         model,
+        fingerprint: api.model.fingerprint.clone(),
+        prompt_ids: None,
         usage: Usage::default(),
         format,
     };
@@ -90,8 +103,8 @@ pub(super) async fn respond<C: Choice>(
         let so_far = Usage { prompt_tokens: replies.prompt_tokens, ..Usage::default() };
         return Ok(events::respond(replies, Chunks::<C> { envelope, open: HashMap::new(), so_far }));
     }
-    let mut lease = call.api.lease();
-    let finish = |mut choice: C, last: &Piece| {
+    let mut lease = api.server.lease();
+    let finish = |mut choice: Gathering<C>, last: &Piece| {
         let mut item = Buffer::default();
         if last.index > 0 {
             item.put(b",");
@@ -107,6 +120,9 @@ struct Envelope {
     id: String,
     created: u64,
     model: String,
+    fingerprint: String,
+    /// They wait here for the next response or chunk.
+    prompt_ids: Option<List>,
     format: Format,
     /// That of the replies which have ended.
     usage: Usage,
@@ -114,14 +130,24 @@ struct Envelope {
 
 impl Envelope {
     /// Completes a choice after a piece, and counts its tokens. A prompt counts once, however many replies it has.
-    fn choice(&mut self, choice: &mut impl Choice, piece: &Piece) -> Object {
+    fn choice<C: Choice>(&mut self, gathering: &mut Gathering<C>, piece: &Piece) -> Object {
         let reason = match piece.finish_reason() {
             FinishReason::Unspecified => None,
             FinishReason::Stop => Some("stop"),
             FinishReason::Length => Some("length"),
             FinishReason::ToolCalls => Some("tool_calls"),
         };
-        let mut choice = choice.take(self.format).with("index", piece.index).with("finish_reason", reason);
+        let mut choice = gathering.choice.take(self.format).with("index", piece.index).with("finish_reason", reason);
+        if self.format.has_token_ids {
+            choice.set("token_ids", take(&mut gathering.ids));
+            choice.set("token_logprobs", take(&mut gathering.logprobs));
+            choice.set("token_forced", take(&mut gathering.forced));
+            match gathering.prompt_ids.take() {
+                Some(ids) if C::HAS_PROMPT => choice.set("prompt_token_ids", ids),
+                Some(ids) => self.prompt_ids = Some(ids),
+                None => {}
+            }
+        }
         if let Some(state) = &piece.state {
             choice.set("state", &state.id);
         } else if !piece.save_error.is_empty() {
@@ -139,20 +165,54 @@ impl Envelope {
         choice
     }
 
-    fn around(&self, object: &str, choices: List) -> Object {
-        Object::new()
+    fn around(&mut self, object: &str, choices: List) -> Object {
+        let response = Object::new()
             .with("id", &self.id)
             .with("object", object)
             .with("created", self.created)
             .with("model", &self.model)
-            .with("choices", choices)
+            .with("system_fingerprint", &self.fingerprint)
+            .with("choices", choices);
+        match self.prompt_ids.take() {
+            Some(ids) => response.with("prompt_token_ids", ids),
+            None => response,
+        }
+    }
+}
+
+/// A route's own part of a choice, and the samples that `return_token_ids` adds to it.
+#[derive(Default)]
+struct Gathering<C> {
+    choice: C,
+    prompt_ids: Option<List>,
+    ids: List,
+    logprobs: List,
+    forced: List,
+}
+
+impl<C: Choice> Gathered for Gathering<C> {
+    fn add(&mut self, piece: &Piece) {
+        self.choice.add(piece);
+        if !piece.prompt_token_ids.is_empty() {
+            self.prompt_ids = Some(piece.prompt_token_ids.iter().collect());
+        }
+        for sample in &piece.samples {
+            self.ids.push(sample.id);
+            self.logprobs.push(sample.logprob);
+            self.forced.push(sample.forced);
+        }
+    }
+
+    fn size(&self) -> usize {
+        let lists = [&self.ids, &self.logprobs, &self.forced].into_iter().chain(&self.prompt_ids);
+        self.choice.size() + lists.map(|list| list.0.len()).sum::<usize>()
     }
 }
 
 struct Chunks<C> {
     envelope: Envelope,
     /// The choices that have begun and not ended, by index.
-    open: HashMap<u32, C>,
+    open: HashMap<u32, Gathering<C>>,
     so_far: Usage,
 }
 
@@ -177,7 +237,7 @@ impl<C: Choice> Encoder for Chunks<C> {
     }
 
     async fn finish(self, events: &mut Events) {
-        let Self { envelope, .. } = self;
+        let Self { mut envelope, .. } = self;
         if envelope.format.usage != StreamedUsage::Never {
             events.send(envelope.around(C::CHUNK_OBJECT, List::default()).with("usage", usage(envelope.usage)));
         }

@@ -25,9 +25,9 @@ pub(super) async fn create(call: Call, body: JsonBody) -> Result<Response> {
         Ok((model, Completion { request, prompts, echo }, format))
     };
     let (model, mut completion, format) = call.read(body, translate).await?;
-    let model = call.resolve(model, &mut completion.request.state).await?;
-    let replies = call.api.complete(call.caller, completion).await?;
-    choices::respond::<TextChoice>(&call, model, format, replies).await
+    let (api, model) = call.resolve(model, &mut completion.request.state).await?;
+    let replies = api.complete(call.caller, completion).await?;
+    choices::respond::<TextChoice>(&api, model, format, replies).await
 }
 
 #[derive(Default)]
@@ -76,6 +76,7 @@ impl Choice for TextChoice {
     const ID_PREFIX: &str = "cmpl-";
     const OBJECT: &str = "text_completion";
     const CHUNK_OBJECT: &str = "text_completion";
+    const HAS_PROMPT: bool = true;
 
     fn take(&mut self, format: Format) -> Object {
         let choice = Object::new().with("text", take(&mut self.text));

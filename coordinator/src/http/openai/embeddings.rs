@@ -8,7 +8,7 @@ use skein_proto::v1::{EmbedInput, EmbedRequest, TokenIds, embed_input};
 use crate::api::Input;
 use crate::http::json::{self, List, Object};
 use crate::http::models::AskedModel;
-use crate::http::{Call, Fields, JsonBody, Result};
+use crate::http::{Call, Error, Fields, JsonBody, Result};
 
 #[derive(serde::Deserialize, Clone, Copy)]
 #[serde(rename_all = "lowercase")]
@@ -21,14 +21,18 @@ pub(super) async fn create(call: Call, body: JsonBody) -> Result<Response> {
     let translate = |mut fields: Fields| {
         let model = AskedModel::take(&mut fields)?;
         let inputs = fields.inputs("input")?.into_iter().map(input).collect();
-        let request = EmbedRequest { inputs, layer: fields.take("layer")?, normalize: true, state: String::new() };
+        let request = EmbedRequest { inputs, layer: fields.take("layer")?, normalize: true, ..Default::default() };
         let encoding = fields.take("encoding_format")?.unwrap_or(Encoding::Float);
-        fields.only("dimensions", call.api.config.model.shape().width)?;
+        let dimensions = fields.take::<usize>("dimensions")?;
         fields.finish(&["user", "add_special_tokens", "priority", "request_id"])?;
-        Ok((model, request, encoding))
+        Ok((model, request, encoding, dimensions))
     };
-    let (model, mut request, encoding) = call.read(body, translate).await?;
-    let model = call.resolve(model, &mut request.state).await?;
+    let (model, mut request, encoding, dimensions) = call.read(body, translate).await?;
+    let (api, model) = call.resolve(model, &mut request.state).await?;
+    let width = api.model.checkpoint.shape().width;
+    if dimensions.is_some_and(|dimensions| dimensions != width) {
+        return Err(Error::field("dimensions".into(), format_args!("can only be {width}")));
+    }
 
     let mut lease = call.api.lease();
     let mut data = List::default();
@@ -45,11 +49,16 @@ pub(super) async fn create(call: Call, body: JsonBody) -> Result<Response> {
         index += 1;
         lease.resize(data.0.len())
     };
-    let tokens = call.api.embed(call.caller, request, add).await?.prompt_tokens;
+    let tokens = api.embed(call.caller, request, add).await?.prompt_tokens;
     let usage = Object::new().with("prompt_tokens", tokens).with("total_tokens", tokens);
     json::respond(
         lease,
-        Object::new().with("object", "list").with("model", model).with("usage", usage).with("data", data),
+        Object::new()
+            .with("object", "list")
+            .with("model", model)
+            .with("system_fingerprint", &api.model.fingerprint)
+            .with("usage", usage)
+            .with("data", data),
     )
 }
 

@@ -124,7 +124,7 @@ async fn load(call: &Call, id: &str, code: &'static str, field: &str) -> Result<
     struct Response {
         output: Vec<Item>,
     }
-    let stored = match call.api.responses.get(call.caller.owner, id).await {
+    let stored = match call.api.responses.get(call.caller.identity, id).await {
         Err(status) if status.code() == Code::NotFound => {
             return Err(Error::not_found(code, field, status.message().into()));
         }

@@ -6,7 +6,6 @@ mod request;
 
 use axum::Router;
 use axum::extract::Path;
-use axum::http::Uri;
 use axum::response::Response;
 use axum::routing::{get, post};
 use skein_proto::v1::{GenerateRequest, Role};
@@ -15,6 +14,7 @@ use super::blocks::Blocks;
 use super::conversation::{self, Message};
 use super::json::{self, Object};
 use super::{Call, Error, JsonBody, Result, Server, events};
+use crate::api::ModelApi;
 use crate::responses::Item;
 use output::{Form, Output};
 use request::Asked;
@@ -27,8 +27,8 @@ pub(super) fn routes() -> Router<Server> {
 }
 
 async fn create(call: Call, body: JsonBody) -> Result<Response> {
-    let (request, form, items) = translate(&call, body).await?;
-    let replies = call.api.generate(call.caller, request).await?;
+    let (api, request, form, items) = translate(&call, body).await?;
+    let replies = api.generate(call.caller, request).await?;
     let is_stream = form.is_stream;
     let mut lease = call.api.lease();
     let mut output = Output::new(call, form, items);
@@ -40,34 +40,37 @@ async fn create(call: Call, body: JsonBody) -> Result<Response> {
 }
 
 async fn count_tokens(call: Call, body: JsonBody) -> Result<Response> {
-    let (request, _, _) = translate(&call, body).await?;
-    let count = call.api.count_tokens(call.caller, request).await?;
+    let (api, request, _, _) = translate(&call, body).await?;
+    let count = api.count_tokens(call.caller, request).await?;
     json::respond(call.api.lease(), Object::new().with("object", "response.input_tokens").with("input_tokens", count))
 }
 
-async fn retrieve(call: Call, Path(id): Path<String>, uri: Uri) -> Result<Response> {
-    if uri.query().is_some_and(|query| query.split('&').any(|pair| pair == "stream=true")) {
+async fn retrieve(call: Call, Path(id): Path<String>) -> Result<Response> {
+    if call.parameter("stream") == "true" {
         return Err(Error::field("stream".into(), "is not supported for a stored response"));
     }
-    let stored = call.api.responses.get(call.caller.owner, &id).await?;
+    let stored = call.api.responses.get(call.caller.identity, &id).await?;
     json::respond(call.api.lease(), stored.response)
 }
 
 async fn delete(call: Call, Path(id): Path<String>) -> Result<Response> {
-    call.api.responses.delete(call.caller.owner, &id).await?;
+    call.api.responses.delete(call.caller.identity, &id).await?;
     json::respond(call.api.lease(), Object::new().with("id", id).with("object", "response").with("deleted", true))
 }
 
-/// Gives the request, the form of its response, and all the items of the conversation so far.
-async fn translate(call: &Call, body: JsonBody) -> Result<(GenerateRequest, Form, Vec<Item>)> {
+/// Gives the model, the request, the form of its response, and all the items of the conversation so far.
+async fn translate(call: &Call, body: JsonBody) -> Result<(ModelApi, GenerateRequest, Form, Vec<Item>)> {
     let Asked { model, mut request, chat, instructions, input, mut form } =
         call.read(body, |fields| Asked::take(call, fields)).await?;
-    form.settings.set("model", call.resolve(model, &mut request.state).await?);
+    let (api, name) = call.resolve(model, &mut request.state).await?;
+    form.settings.set("model", name);
+    form.settings.set("system_fingerprint", &api.model.fingerprint);
+    request::echo_sampling(&mut form.settings, &request, &api.model.default_sampling);
 
     let items = input.load(call).await?;
     let bytes = items.iter().map(|item| item.get().len()).sum();
     let mut messages = vec![Message::new(Role::System, instructions)];
     messages.extend(call.api.parse(bytes, || input::messages(&items)).await?);
     conversation::set_prompt(&mut request, chat, messages);
-    Ok((request, form, items))
+    Ok((api, request, form, items))
 }

@@ -81,7 +81,7 @@ impl Output {
         }
         let stored = response.clone().with("store", true);
         let input = std::mem::take(&mut self.input);
-        match self.call.api.responses.save(self.call.caller.owner, &self.id, input, encoded(stored.clone())).await {
+        match self.call.api.responses.save(self.call.caller.identity, &self.id, input, encoded(stored.clone())).await {
             Ok(()) => stored,
             Err(status) => response.with("store", false).with("save_error", status.message()),
         }

@@ -51,7 +51,7 @@ impl Asked {
             reasoning.finish(&["context"])?;
         }
         refuse_logprobs(&mut fields)?;
-        echo(&mut settings, &request, &chat, &call.api.config.default_sampling());
+        echo(&mut settings, &request, &chat);
 
         let form = Form {
             settings,
@@ -82,10 +82,13 @@ fn refuse_logprobs(fields: &mut Fields) -> Result<()> {
 }
 
 /// A response repeats the settings that it was made with.
-fn echo(settings: &mut Object, request: &GenerateRequest, chat: &Chat, default: &Sampling) {
+pub(super) fn echo_sampling(settings: &mut Object, request: &GenerateRequest, default: &Sampling) {
     let sampling = request.sampling.as_ref();
     settings.set("temperature", sampling.and_then(|asked| asked.temperature).unwrap_or(default.temperature));
     settings.set("top_p", sampling.and_then(|asked| asked.top_p).unwrap_or(default.top_p));
+}
+
+fn echo(settings: &mut Object, request: &GenerateRequest, chat: &Chat) {
     settings.set("max_output_tokens", request.max_tokens);
     settings.set("parallel_tool_calls", !chat.single_call);
     settings.set("tools", chat.tools.iter().map(echo_tool).collect::<List>());

@@ -5,13 +5,13 @@ use axum::http::{HeaderMap, header};
 use axum::response::IntoResponse;
 use axum::routing::get;
 use axum::{Json, Router};
-use skein_proto::security::Guard;
 use tonic::Extensions;
 use tonic::metadata::MetadataMap;
 use tonic::service::Interceptor;
 
 use super::Error;
 use crate::api::Api;
+use crate::keys::ClientGuard;
 use crate::report;
 
 /// The browser runs and fetches only what this server sends, even if some text were taken for markup.
@@ -25,7 +25,7 @@ const FILES: [(&str, &str, &str); 5] = [
     ("/view/chat.js", "text/javascript", include_str!("chat.js")),
 ];
 
-pub(super) fn routes(api: Api, clients: Guard) -> Router {
+pub(super) fn routes(api: Api, clients: ClientGuard) -> Router {
     let status = Router::new().route("/view/status", get(status)).with_state((api, clients));
     FILES.into_iter().fold(status, |router, (path, kind, text)| {
         let headers = [
@@ -39,10 +39,10 @@ pub(super) fn routes(api: Api, clients: Guard) -> Router {
 
 /// Takes the same keys as `GetStatus`.
 async fn status(
-    State((api, mut clients)): State<(Api, Guard)>,
+    State((api, mut clients)): State<(Api, ClientGuard)>,
     headers: HeaderMap,
 ) -> Result<impl IntoResponse, Error> {
     clients.call(tonic::Request::from_parts(MetadataMap::from_headers(headers), Extensions::new(), ()))?;
-    let status = report::status(api.config.model.name(), &api.driver.status().await?);
+    let status = report::status(&api.operations.status().await?);
     Ok(([(header::CACHE_CONTROL, "no-store")], Json(status)))
 }

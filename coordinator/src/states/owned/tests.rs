@@ -19,9 +19,9 @@ async fn save(states: &Arc<OwnedStates>, name: &str) -> Result<Record, Status> {
         model: "model".into(),
         tokens: 1,
         created: now(),
-        expires: None,
+        ..Record::default()
     };
-    states.add(record, FILE.into()).await
+    states.add(record, vec![FILE.into()], IfTaken::Refuse).await
 }
 
 #[tokio::test]

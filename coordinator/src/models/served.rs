@@ -1,0 +1,227 @@
+//! One set of weights, with all that is needed to serve it.
+
+use std::sync::{Arc, OnceLock};
+
+use skein_model::sampling::Sampling;
+use skein_model::{Checkpoint, DType, Quant, Tokenizer, Weights};
+use skein_proto::cluster::{self, status_of};
+use skein_proto::v1::{self, GetModelResponse};
+use tokio::sync::watch;
+use tonic::Status;
+
+use super::ModelSpec;
+use crate::control::{ModelId, ModelSettings};
+use crate::states::Loaded;
+use crate::text::Compiler;
+use crate::{Config, Limits};
+
+/// How many hex digits of a fingerprint clients are shown.
+const SHOWN_DIGITS: usize = 16;
+
+/// A model that has been opened.
+#[derive(Clone)]
+pub struct Model {
+    /// It opens the same model again, on any coordinator and at any later time.
+    pub spec: ModelSpec,
+    /// Another name that it answers to.
+    pub alias: Option<String>,
+    pub checkpoint: Arc<Checkpoint>,
+    /// Without one, only token ids are served.
+    pub tokenizer: Option<Arc<Tokenizer>>,
+    /// How workers quantise the large matrices.
+    pub quant: Option<Quant>,
+    /// How WKV state is stored. Without it, each back end chooses.
+    pub state_dtype: Option<DType>,
+    /// How many workers share the model. Without it, the fewest that can hold it do.
+    pub stages: Option<usize>,
+    /// How many sequences to run at once, if the workers' memory allows.
+    pub slots: usize,
+    /// How many more slots to keep for the prefix cache. With none, there is no cache.
+    pub cache_slots: usize,
+}
+
+impl Model {
+    pub fn validate(&self) -> Result<(), String> {
+        let layers = self.checkpoint.shape().layers;
+        match self.stages {
+            Some(0) => return Err("a model needs one stage at least".into()),
+            Some(stages) if stages > layers => {
+                return Err(format!(
+                    "cannot split a model of {layers} layers into {stages} stages; ask for at most {layers}"
+                ));
+            }
+            _ if self.slots == 0 => return Err("a model needs one slot at least".into()),
+            _ => {}
+        }
+        self.default_sampling().validate().map_err(|error| error.to_string())
+    }
+
+    pub(crate) fn settings(&self) -> ModelSettings {
+        let shape = self.checkpoint.shape();
+        let cache_slots = self.cache_slots.min(usize::from(u16::MAX).saturating_sub(self.slots));
+        ModelSettings {
+            name: self.checkpoint.name().to_owned(),
+            layers: shape.layers,
+            width: shape.width,
+            vocab: shape.vocab,
+            state_bytes: shape.state_bytes(),
+            stages: self.stages,
+            slots: self.slots + cache_slots,
+            cache_slots,
+        }
+    }
+
+    /// A byte-level model must repeat its tokens, so the built-in one has no penalties.
+    fn default_sampling(&self) -> Sampling {
+        let is_built_in = self.checkpoint.is_built_in();
+        self.spec.sampling(if is_built_in { Sampling::PRESET.without_penalties() } else { Sampling::PRESET })
+    }
+}
+
+pub(crate) struct ServedModel {
+    pub(crate) id: ModelId,
+    pub(crate) spec: ModelSpec,
+    pub(crate) settings: ModelSettings,
+    pub(crate) checkpoint: Arc<Checkpoint>,
+    pub(crate) tokenizer: Option<Arc<Tokenizer>>,
+    pub(crate) quant: Option<Quant>,
+    pub(crate) state_dtype: Option<DType>,
+    pub(crate) default_sampling: Sampling,
+    pub(crate) limits: Limits,
+    /// What workers know the weights by: their fingerprint, or on a private coordinator any random value.
+    pub(crate) weights_key: [u8; 32],
+    /// As clients are shown it. It is empty on a private coordinator.
+    pub(crate) fingerprint: String,
+    /// A hash of what each token id stands for.
+    pub(crate) vocabulary: String,
+    /// What a request that names no state starts from, if the model's file has a tuned state in it.
+    pub(crate) initial_state: Option<Arc<Loaded>>,
+    /// It is made at the first request that has a constraint.
+    pub(crate) compiler: OnceLock<Result<Compiler, String>>,
+    /// Each call that uses the model holds a receiver.
+    pub(super) calls: watch::Sender<()>,
+}
+
+impl ServedModel {
+    /// This reads all the weights, unless the coordinator is private.
+    pub(super) fn new(model: Model, config: &Config) -> Result<Self, String> {
+        model.validate()?;
+        let mut weights_key = [0; 32];
+        let mut fingerprint = String::new();
+        if config.is_private {
+            fastrand::fill(&mut weights_key);
+        } else {
+            weights_key = model.checkpoint.fingerprint().map_err(|error| error.to_string())?;
+            fingerprint = blake3::Hash::from(weights_key).to_hex()[..SHOWN_DIGITS].to_owned();
+        }
+        let vocabulary = vocabulary_hash(&model);
+        Ok(Self {
+            id: id_of(&model, &weights_key, &vocabulary),
+            settings: model.settings(),
+            default_sampling: model.default_sampling(),
+            initial_state: Loaded::initial(&model.checkpoint).map(Arc::new),
+            spec: model.spec,
+            checkpoint: model.checkpoint,
+            tokenizer: model.tokenizer,
+            quant: model.quant,
+            state_dtype: model.state_dtype,
+            limits: config.limits,
+            weights_key,
+            fingerprint,
+            vocabulary,
+            compiler: OnceLock::new(),
+            calls: watch::Sender::new(()),
+        })
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        self.checkpoint.name()
+    }
+
+    /// As stored states have it. On a private coordinator, the first call reads all the weights.
+    pub(crate) fn whole_fingerprint(&self) -> Result<String, Status> {
+        Ok(blake3::Hash::from(self.checkpoint.fingerprint().map_err(status_of)?).to_string())
+    }
+
+    /// A token's text. Without a tokenizer, none has any.
+    pub(crate) fn piece(&self, id: u32) -> &[u8] {
+        self.tokenizer.as_ref().map_or(&[], |tokenizer| tokenizer.piece(id))
+    }
+
+    pub(crate) fn bytes(&self, ids: &[u32]) -> Vec<u8> {
+        ids.iter().flat_map(|&id| self.piece(id)).copied().collect()
+    }
+
+    pub(crate) fn describe(&self) -> GetModelResponse {
+        let shape = self.checkpoint.shape();
+        let sampling = self.default_sampling;
+        GetModelResponse {
+            name: self.name().to_owned(),
+            fingerprint: self.fingerprint.clone(),
+            version: shape.version.to_string(),
+            layers: shape.layers as u32,
+            width: shape.width as u32,
+            head_size: shape.head_size as u32,
+            vocab_size: shape.vocab as u32,
+            parameters: shape.parameters(),
+            tokenizer: self.tokenizer.as_ref().map(|tokenizer| tokenizer.name().to_owned()).unwrap_or_default(),
+            built_in: self.checkpoint.is_built_in(),
+            default_sampling: Some(v1::Sampling {
+                temperature: Some(sampling.temperature),
+                top_p: Some(sampling.top_p),
+                top_k: Some(sampling.top_k),
+                min_p: Some(sampling.min_p),
+                presence_penalty: Some(sampling.presence_penalty),
+                frequency_penalty: Some(sampling.frequency_penalty),
+                penalty_decay: Some(sampling.penalty_decay),
+                repetition_penalty: Some(sampling.repetition_penalty),
+                ..v1::Sampling::default()
+            }),
+        }
+    }
+}
+
+/// Coordinators of different releases must agree on this, so a new setting may count only when it is used.
+fn id_of(model: &Model, weights_key: &[u8; 32], vocabulary: &str) -> ModelId {
+    let Sampling {
+        temperature,
+        top_p,
+        top_k,
+        min_p,
+        presence_penalty,
+        frequency_penalty,
+        penalty_decay,
+        repetition_penalty,
+        ..
+    } = model.default_sampling();
+    let sampling = [
+        temperature,
+        top_p,
+        top_k as f32,
+        min_p,
+        presence_penalty,
+        frequency_penalty,
+        penalty_decay,
+        repetition_penalty,
+    ];
+    let formats = [i32::from(cluster::Quant::from(model.quant)), cluster::DType::from(model.state_dtype).into()];
+    let settings =
+        (model.checkpoint.name(), vocabulary, formats, model.stages, model.slots, model.cache_slots, sampling);
+    let hash = blake3::keyed_hash(weights_key, serde_json::json!(settings).to_string().as_bytes());
+    u64::from_le_bytes(hash.as_bytes().as_chunks().0[0])
+}
+
+/// Stored states name their vocabulary by this, so what goes into it can never change.
+fn vocabulary_hash(model: &Model) -> String {
+    let mut bytes = Vec::new();
+    if let Some(tokenizer) = &model.tokenizer {
+        for id in 0..model.checkpoint.shape().vocab as u32 {
+            let piece = tokenizer.piece(id);
+            if !piece.is_empty() {
+                bytes.extend([id, piece.len() as u32].map(u32::to_le_bytes).as_flattened());
+                bytes.extend(piece);
+            }
+        }
+    }
+    blake3::hash(&bytes).to_hex()[..32].to_owned()
+}
