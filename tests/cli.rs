@@ -23,14 +23,15 @@ fn the_readmes_command_counts_and_says_once_that_it_is_a_demonstration() {
 
 #[tokio::test]
 async fn clients_print_one_json_object() {
-    let (server, _) = serve(&["--workers", "1"]).await;
+    let (server, client) = serve(&["--workers", "1"]).await;
+    let fingerprint = client.model().await.unwrap().fingerprint;
     let json = |args: &[&str], stdin: &str| {
         run_with(skein(args).args(["--json", "--server", &server.address]), stdin.as_bytes()).json()
     };
     let usage = json!({ "prompt_tokens": 46, "completion_tokens": 4, "cached_tokens": 0 });
     assert_eq!(
         json(&["chat", "--temperature", "0", "--max-tokens", "4"], "\u{feff}Count to 9.\r\n\r\n"),
-        json!({ "text": "1, 2", "reasoning": "", "tokens": ids("1, 2"), "finish_reason": "length", "usage": usage })
+        json!({ "text": "1, 2", "reasoning": "", "tokens": ids("1, 2"), "finish_reason": "length", "usage": usage, "fingerprint": fingerprint })
     );
     let usage = json!({ "prompt_tokens": 46, "completion_tokens": 2, "cached_tokens": 29 });
     assert_eq!(
@@ -112,7 +113,7 @@ fn failures_name_their_cause() {
         (&["chat", "Hi", "--model", "random:9b"], &["7.2b"]),
         (&["generate", "--tokens", "1,999"], &["id 999"]),
         (&["status", "--server", "nowhere"], &["HOST:PORT"]),
-        (&["chat", "Hi", "--server", "nowhere", "--model", V7], &["--model has no effect"]),
+        (&["chat", "Hi", "--server", "nowhere", "--quant", "int8"], &["--quant has no effect"]),
     ];
     for (args, parts) in cases {
         assert_mentions(run(args).error(), parts);

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 use skein_proto::cluster::coordinator_service_client::CoordinatorServiceClient;
-use skein_proto::cluster::{PROTOCOL, RegisterRequest};
+use skein_proto::cluster::{OLDEST_PROTOCOL, PROTOCOL, RegisterRequest};
 use skein_sdk::v1::GenerateRequest;
 use skein_sdk::v1::generate_request::Prompt;
 use skein_worker::{Device, WgpuPath};
@@ -160,11 +160,13 @@ fn channel(server: &Server) -> Channel {
 }
 
 #[tokio::test]
-async fn a_worker_of_another_protocol_or_at_anothers_address_is_refused() {
+async fn a_worker_of_too_old_a_protocol_or_at_anothers_address_is_refused() {
     let server = Server::start(&["serve"]);
     let worker = server.worker(&[]);
-    let both = format!("protocol 99, and the coordinator {PROTOCOL}");
-    for (protocol, cause) in [(99, &*both), (PROTOCOL, "another worker answers")] {
+    let both = format!("protocol 4, and the coordinator needs {OLDEST_PROTOCOL}");
+    for (protocol, cause) in
+        [(4, &*both), (PROTOCOL, "another worker answers"), (PROTOCOL + 1, "another worker answers")]
+    {
         let request = RegisterRequest { protocol, worker_id: "other".into(), address: worker.address.clone() };
         let status = CoordinatorServiceClient::new(channel(&server)).register(request).await.unwrap_err();
         assert_mentions(status.message(), &[cause]);

@@ -145,10 +145,13 @@ fn a_size_means_the_newest_model_of_that_size() {
         "rwkv7a-g1b-1.5b-20270101-ctx8192.pth",
     ];
     let user = User::of("BlinkDL/rwkv7-g1", &names.map(|name| (name, "shapes/v4.pth")));
-    assert_eq!(user.inspect("1.5b", &[]).json()["name"], names[2]);
+    let chosen = user.inspect("1.5b", &[]);
+    assert_eq!(chosen.json()["name"], names[2]);
+    let pinned = chosen.stderr.split_whitespace().find(|word| word.starts_with("1.5b@")).unwrap();
     user.hub.state().files.insert("README.md".into(), b"New".into());
     assert!(user.inspect(&format!("BlinkDL/rwkv7-g1/{}", names[1]), &[]).succeeded);
     assert_eq!(user.inspect("1.5B", &[("HF_HUB_OFFLINE", "1")]).json()["name"], names[2]);
+    assert_eq!(user.inspect(pinned, &[("HF_HUB_OFFLINE", "1")]).json()["name"], names[2]);
     assert_mentions(user.inspect("9b", &[]).error(), &["0.1b, 1.5b, 11.5b"]);
 }
 

@@ -1,33 +1,14 @@
 //! Probes, metrics, logs and `status --watch`. The tests that need Kubernetes, Prometheus or a browser are in deploy/.
 
-use std::io::{BufRead, BufReader, Read, Write};
-use std::net::TcpStream;
+use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 
 use serde_json::{Value, json};
 
+use crate::support::http::{get, http, metric};
 use crate::support::pool::{Pool, Reading};
 use crate::support::process::{Server, run, skein};
 use crate::support::{ask, assert_mentions, endless, until};
-
-/// The status and the whole response. HTTP/1.0 has no chunks.
-fn http(address: &str, request: &str, headers: &str, body: &str) -> (u16, String) {
-    let (mut stream, mut response) = (TcpStream::connect(address).unwrap(), String::new());
-    write!(stream, "{request} HTTP/1.0\r\n{headers}content-length: {}\r\n\r\n{body}", body.len()).unwrap();
-    stream.read_to_string(&mut response).unwrap();
-    (response.split(' ').nth(1).unwrap().parse().unwrap(), response)
-}
-
-fn get(address: &str, path: &str) -> (u16, String) {
-    let (status, response) = http(address, &format!("GET {path}"), "", "");
-    (status, response.split_once("\r\n\r\n").unwrap().1.trim_end().to_owned())
-}
-
-fn metric(server: &Server, series: &str) -> f64 {
-    let (_, page) = get(&server.address, "/metrics");
-    let value = page.lines().find_map(|line| line.strip_prefix("skein_")?.strip_prefix(series)?.strip_prefix(' '));
-    value.unwrap_or_else(|| panic!("no {series} in {page}")).parse().unwrap()
-}
 
 async fn until_readiness(server: &Server, status: u16, text: &str) {
     until(text, async || get(&server.address, "/readyz") == (status, text.to_owned())).await;

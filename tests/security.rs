@@ -9,18 +9,14 @@ use skein_proto::cluster::worker_service_client::WorkerServiceClient;
 use skein_proto::cluster::*;
 use skein_proto::security::Secret;
 use skein_proto::transport::{Keepalive, Link};
-use skein_sdk::{Client, Code, Options};
+use skein_sdk::Code;
 use tempfile::NamedTempFile;
 use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_client::HealthClient;
 
 use crate::support::models::{file_with, path};
 use crate::support::process::{Finished, Server, run, run_with, skein};
-use crate::support::{ask, assert_mentions, counting, endless};
-
-async fn client(server: &Server, key: &str) -> Client {
-    Client::connect_with(&server.address, Options::default().key(key).unwrap()).await.unwrap()
-}
+use crate::support::{ask, assert_mentions, counting, endless, until};
 
 #[tokio::test]
 async fn each_key_opens_only_its_own_calls_and_health_needs_none() {
@@ -39,13 +35,13 @@ async fn each_key_opens_only_its_own_calls_and_health_needs_none() {
     ]);
     let workers = [(); 2].map(|()| server.worker(&["--cluster-token", "token"]));
     for key in ["first-key", "second-key", "admin-key"] {
-        assert_eq!(client(&server, key).await.generate(ask("Count to 3.")).await.unwrap().text, counting(3));
+        assert_eq!(server.client_with(key).await.generate(ask("Count to 3.")).await.unwrap().text, counting(3));
     }
     for stranger in [
         server.client().await,
-        client(&server, "first-ke").await,
-        client(&server, "#team").await,
-        client(&server, "token").await,
+        server.client_with("first-ke").await,
+        server.client_with("#team").await,
+        server.client_with("token").await,
     ] {
         let errors = [
             stranger.generate(ask("Hi")).await.unwrap_err(),
@@ -55,10 +51,10 @@ async fn each_key_opens_only_its_own_calls_and_health_needs_none() {
         assert!(errors.iter().all(|error| error.code() == Code::Unauthenticated));
     }
     assert_mentions(
-        &client(&server, "first-key").await.drain(&workers[0].address).await.unwrap_err().to_string(),
+        &server.client_with("first-key").await.drain(&workers[0].address).await.unwrap_err().to_string(),
         &["--admin-key"],
     );
-    assert_eq!(client(&server, "admin-key").await.plan().await.unwrap().len(), 1);
+    assert_eq!(server.client_with("admin-key").await.plan().await.unwrap().len(), 1);
 
     for key in [None, Secret::new("first-key"), Secret::new("admin-key")] {
         let link = Link { tls: None, key };
@@ -100,7 +96,7 @@ async fn one_key_cannot_fill_the_queue_of_another() {
         "--api-key",
         "b",
     ]);
-    let (greedy, modest) = (client(&server, "a").await, client(&server, "b").await);
+    let (greedy, modest) = (server.client_with("a").await, server.client_with("b").await);
     let mut running = greedy.generate_stream(endless()).await.unwrap();
     running.next().await.unwrap();
     let _waiting = greedy.generate_stream(endless()).await.unwrap();
@@ -184,6 +180,26 @@ fn every_link_works_over_mutual_tls_and_each_caller_without_it_is_told_why() {
     let mut plain = TcpStream::connect(&server.address).unwrap();
     plain.write_all(b"GET /v1/models HTTP/1.1\r\nhost: test\r\n\r\n").unwrap();
     assert_mentions(&std::io::read_to_string(plain).unwrap(), &["HTTP/1.1 400", "TLS", "https://"]);
+}
+
+#[tokio::test]
+async fn coordinators_call_each_other_over_tls_and_with_the_token() {
+    let (pems, store) = (Pems::new(|_| {}), tempfile::tempdir().unwrap());
+    let pool =
+        ["serve", "--pool", "p", "--state-store", store.path().to_str().unwrap(), "--tls-mutual", "--cluster-token"];
+    let start = |token| Server::start(&[&pool[..], &[token], &pems.both()].concat());
+    let until_status = async |server: &Server, text: &str| {
+        until(text, async || status(&server.address, &pems.both()).stdout.contains(text)).await;
+    };
+    let leader = start("token");
+    let _worker = leader.worker(&[&["--cluster-token", "token"], &pems.both()[..]].concat());
+    until_status(&leader, "is ready").await;
+    let (follower, stranger) = (start("token"), start("other"));
+    let chat = run(
+        &[&["chat", "Count to 3.", "--temperature", "0", "--server", &follower.address], &pems.both()[..]].concat()
+    );
+    assert_eq!(chat.stdout.trim_end(), counting(3));
+    until_status(&stranger, "--cluster-token").await;
 }
 
 #[test]

@@ -221,7 +221,7 @@ async fn a_damaged_file_is_refused() {
         (newer.unwrap(), "version \"2\""),
         (Vec::new(), "empty"),
         (file[..9000].into(), "cut"),
-        (vec![0; 1 << 20], "larger than"),
+        (vec![0; 8 << 20], "larger than"),
     ] {
         assert_mentions(&client.import_state(bytes, named("")).await.unwrap_err().to_string(), &[cause]);
     }

@@ -1,10 +1,9 @@
 //! The state store: restarts, crashes, a real S3 server, and stores that fail.
 
 use std::fs;
-use std::io::Write;
 use std::net::TcpListener;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::time::{Duration, SystemTime};
 
 use futures_util::future::join_all;
@@ -15,6 +14,7 @@ use skein_sdk::{Client, Code, Options};
 
 use crate::support::process::{Server, run, run_with, serve, skein};
 use crate::support::replies::{chat, uncached};
+use crate::support::s3::{seaweed, with_s3};
 use crate::support::states::{COLD, create, creation, named, probe};
 use crate::support::{any_wgpu, ask, assert_mentions, until};
 
@@ -23,15 +23,10 @@ fn text(path: &Path) -> &str {
 }
 
 fn on_s3(endpoint: &str, args: &[&str]) -> Server {
-    let mut command = skein(&[&["serve", "--workers", "1", "--state-store", "s3://states/a/b"], args].concat());
-    let variables =
-        [("ENDPOINT", endpoint), ("ALLOW_HTTP", "true"), ("ACCESS_KEY_ID", "id"), ("SECRET_ACCESS_KEY", "secret")];
-    Server::spawn(
-        command
-            .env_clear()
-            .env("SKEIN_BACKEND", "cpu")
-            .envs(variables.map(|(name, value)| (format!("AWS_{name}"), value))),
-    )
+    Server::spawn(&mut with_s3(
+        endpoint,
+        &[&["serve", "--workers", "1", "--state-store", "s3://states/a/b"], args].concat(),
+    ))
 }
 
 #[test]
@@ -156,14 +151,17 @@ async fn when_the_store_is_full_or_hangs_only_the_save_fails() {
         assert_eq!(client.create_state(creation("", "Once")).await.unwrap_err().code(), Code::Unavailable);
     }
     assert_eq!(full.client().await.states().await.unwrap(), []);
-    assert_eq!(std::fs::read_dir(folder.path().join("states-v1/anyone/files")).unwrap().count(), 0);
+    until("no file is left", async || fs::read_dir(folder.path().join("states-v1/anyone/files")).unwrap().count() == 0)
+        .await;
 }
 
-/// The one file of a store that has one state.
+/// The state file of a store that has one state.
 fn only_file(store: &Path) -> PathBuf {
-    let files: Vec<_> = fs::read_dir(store.join("states-v1/anyone/files")).unwrap().collect();
-    assert_eq!(files.len(), 1);
-    files[0].as_ref().unwrap().path()
+    let mut files: Vec<_> =
+        fs::read_dir(store.join("states-v1/anyone/files")).unwrap().map(|file| file.unwrap().path()).collect();
+    files.sort();
+    assert!(files.len() == 2 && files[1] == files[0].with_extension("safetensors.tokens"));
+    files.remove(0)
 }
 
 #[tokio::test]
@@ -214,8 +212,8 @@ async fn what_a_crash_or_an_old_key_left_behind_is_swept() {
         leave("states-v1/anyone/files/half-written.safetensors#1", 2),
         leave("states-v1/anyone/records/half-written.json#2", 2),
         leave("states-v1/anyone/files/without-record.safetensors", 2),
-        leave("states-v1/old-key/records/expired.json", 0),
-        leave("states-v1/old-key/files/expired.safetensors", 0),
+        leave("states-v1/0123456789abcdef0123456789abcdef/records/expired.json", 0),
+        leave("states-v1/0123456789abcdef0123456789abcdef/files/expired.safetensors", 0),
     ];
     let others = [
         leave("states-v1/anyone/files/being-written.safetensors#1", 0),
@@ -250,38 +248,4 @@ async fn two_coordinators_share_a_real_s3_bucket() {
     two.delete_state("a").await.unwrap();
     let listed: Vec<_> = two.states().await.unwrap().into_iter().map(|state| state.id).collect();
     assert!(listed.contains(&state) && !listed.contains(&"a".into()), "{listed:?}");
-}
-
-/// SeaweedFS on loopback, with the bucket `states`.
-async fn seaweed(folder: &Path) -> Option<Server> {
-    let free = [(); 8].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
-    let ports = free.map(|listener| listener.local_addr().unwrap().port());
-    let parts = ["master", "volume", "filer", "s3"].into_iter().zip(ports.chunks(2));
-    let flags = parts
-        .flat_map(|(part, ports)| [format!("-{part}.port={}", ports[0]), format!("-{part}.port.grpc={}", ports[1])]);
-    let mut command = Command::new("weed");
-    command.args([
-        "server",
-        "-s3",
-        "-dir=.",
-        "-ip=127.0.0.1",
-        "-ip.bind=127.0.0.1",
-        "-s3.ip.bind=127.0.0.1",
-        "-master.telemetry=false",
-    ]);
-    command
-        .args(["-s3.port.iceberg=0", "-master.volumeSizeLimitMB=16", "-volume.max=32", "-volume.minFreeSpace=0"])
-        .args(flags);
-    command.envs([("AWS_ACCESS_KEY_ID", "id"), ("AWS_SECRET_ACCESS_KEY", "secret")]).current_dir(folder);
-    let Ok(child) = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn() else {
-        assert!(std::env::var_os("SKEIN_TEST_NO_SKIPS").is_none(), "`weed` is not on the PATH");
-        let _ = writeln!(std::io::stderr(), "SKIPPED: the S3 test needs SeaweedFS's `weed` (see CONTRIBUTING.md)");
-        return None;
-    };
-    let server = Server { child, address: format!("127.0.0.1:{}", ports[6]) };
-    until("SeaweedFS listens", async || std::net::TcpStream::connect(&server.address).is_ok()).await;
-    let mut shell = Command::new("weed");
-    let shell = shell.args(["shell", &format!("-master=127.0.0.1:{}.{}", ports[0], ports[1])]).current_dir(folder);
-    assert!(run_with(shell, b"s3.bucket.create -name states\n").succeeded);
-    Some(server)
 }

@@ -1,8 +1,11 @@
+pub(crate) mod coordinators;
+pub(crate) mod http;
 pub(crate) mod models;
 pub(crate) mod pipeline;
 pub(crate) mod pool;
 pub(crate) mod process;
 pub(crate) mod replies;
+pub(crate) mod s3;
 pub(crate) mod states;
 
 use std::io::Write;

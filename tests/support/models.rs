@@ -19,6 +19,15 @@ pub(crate) fn changed_tiny(change: impl Fn(&str, &mut [f32])) -> NamedTempFile {
     changed(&tiny(), |desc, values| change(&desc.name, values))
 }
 
+/// A model of the built-in one's shape, whose every layer differs from it and from those of other numbers.
+pub(crate) fn fine_tune(number: u8) -> NamedTempFile {
+    changed_tiny(|name, values| {
+        if name.ends_with("att.output.weight") {
+            values.iter_mut().for_each(|value| *value *= 1. + f32::from(number) / 8.);
+        }
+    })
+}
+
 pub(crate) fn changed(model: &Checkpoint, change: impl Fn(&mut TensorDesc, &mut Vec<f32>)) -> NamedTempFile {
     let mut tensors = Vec::new();
     for mut desc in model.describe() {

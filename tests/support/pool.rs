@@ -5,6 +5,7 @@ use skein_sdk::v1::{GenerateRequest, GenerateResponse, GetStatusResponse, Sampli
 use skein_sdk::{Client, Error, ReplyStream};
 
 use super::process::Server;
+use super::replies::append;
 use super::{greedy, until};
 
 const WITNESS_SEED: u64 = 1;
@@ -91,13 +92,7 @@ impl Reading {
         while self.so_far.tokens.len() < tokens
             && let Some(piece) = self.stream.next().await?
         {
-            self.so_far.text += &piece.text;
-            self.so_far.tokens.extend(piece.tokens);
-            self.so_far.finish_reason = piece.finish_reason;
-            self.so_far.usage = piece.usage;
-            self.so_far.state = piece.state;
-            self.so_far.fingerprint = piece.fingerprint;
-            self.so_far.save_error = piece.save_error;
+            append(&mut self.so_far, piece);
         }
         Ok(())
     }

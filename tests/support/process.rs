@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, Command, Stdio};
 
 use serde_json::Value;
-use skein_sdk::Client;
+use skein_sdk::{Client, Options};
 
 use super::until;
 
@@ -80,6 +80,10 @@ impl Server {
 
     pub(crate) async fn client(&self) -> Client {
         Client::connect(&self.address).await.unwrap()
+    }
+
+    pub(crate) async fn client_with(&self, key: &str) -> Client {
+        Client::connect_with(&self.address, Options::default().key(key).unwrap()).await.unwrap()
     }
 
     pub(crate) async fn ready(&self) -> Client {

@@ -2,7 +2,7 @@
 
 use skein_sdk::Client;
 use skein_sdk::v1::generate_request::Prompt;
-use skein_sdk::v1::{Chat, FinishReason, GenerateRequest, GenerateResponse};
+use skein_sdk::v1::{Chat, FinishReason, GenerateRequest, GenerateResponse, GenerateStreamResponse};
 
 /// A greedy chat of one message, after a change.
 pub(crate) fn chat(message: &str, change: impl FnOnce(&mut Chat)) -> GenerateRequest {
@@ -30,14 +30,24 @@ pub(crate) fn uncached(mut reply: GenerateResponse) -> GenerateResponse {
 async fn streamed(client: &Client, request: GenerateRequest) -> GenerateResponse {
     let (mut stream, mut whole) = (client.generate_stream(request).await.unwrap(), GenerateResponse::default());
     while let Some(piece) = stream.next().await.unwrap() {
-        assert_eq!(whole.finish_reason(), FinishReason::Unspecified, "a piece follows the last");
-        whole.text += &piece.text;
-        whole.reasoning += &piece.reasoning;
-        whole.tokens.extend(piece.tokens);
-        whole.tool_calls.extend(piece.tool_calls);
-        whole.logprobs.extend(piece.logprobs);
-        (whole.finish_reason, whole.usage) = (piece.finish_reason, piece.usage);
-        whole.stop = piece.stop;
+        append(&mut whole, piece);
     }
     whole
+}
+
+pub(crate) fn append(whole: &mut GenerateResponse, piece: GenerateStreamResponse) {
+    assert_eq!(whole.finish_reason(), FinishReason::Unspecified, "a piece follows the last");
+    whole.text += &piece.text;
+    whole.reasoning += &piece.reasoning;
+    whole.tokens.extend(piece.tokens);
+    whole.tool_calls.extend(piece.tool_calls);
+    whole.logprobs.extend(piece.logprobs);
+    whole.prompt_token_ids.extend(piece.prompt_token_ids);
+    whole.samples.extend(piece.samples);
+    whole.finish_reason = piece.finish_reason;
+    whole.usage = piece.usage;
+    whole.stop = piece.stop;
+    whole.state = piece.state;
+    whole.save_error = piece.save_error;
+    whole.fingerprint = piece.fingerprint;
 }

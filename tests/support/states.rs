@@ -8,14 +8,13 @@ use skein_sdk::v1::{CreateStateRequest, GenerateRequest, SaveOptions, create_sta
 pub(crate) const COLD: &[&str] = &["--workers", "1", "--cache-slots", "0"];
 
 pub(crate) fn named(name: &str) -> SaveOptions {
-    SaveOptions { name: name.into(), ttl_seconds: None, ..Default::default() }
+    SaveOptions { name: name.into(), ..Default::default() }
 }
 
 pub(crate) fn creation(state: &str, text: &str) -> CreateStateRequest {
     CreateStateRequest {
         prompt: Some(create_state_request::Prompt::Text(text.into())),
         state: state.into(),
-        save: None,
         ..Default::default()
     }
 }

@@ -182,7 +182,7 @@ impl OwnedStates {
         self.ledger().usage()
     }
 
-    async fn write_files(&self, record: &Record, files: Vec<Bytes>) -> Result<(), Status> {
+    async fn write_files(self: &Arc<Self>, record: &Record, files: Vec<Bytes>) -> Result<(), Status> {
         let names: Vec<_> = record.files().into_iter().map(|(name, _)| name).collect();
         let writes = names
             .iter()
@@ -190,7 +190,13 @@ impl OwnedStates {
             .map(|(name, file)| async move { self.store.put(&self.file_path(name), file).await });
         let written: Result<(), Status> = join_all(writes).await.into_iter().collect();
         for name in &names {
-            if written.is_ok() { self.ledger().finish_write(name) } else { self.ledger().remove_file(name) }
+            self.ledger().finish_write(name);
+        }
+        if written.is_err() {
+            names.iter().for_each(|name| self.ledger().remove_file(name));
+            // One of them may have got through. A store that hangs is not waited for a second time.
+            let (states, record) = (self.clone(), record.clone());
+            tokio::spawn(async move { states.discard(&record).await });
         }
         written
     }

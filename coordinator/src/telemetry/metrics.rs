@@ -122,7 +122,7 @@ impl Pool {
         for (family, (_, _, read)) in self.models.iter().zip(MODEL_GAUGES) {
             family.clear();
             for model in status.models.iter().filter(|_| is_leading) {
-                family.get_or_create(&[("model", label(&model.name))]).inc_by(read(model) as i64);
+                family.get_or_create(&[("model", model.name.clone())]).inc_by(read(model) as i64);
             }
         }
         for state in ["placed", "spare", "draining"] {
@@ -148,9 +148,4 @@ fn state_of(worker: &Worker) -> &'static str {
         Worker { layers: None, .. } => "spare",
         _ => "placed",
     }
-}
-
-/// A model may be named after its file, and the encoder writes a label's value as it is.
-fn label(name: &str) -> String {
-    name.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n")
 }
