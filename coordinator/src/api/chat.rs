@@ -1,8 +1,9 @@
 //! Checks a chat, and turns it into a prompt.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::sync::Arc;
 
+use serde::de::IgnoredAny;
 use skein_proto::v1::{self, Effort, Role, ToolChoice};
 use tonic::Status;
 
@@ -179,16 +180,25 @@ fn tools(limits: &Limits, chat: &v1::Chat, enforces_all: bool) -> Result<Vec<Too
     let mut bytes = chat.tools.iter().filter(|tool| is_strict(tool)).map(|tool| tool.parameters.len()).sum();
     within("the size of the strict tools' schemas in bytes is", bytes, limits.max_schema_bytes, "max-schema-bytes")?;
 
-    let mut names = HashSet::new();
+    let mut by_name = HashMap::new();
     let mut tools = Vec::new();
     for tool in &chat.tools {
         let v1::Tool { name, description, parameters: text, .. } = tool;
         if !(1..=MAX_TOOL_NAME_BYTES).contains(&name.len()) {
             return Err(Status::invalid_argument(format!("a tool's name has 1 to {MAX_TOOL_NAME_BYTES} bytes")));
         }
-        require(names.insert(name), &format!("two tools are named {name:?}"))?;
+        if let Some(earlier) = by_name.insert(name, tool) {
+            require(earlier == tool, &format!("two tools are named {name:?}"))?;
+            continue;
+        }
         let named = |status: Status| Status::invalid_argument(format!("tool {name:?}: {}", status.message()));
-        let parameters = parse_schema(if text.is_empty() { NO_PARAMETERS } else { text }).map_err(named)?;
+        let parameters = match parse_schema(if text.is_empty() { NO_PARAMETERS } else { text }) {
+            // It is JSON, but too deep for a tree.
+            Err(_) if !is_strict(tool) && text.starts_with('{') && serde_json::from_str::<IgnoredAny>(text).is_ok() => {
+                serde_json::json!({ "type": "object" })
+            }
+            parsed => parsed.map_err(named)?,
+        };
 
         let mut enforcement = Enforcement::None;
         if is_strict(tool) {

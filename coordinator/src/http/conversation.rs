@@ -5,6 +5,7 @@
 
 use std::collections::{HashMap, HashSet};
 
+use serde_json::value::RawValue;
 use skein_proto::v1::generate_request::Prompt;
 use skein_proto::v1::{Chat, ChatMessage, Effort, GenerateRequest, Role, Tool, ToolCall, ToolChoice};
 
@@ -44,7 +45,8 @@ pub(super) fn set_prompt(request: &mut GenerateRequest, mut chat: Chat, messages
 fn in_order_of_calls(messages: Vec<Message>) -> Vec<ChatMessage> {
     let mut places = HashMap::new();
     let mut placed = Vec::new();
-    for (index, Message { role, content, calls, result_of }) in messages.into_iter().enumerate() {
+    for (index, Message { role, content, mut calls, result_of }) in messages.into_iter().enumerate() {
+        calls.retain(|call| !call.name.is_empty());
         places.extend(calls.iter().enumerate().map(|(place, call)| (call.id.clone(), (index, place))));
         let place = result_of.and_then(|id| places.get(&id).copied()).unwrap_or((usize::MAX, 0));
         placed.push((place, ChatMessage { role: role.into(), content, tool_calls: calls }));
@@ -65,24 +67,36 @@ pub(super) fn role(fields: &mut Fields) -> Result<Role> {
     }
 }
 
-/// A field that is text or a list of parts. A tool's result may also be a JSON object.
+/// A field that is text or a list of parts. A tool's result may also be any other JSON.
 pub(super) fn content(fields: &mut Fields, name: &str) -> Result<String> {
-    if !fields.begins_with(name, '[') {
-        return Ok(text_or_json(fields, name));
-    }
-    let parts = fields.each(name, |mut part| {
+    let items = fields.peek(name).and_then(|list| serde_json::from_str::<Vec<&RawValue>>(list.get()).ok());
+    let Some(items) = items else { return Ok(text_or_json(fields, name)) };
+    let mut texts = Vec::new();
+    for (index, item) in items.into_iter().enumerate() {
+        if let Ok(text) = serde_json::from_str::<Option<String>>(item.get()) {
+            texts.extend(text);
+            continue;
+        }
+        let part = Fields::new(format!("{}[{index}]", fields.path_of(name)), item).ok();
+        let Some(mut part) = part.filter(|part| part.peek("type").or(part.peek("text")).is_some()) else {
+            return Ok(text_or_json(fields, name));
+        };
         let kind = part.take::<String>("type")?;
-        text_of_part(kind.as_deref().unwrap_or("text"), &mut part)
-    })?;
-    Ok(parts.into_iter().flatten().collect::<Vec<_>>().join("\n"))
+        texts.extend(text_of_part(kind.as_deref().unwrap_or("text"), &mut part)?);
+    }
+    fields.raw(name);
+    Ok(texts.join("\n"))
 }
 
 /// Gives nothing for a part that the chat format leaves out.
 pub(super) fn text_of_part(kind: &str, part: &mut Fields) -> Result<Option<String>> {
+    let mut text = |name| part.peek(name).map(|_| part.need_text(name)).transpose();
     match kind {
-        "text" | "input_text" | "output_text" => part.need_text("text").map(Some),
-        "refusal" => part.need_text("refusal").map(Some),
-        "thinking" | "redacted_thinking" | "reasoning" => Ok(None),
+        "text" | "input_text" | "output_text" => text("text"),
+        "refusal" => text("refusal"),
+        // Another model's thoughts and hosted tools led to its words, which follow them.
+        "thinking" | "redacted_thinking" | "reasoning" | "server_tool_use" | "mcp_tool_use" => Ok(None),
+        _ if kind.ends_with("_tool_result") => Ok(None),
         _ => Err(part.error("type", format_args!("is {kind:?}, but the model reads only text"))),
     }
 }
@@ -106,6 +120,7 @@ pub(super) fn tool(mut fields: Fields, schema: &str) -> Result<Tool> {
 
 /// Takes OpenAI's `tools`, `tool_choice` and `parallel_tool_calls`.
 pub(super) fn take_openai_tools(chat: &mut Chat, fields: &mut Fields) -> Result<()> {
+    fields.drop_if_empty(&["tool_choice"]);
     chat.tools = fields.each("tools", |fields| tool(function(fields)?, "parameters"))?;
     chat.single_call = fields.take("parallel_tool_calls")? == Some(false);
     if let Some(mode) = fields.text("tool_choice") {
@@ -185,7 +200,7 @@ pub(super) fn take_thinking(chat: &mut Chat, fields: &mut Fields) -> Result<()> 
 
 pub(super) fn take_effort(chat: &mut Chat, fields: &mut Fields, name: &str) -> Result<()> {
     match fields.take::<String>(name)?.as_deref() {
-        None | Some("none" | "minimal") => {}
+        None | Some("" | "none" | "minimal") => {}
         Some("low") => chat.set_effort(Effort::Low),
         Some("medium") => chat.set_effort(Effort::Medium),
         Some("high" | "xhigh" | "max") => chat.set_effort(Effort::High),

@@ -114,12 +114,22 @@ impl<'a> Fields<'a> {
         self.raw(name).map(|value| Self::new(self.path_of(name), value)).transpose()
     }
 
-    /// Translates each object of a list. A list that is absent is empty.
+    /// Translates each object of a list. A list that is absent or `{}` is empty, and a null in one is passed over.
     pub(super) fn each<T>(&mut self, name: &str, mut translate: impl FnMut(Self) -> Result<T>) -> Result<Vec<T>> {
+        self.drop_if_empty(&[name]);
         let values: Vec<&RawValue> = self.take(name)?.unwrap_or_default();
         let path = self.path_of(name);
-        let values = values.into_iter().enumerate();
+        let values = values.into_iter().enumerate().filter(|(_, value)| value.get() != "null");
         values.map(|(index, value)| translate(Self::new(format!("{path}[{index}]"), value)?)).collect()
+    }
+
+    /// For fields that clients send empty when they mean to leave them out.
+    pub(super) fn drop_if_empty(&mut self, names: &[&str]) {
+        for name in names {
+            if self.peek(name).is_some_and(|value| ["\"\"", "[]", "{}"].contains(&value.get())) {
+                self.raw(name);
+            }
+        }
     }
 
     /// For a field of which only one value is supported.
@@ -154,7 +164,7 @@ impl<'a> Fields<'a> {
         Error::field(self.path_of(name), fault)
     }
 
-    fn path_of(&self, name: &str) -> String {
+    pub(super) fn path_of(&self, name: &str) -> String {
         if self.path.is_empty() { name.into() } else { format!("{}.{name}", self.path) }
     }
 }

@@ -62,6 +62,10 @@ const NEUTRAL: &[(&str, i32)] = &[
     ("tfs_z", 1),
     ("tfs", 1),
     ("length_penalty", 1),
+    ("encoder_repetition_penalty", 1),
+    ("guidance_scale", 1),
+    ("rep_pen", 1),
+    ("smoothing_factor", 0),
     ("top_a", 0),
     ("mirostat", 0),
     ("mirostat_mode", 0),
@@ -103,6 +107,8 @@ pub(super) fn finish(mut fields: Fields, also_harmless: &[&str]) -> Result<()> {
     for &(name, off) in NEUTRAL {
         fields.only(name, off)?;
     }
+    // Where this has not been taken, even `{}` asks for something.
+    fields.refuse("save_state")?;
     if fields.take::<f32>("top_n_sigma")?.is_some_and(|sigmas| sigmas > 0.) {
         return Err(fields.error("top_n_sigma", "can only be 0 or less"));
     }
@@ -203,6 +209,7 @@ fn constraint(fields: &mut Fields) -> Result<Option<Constraint>> {
 fn constraints(fields: &mut Fields, names: [&'static str; 3]) -> Result<Vec<(&'static str, Constraint)>> {
     let [schema, regex, choices] = names;
     let mut all = Vec::new();
+    fields.drop_if_empty(&[regex, choices]);
     if let Some(text) = fields.text(schema).or_else(|| Some(fields.raw(schema)?.get().to_owned())) {
         all.push((schema, Constraint::JsonSchema(text)));
     }

@@ -9,7 +9,7 @@ use super::chat::Tool;
 type Object = Map<String, Value>;
 
 const NAME_KEYS: [&str; 4] = ["name", "tool_name", "tool", "function"];
-const ARGUMENT_KEYS: [&str; 5] = ["arguments", "parameters", "args", "params", "input"];
+const ARGUMENT_KEYS: [&str; 7] = ["arguments", "parameters", "args", "params", "input", "kwargs", "tool_input"];
 /// A call, or a list of calls, may stand under one of these.
 const WRAPPER_KEYS: [&str; 4] = ["function", "function_call", "tool_call", "tool_calls"];
 /// These say what a call is, and are not among its arguments unless the tool has such a parameter.
@@ -45,7 +45,17 @@ fn collect(value: Value, tools: &[Tool], calls: &mut Vec<Call>) -> Option<()> {
         calls.push(Call { name: tool.name.clone(), arguments: arguments_beside_name(object, tool)?.into() });
         return Some(());
     }
-    if let Some(inner) = WRAPPER_KEYS.iter().find_map(|key| object.shift_remove(*key)) {
+    if let Some(mut inner) = WRAPPER_KEYS.iter().find_map(|key| object.shift_remove(*key)) {
+        // The arguments may stand beside the wrapper.
+        object.retain(|key, _| !LABEL_KEYS.contains(&key.as_str()));
+        if let Value::Object(inner) = &mut inner {
+            for (key, value) in object {
+                let place = inner.entry(key).or_insert(Value::Null);
+                if is_blank(place) {
+                    *place = value;
+                }
+            }
+        }
         return collect(inner, tools, calls);
     }
     // The name may have slipped in among the arguments.
@@ -74,7 +84,8 @@ fn arguments_beside_name(mut rest: Object, tool: &Tool) -> Option<Object> {
     rest.retain(|key, _| is_parameter(key) || !LABEL_KEYS.contains(&key.as_str()));
 
     let holds_arguments = |key: &&str| rest.contains_key(*key) && (*key == "arguments" || !is_parameter(key));
-    let Some(key) = ARGUMENT_KEYS.into_iter().find(holds_arguments) else { return Some(rest) };
+    let keys: Vec<_> = ARGUMENT_KEYS.into_iter().filter(holds_arguments).collect();
+    let Some(&key) = keys.iter().find(|key| !is_blank(&rest[**key])).or(keys.first()) else { return Some(rest) };
     let mut arguments = arguments(rest.shift_remove(key)?)?;
 
     // A model that describes a tool repeats its schema.
@@ -88,6 +99,10 @@ fn arguments_beside_name(mut rest: Object, tool: &Tool) -> Option<Object> {
         }
     }
     Some(arguments)
+}
+
+fn is_blank(value: &Value) -> bool {
+    arguments(value.clone()).is_some_and(|arguments| arguments.is_empty())
 }
 
 #[cfg(test)]
@@ -118,6 +133,11 @@ mod tests {
             json!({ "name": "f", "city": "Oslo" }),
             json!({ "name": "f", "arguments": {}, "city": "Oslo" }),
             json!({ "arguments": { "name": "f", "city": "Oslo" } }),
+            json!({ "name": "f", "kwargs": oslo }),
+            json!({ "name": "f", "arguments": {}, "parameters": oslo }),
+            json!({ "name": "f", "arguments": null, "input": oslo }),
+            json!({ "function": { "name": "f" }, "arguments": oslo }),
+            json!({ "type": "function", "function": { "name": "f", "arguments": "" }, "parameters": oslo }),
             json!([plain]),
             json!({ "type": "function", "function": plain }),
             json!({ "tool_calls": [{ "id": "1", "function": plain }] }),

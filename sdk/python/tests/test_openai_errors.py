@@ -1,6 +1,7 @@
 import ssl
 from concurrent.futures import ThreadPoolExecutor
 
+import anthropic
 import openai
 import pytest
 import skein
@@ -78,6 +79,9 @@ def test_a_huge_request_is_too_large(api):
     with pytest.raises(openai.APIStatusError, match="--max-request-bytes") as failure:
         api.completions.create(model="tiny", prompt="x" * (5 << 20))
     assert failure.value.status_code == 413
+    with pytest.raises(openai.APIStatusError, match="--max-request-bytes") as failure:
+        api.responses.create(model="tiny", input="x" * (5 << 20))
+    assert failure.value.status_code == 413
 
 
 def test_a_full_queue_is_a_rate_limit():
@@ -93,6 +97,11 @@ def test_a_full_queue_is_a_rate_limit():
             with pytest.raises(openai.RateLimitError, match="--max-queued-requests") as failure:
                 api.chat.completions.create(**HELLO, stream=stream)
             assert failure.value.response.headers["x-should-retry"] == "true"
+            with pytest.raises(openai.RateLimitError, match="--max-queued-requests"):
+                api.responses.create(model="tiny", input="Hello", stream=stream)
+            other = anthropic.Anthropic(base_url=f"http://{address}", api_key="unused", max_retries=0)
+            with other, pytest.raises(anthropic.RateLimitError, match="--max-queued-requests"):
+                other.messages.create(model="tiny", messages=HELLO["messages"], max_tokens=4, stream=stream)
 
 
 def test_a_pool_with_no_workers_is_a_server_error():

@@ -1,7 +1,9 @@
 """What clients of other servers send: their extra fields, their histories and their schemas."""
 
 import json
+import re
 
+import anthropic
 import openai
 import pytest
 import skein
@@ -36,6 +38,9 @@ def call(name, arguments, id="a"):
         {"typical_p": 1.0, "mirostat": 0, "mirostat_tau": 5, "top_n_sigma": -1, "grammar": "", "cache_prompt": True},
         {"max_tokens": -1, "top_k": -1, "seed": -1, "min_tokens": 0, "think_budget": -1},
         {"n_predict": -2, "top_k": 40.0, "logit_bias": [], "stop": [""], "tools": [], "tool_choice": "auto"},
+        {"function_call": "auto", "reasoning_effort": "", "tool_choice": "", "tools": {}, "include_reasoning": False},
+        {"guided_regex": "", "guided_choice": [], "rep_pen": 1, "guidance_scale": 1, "smoothing_factor": 0},
+        {"messages": [{"role": "user", "content": ["Count to 10.", None, {"type": "text", "text": None}]}]},
         {"messages": [{"role": "user", "id": 7, "content": [{"type": "text", "text": "Count to 10.", "x": 1}]}]},
     ],
 )
@@ -91,6 +96,7 @@ def test_usage_can_come_with_every_chunk(api):
         ({"chat_template_kwargs": {"enable_thinking": False}, "reasoning_effort": "high"}, False),
         ({"thinking": {"type": "enabled", "budget_tokens": 99}}, True),
         ({"reasoning": {"effort": "low"}}, True),
+        ({"reasoning": {"effort": "high", "enabled": False}}, False),
     ],
 )
 def test_thinking_has_many_switches(chat, fields, thinks):
@@ -136,6 +142,72 @@ def test_an_untidy_history_gives_the_reply_of_a_clean_one(chat):
     ]
     first, second = (chat(messages, tools=TOOLS, logprobs=True, max_tokens=4) for messages in (clean, untidy))
     assert (first.usage.prompt_tokens, first.choices[0]) == (second.usage.prompt_tokens, second.choices[0])
+
+
+@pytest.mark.parametrize(
+    "untidy", [{"tool_calls": {}}, {"tool_calls": [None]}, {"tool_calls": [{}]}, {"function_call": {"name": ""}}]
+)
+def test_what_is_no_call_is_not_shown_as_one(chat, untidy):
+    def size(fields):
+        messages = [*user("Hi"), {"role": "assistant", "content": "Hi"} | fields, *user("Count to 3.")]
+        return chat(messages, max_tokens=1).usage.prompt_tokens
+
+    assert size(untidy) == size({})
+
+
+@pytest.mark.parametrize("result", [[{"temp": 3}], [1, 2]])
+def test_a_tools_result_may_be_any_json(chat, result):
+    def size(content):
+        messages = [*OSLO, {"role": "assistant", "tool_calls": [call("get_weather", "{}")]}]
+        return chat([*messages, {"role": "tool", "content": content}], max_tokens=1).usage.prompt_tokens
+
+    assert size(result) == size(json.dumps(result, separators=(",", ":")))
+
+
+def test_another_models_hosted_tools_are_left_out_of_a_history(api, server):
+    hosted = [{"type": kind, "id": "a"} for kind in ("code_interpreter_call", "mcp_call", "local_shell_call_output")]
+    count = api.responses.input_tokens.count
+    assert count(model="tiny", input=[*hosted, *OSLO]) == count(model="tiny", input=OSLO)
+    blocks = [{"type": "server_tool_use"}, {"type": "web_search_tool_result"}, {"type": "text", "text": "Cold."}]
+    with anthropic.Anthropic(base_url=f"http://{server}", api_key="unused") as other:
+        sizes = [
+            other.messages.count_tokens(model="tiny", messages=[*OSLO, {"role": "assistant", "content": answer}, *OSLO])
+            for answer in (blocks, "Cold.")
+        ]
+    assert sizes[0] == sizes[1]
+
+
+@pytest.mark.parametrize(
+    ("names", "key"),
+    [({"$ref": "#/$defs/Colour"}, "red"), ({"format": "uuid"}, "[-0-9a-fA-F]{36}"), ({"maxLength": 2}, ".{0,2}")],
+)
+def test_the_keys_of_a_map_are_held_to_their_schema(chat, names, key):
+    schema = {"type": "object", "propertyNames": names, "additionalProperties": {"const": 1}, "minProperties": 1}
+    schema |= {"maxProperties": 1, "$defs": {"Colour": {"type": "string", "enum": ["red"]}}}
+    (written,) = json.loads(text(chat("Hello", json_schema=schema)))
+    assert re.fullmatch(key, written)
+
+
+def test_keywords_that_forbid_nothing_in_their_place_are_accepted(chat):
+    field = {"type": "string", "const": "x", "uniqueItems": True, "contains": {}, "minContains": 0}
+    schema = {"type": "object", "properties": {"a": field}, "required": ["a"], "dependentRequired": {"a": []}}
+    schema |= {"additionalProperties": False, "unevaluatedProperties": False}
+    assert json.loads(text(chat("Hello", json_schema=schema))) == {"a": "x"}
+
+
+def test_a_tool_may_be_given_twice_or_be_very_deep(chat):
+    assert chat(OSLO, tools=TOOLS * 2, max_tokens=1).usage.prompt_tokens == (
+        chat(OSLO, tools=TOOLS, max_tokens=1).usage.prompt_tokens
+    )
+    deep = {"name": "note", "parameters": json.loads('{"items":' * 140 + "{}" + "}" * 140)}
+    assert chat(OSLO, tools=[{"function": deep}], max_tokens=1).usage.completion_tokens == 1
+
+
+def test_a_response_with_no_new_input_gets_a_new_answer_and_cannot_save_a_state(api):
+    first = api.responses.create(model="tiny", input="Count to 3.", temperature=0)
+    assert api.responses.create(model="tiny", input=[], previous_response_id=first.id, temperature=0).output_text
+    with pytest.raises(openai.BadRequestError, match="save_state"):
+        api.responses.create(model="tiny", input="Hi", extra_body={"save_state": {}})
 
 
 def test_half_of_a_surrogate_pair_is_replaced(api):

@@ -32,7 +32,11 @@ fn translate(call: &Call, mut fields: Fields) -> Result<Asked> {
     conversation::take_thinking(&mut chat, &mut fields)?;
     if let Some(mut reasoning) = fields.object("reasoning")? {
         conversation::take_effort(&mut chat, &mut reasoning, "effort")?;
-        chat.think |= reasoning.take("enabled")? == Some(true);
+        match reasoning.take("enabled")? {
+            Some(true) => chat.think = true,
+            Some(false) => chat.think_budget = Some(0),
+            None => {}
+        }
         reasoning.finish(&["summary"])?;
     }
 
@@ -43,14 +47,21 @@ fn translate(call: &Call, mut fields: Fields) -> Result<Asked> {
         Some(false) => messages.push(Message::new(Role::User, String::new())),
         None => {}
     }
+    let may_think = chat.think_budget.map_or(chat.think || chat.effort != 0, |budget| budget > 0);
     conversation::set_prompt(&mut asked.request, chat, messages);
 
     fields.only("add_generation_prompt", true)?;
-    fields.only("include_reasoning", true)?;
+    if may_think {
+        fields.only("include_reasoning", true)?;
+    }
+    // This chooses among `functions`, which are refused.
+    if fields.text("function_call").is_some_and(|mode| mode != "none" && mode != "auto") {
+        return Err(fields.error("function_call", "is not supported; use `tool_choice`"));
+    }
     fields.only("modalities", ["text"])?;
     fields.only("verbosity", "medium")?;
     fields.refuse("web_search_options")?;
-    options::finish(fields, &["reasoning_format"])?;
+    options::finish(fields, &["reasoning_format", "include_reasoning"])?;
     Ok(asked)
 }
 

@@ -15,7 +15,8 @@ const DEFAULT_TOKENS: u32 = 16;
 
 pub(super) async fn create(call: Call, body: JsonBody) -> Result<Response> {
     let translate = |mut fields: Fields| {
-        let top_logprobs = fields.count("logprobs")?;
+        let is_off = fields.peek("logprobs").is_some_and(|value| value.get() == "false");
+        let top_logprobs = if is_off { None } else { fields.count("logprobs")? };
         let Asked { model, mut request, format } = Asked::take(&call, &mut fields, top_logprobs)?;
         request.max_tokens.get_or_insert(DEFAULT_TOKENS.max(request.min_tokens));
         request.suffix = fields.take("suffix")?.unwrap_or_default();

@@ -41,6 +41,11 @@ impl Input {
         Ok(Self { previous_response, entries })
     }
 
+    /// Whether it only names a response, whose answer is over.
+    pub(super) fn is_only_previous(&self) -> bool {
+        self.previous_response.is_some() && self.entries.is_empty()
+    }
+
     /// The whole conversation. It is bounded as if the client had sent it all.
     pub(super) async fn load(self, call: &Call) -> Result<Vec<Item>> {
         let mut items = Vec::new();
@@ -111,8 +116,9 @@ fn message(mut item: Fields) -> Result<Option<Message>> {
             let output = conversation::content(&mut item, "output")?;
             Message::result(item.text("call_id"), output)
         }
-        // Another model's thoughts and searches led to its messages, which follow them.
-        Some("reasoning" | "web_search_call" | "file_search_call" | "mcp_list_tools") => return Ok(None),
+        // Another model's thoughts and hosted tools led to its messages, which follow them.
+        Some("reasoning" | "mcp_list_tools" | "mcp_approval_request" | "mcp_approval_response") => return Ok(None),
+        Some(kind) if kind.ends_with("_call") || kind.ends_with("_call_output") => return Ok(None),
         Some(kind) => return Err(item.error("type", format_args!("is {kind:?}, which is not supported"))),
     };
     Ok(Some(message))

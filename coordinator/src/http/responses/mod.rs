@@ -67,10 +67,15 @@ async fn translate(call: &Call, body: JsonBody) -> Result<(ModelApi, GenerateReq
     form.settings.set("system_fingerprint", &api.model.fingerprint);
     request::echo_sampling(&mut form.settings, &request, &api.model.default_sampling);
 
+    let is_only_previous = input.is_only_previous();
     let items = input.load(call).await?;
     let bytes = items.iter().map(|item| item.get().len()).sum();
     let mut messages = vec![Message::new(Role::System, instructions)];
     messages.extend(call.api.parse(bytes, || input::messages(&items)).await?);
+    if is_only_previous {
+        // An empty message from the user ends an answer that would be continued.
+        messages.push(Message::new(Role::User, String::new()));
+    }
     conversation::set_prompt(&mut request, chat, messages);
     Ok((api, request, form, items))
 }
