@@ -36,7 +36,7 @@ async fn clients_print_one_json_object() {
     let usage = json!({ "prompt_tokens": 46, "completion_tokens": 2, "cached_tokens": 29 });
     assert_eq!(
         json(&["generate", "--stop", ",", "-"], "User: Count to 9.\n\nAssistant: <think></think>\n"),
-        json!({ "text": "1", "tokens": ids("1,"), "finish_reason": "stop", "usage": usage })
+        json!({ "text": "1", "tokens": ids("1,"), "finish_reason": "stop", "usage": usage, "fingerprint": fingerprint })
     );
     assert_eq!(json(&["tokenize", "hé"], ""), json!({ "tokens": ids("hé") }));
     let scored = json(&["score", "hi"], "");

@@ -187,6 +187,30 @@ async fn models_and_limits_are_the_whole_pools() {
 }
 
 #[tokio::test]
+async fn a_model_whose_file_has_gone_is_unavailable_until_it_is_replaced() {
+    let (store, gone, next) = (tempfile::tempdir().unwrap(), fine_tune(1), fine_tune(2));
+    let mut pool = Coordinators::on_folder(&store, 2, 1, &[]).await;
+    let leader = pool.until_whole().await;
+    pool.client.load_model(loading("a", path(&gone))).await.unwrap();
+    drop(gone);
+    pool.servers[1 - leader].signal("KILL");
+    pool.restart(1 - leader).await;
+    let (old, new) = (plain_client(&pool.servers[leader]).await, plain_client(&pool.servers[1 - leader]).await);
+    until("it follows", async || old.status().await.unwrap().coordinators.len() == 2).await;
+    old.load_model(loading("b", path(&next))).await.unwrap();
+
+    // The coordinator that lacks the file takes the lead, and its follower must not take the name for unknown.
+    pool.servers[leader].signal("STOP");
+    until("it leads", async || metric(&pool.servers[1 - leader], "coordinator_leads") == 1.).await;
+    pool.servers[leader].signal("CONT");
+    until("the follower has the leader's table", async || old.models().await.is_ok_and(|models| models.len() == 2))
+        .await;
+    assert_eq!(old.generate(probe("a", 0)).await.unwrap_err().code(), Code::Unavailable);
+    new.load_model(loading("a", path(&next))).await.unwrap();
+    old.generate(probe("a", 0)).await.unwrap();
+}
+
+#[tokio::test]
 async fn a_coordinator_that_disagrees_says_so_and_stays_out() {
     let (store, file) = (tempfile::tempdir().unwrap(), fine_tune(1));
     let pool = Coordinators::on_folder(&store, 1, 1, &[]).await;

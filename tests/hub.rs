@@ -156,6 +156,19 @@ fn a_size_means_the_newest_model_of_that_size() {
 }
 
 #[test]
+fn a_state_follows_a_size_to_its_next_release() {
+    let user = User::of("BlinkDL/rwkv7-g1", &[("rwkv7-g1a-1.5b-20260101-ctx8192.pth", "shapes/v6.pth")]);
+    let store = user.home.path().join("states");
+    let skein = |args: &[&str]| {
+        run_with(user.command(args).args(["--json", "--model", "1.5b", "--state-store"]).arg(&store), b"").json()
+    };
+    skein(&["state", "create", "--name", "s", "--tokens", "1,2,3,4"]);
+    user.hub.state().files.insert("rwkv7-g1b-1.5b-20260201-ctx8192.pth".into(), fixture("shapes/v7.pth"));
+    let reply = |args: &[&str]| skein(&[&["generate", "--temperature", "0", "--max-tokens", "8"], args].concat());
+    assert_eq!(reply(&["--state", "s", "--tokens", "5"])["tokens"], reply(&["--tokens", "1,2,3,4,5"])["tokens"]);
+}
+
+#[test]
 fn a_cut_or_stalled_connection_resumes() {
     let user = User::new();
     // Progress earns more tries than the five that failures get.

@@ -4,10 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 
 use futures_util::future::join_all;
+use skein_proto::v1::{GenerateStreamRequest, inference_service_client::InferenceServiceClient};
 use skein_sdk::v1::generate_request::Prompt;
 use skein_sdk::v1::{GenerateRequest, GenerateResponse, LoadModelRequest, TokenIds};
 use skein_sdk::{Client, Code, Options};
 use tokio::task::JoinSet;
+use tonic::transport::Endpoint;
 
 use crate::support::http::{get, metric};
 use crate::support::models::{file_with, fine_tune, path};
@@ -147,6 +149,17 @@ async fn when_both_weights_do_not_fit_requests_wait_and_a_model_that_does_not_fi
 }
 
 #[tokio::test]
+async fn a_client_that_stops_reading_does_not_keep_old_weights() {
+    let (server, client) = serve(&["--workers", "1", "--reader-buffer-bytes", "64", "--reader-timeout", "1"]).await;
+    let narrow = Endpoint::from_shared(format!("http://{}", server.address)).unwrap().initial_stream_window_size(64);
+    let mut sleeper = InferenceServiceClient::new(narrow.connect().await.unwrap());
+    let request = GenerateStreamRequest { request: Some(endless()), ..Default::default() };
+    let _unread = sleeper.generate_stream(request).await.unwrap();
+    client.load_model(loading("tiny", V6)).await.unwrap();
+    until("the old weights have gone", async || client.status().await.unwrap().models.len() == 1).await;
+}
+
+#[tokio::test]
 async fn a_load_that_fails_leaves_the_old_model_serving() {
     let (_server, client) = serve(&["--workers", "1"]).await;
     let before = client.generate(probe("tiny", 0)).await.unwrap();
@@ -175,11 +188,10 @@ async fn the_command_line_loads_and_unloads_and_a_restart_serves_the_same() {
     let (server, client) = serve(&flags).await;
     let skein = |args: &[&str]| run(&[args, &["--json", "--server", &server.address]].concat());
     assert_mentions(skein(&["model", "load", "old", V6]).error(), &["--admin-key"]);
-    let loaded =
-        skein(&["model", "load", "old", V6, "--tokenizer", "bytes", "--top-p", "0.9", "--admin-key", "admin"]).json();
+    let loaded = skein(&["model", "load", "old", V6, "--top-p", "0.9", "--admin-key", "admin"]).json();
     assert_eq!(skein(&["model", "list"]).json()["models"][1], loaded);
     assert_eq!(
-        skein(&["generate", "Hi", "--max-tokens", "2", "--model", "old"]).json()["fingerprint"],
+        skein(&["generate", "--tokens", "1,2", "--max-tokens", "2", "--model", "old"]).json()["fingerprint"],
         loaded["fingerprint"]
     );
     assert_mentions(&get(&server.address, "/v1/models").1, &["\"tiny\"", "\"old\""]);

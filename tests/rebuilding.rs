@@ -1,21 +1,33 @@
 //! States that outlive their weights, and the names and metadata that a chat product gives them.
 
+use std::sync::LazyLock;
+
 use skein_sdk::v1::{CreateStateRequest, GenerateRequest, LoadModelRequest, SaveOptions};
 use skein_sdk::{Client, Code};
 use tempfile::NamedTempFile;
 
 use crate::models::loading;
 use crate::support::assert_mentions;
+use crate::support::http::metric;
 use crate::support::models::{fine_tune, path};
 use crate::support::process::{Server, serve};
 use crate::support::states::{create, creation, named, probe};
 
+/// A file with a token for each byte.
+static VOCABULARY: LazyLock<String> = LazyLock::new(|| {
+    let file = format!("{}/byte-vocabulary.txt", env!("CARGO_TARGET_TMPDIR"));
+    let lines: Vec<_> = (0..256).map(|byte| format!("{} b'\\x{byte:02x}' 1", byte + 1)).collect();
+    std::fs::write(&file, lines.join("\n")).unwrap();
+    file
+});
+
 async fn serving(file: &NamedTempFile, flags: &[&str]) -> (Server, Client) {
-    serve(&[&["--workers", "1", "--model", &format!("a={}", path(file)), "--tokenizer", "bytes"], flags].concat()).await
+    serve(&[&["--workers", "1", "--model", &format!("a={}", path(file)), "--tokenizer", &VOCABULARY], flags].concat())
+        .await
 }
 
 async fn load(client: &Client, name: &str, file: &NamedTempFile) {
-    client.load_model(LoadModelRequest { tokenizer: "bytes".into(), ..loading(name, path(file)) }).await.unwrap();
+    client.load_model(LoadModelRequest { tokenizer: VOCABULARY.clone(), ..loading(name, path(file)) }).await.unwrap();
 }
 
 async fn save(client: &Client, state: &str, text: &str, options: SaveOptions) {
@@ -32,7 +44,7 @@ async fn assert_stands_for(client: &Client, state: &str, text: &str) {
 #[tokio::test]
 async fn a_state_is_rebuilt_at_its_first_use_after_a_swap() {
     let (old, new) = (fine_tune(1), fine_tune(2));
-    let (_server, client) = serving(&old, &["--max-prompt-tokens", "40"]).await;
+    let (server, client) = serving(&old, &["--max-prompt-tokens", "40"]).await;
     let parent = create(&client, "", "It was a truth").await;
     let metadata = [("topic".to_owned(), "truth".to_owned())].into();
     save(&client, &parent, " universally", SaveOptions { metadata, ttl_seconds: Some(999), ..named("child") }).await;
@@ -42,6 +54,9 @@ async fn a_state_is_rebuilt_at_its_first_use_after_a_swap() {
     assert!(before.has_tokens && before.parent == parent);
 
     load(&client, "a", &new).await;
+    let earlier = metric(&server, "prompt_tokens_total");
+    futures_util::future::try_join_all((0..6).map(|_| client.generate(probe("child", "")))).await.unwrap();
+    assert_eq!(metric(&server, "prompt_tokens_total") - earlier, 24. + 6. * 2., "they share one rebuild");
     assert_stands_for(&client, "child", "It was a truth universally").await;
     assert_eq!(client.state("child").await.unwrap(), before);
     // This one is longer than a prompt may be.
@@ -81,7 +96,7 @@ async fn a_state_that_cannot_be_rebuilt_says_why_and_is_not_lost() {
         assert_eq!(error.code(), Code::FailedPrecondition);
         assert_mentions(&error.to_string(), &["cannot be rebuilt", reason]);
     }
-    client.load_model(loading("a", "tiny")).await.unwrap();
+    client.load_model(loading("a", "tests/fixtures/shapes/v6.pth")).await.unwrap();
     assert_mentions(&client.generate(probe("whole", "")).await.unwrap_err().to_string(), &["another tokenizer"]);
     load(&client, "a", &old).await;
     assert_stands_for(&client, "child", "Secret child").await;

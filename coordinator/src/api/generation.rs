@@ -68,12 +68,13 @@ impl ModelApi {
         mut guides: Vec<Guide>,
         mut so_far: Vec<ReplySoFar>,
     ) -> Result<Replies, Status> {
-        let is_plain = guides.is_empty() && request.state.is_empty() && request.replies == 1;
+        let is_plain = guides.is_empty() && request.state.is_empty() && request.save.is_none() && request.replies == 1;
         so_far.resize(request.replies as usize, ReplySoFar::default());
         let mut replies = Vec::new();
         for (index, so_far) in (0..).zip(so_far).filter(|(_, so_far)| !so_far.has_ended) {
-            let generation =
-                Generation::start(self.clone(), request.clone(), index, guides.pop(), so_far.tokens).await?;
+            // Nothing drops a plain stream that is no longer read, so it must not keep old weights from going.
+            let kept = if is_plain { self.without_hold() } else { self.clone() };
+            let generation = Generation::start(self, kept, request.clone(), index, guides.pop(), so_far.tokens).await?;
             replies.push(stream::try_unfold(generation, Generation::next).boxed());
         }
         Ok(Replies {
@@ -103,7 +104,8 @@ enum Phase {
 impl Generation {
     /// The reply goes on after the tokens that were `generated` before.
     async fn start(
-        api: ModelApi,
+        api: &ModelApi,
+        kept: ModelApi,
         request: Arc<ValidRequest>,
         index: u32,
         mut guide: Option<Guide>,
@@ -111,7 +113,7 @@ impl Generation {
     ) -> Result<Box<Self>, Status> {
         let mut params = request.params.clone();
         params.sampling.seed = params.sampling.seed.wrapping_add(u64::from(index) << 32);
-        let mut writer = Writer::new(api.clone(), request.clone(), index);
+        let mut writer = Writer::new(kept.clone(), request.clone(), index);
         if !generated.is_empty() {
             let tokens = generated.clone();
             (writer, guide, params.permit) = off_thread(move || replay(writer, guide, &tokens)).await?;
@@ -121,7 +123,7 @@ impl Generation {
         let steering = guide.map(|guide| Steering::new(guide, &params.permit));
         let job = Job { generated, ..request.prompt.job(&api.model, Task::Generate(params)) };
         let phase = Phase::Running(api.submit(request.caller, job).await?);
-        Ok(Box::new(Self { api, request, phase, steering, writer }))
+        Ok(Box::new(Self { api: kept, request, phase, steering, writer }))
     }
 
     async fn next(mut self: Box<Self>) -> Result<Option<(Piece, Box<Self>)>, Status> {

@@ -63,7 +63,7 @@ pub(crate) struct Api {
 pub(crate) struct ModelApi {
     pub(crate) server: Api,
     pub(crate) model: Arc<ServedModel>,
-    _held: Held,
+    held: Option<Held>,
 }
 
 impl Api {
@@ -87,12 +87,10 @@ impl Api {
         if name.is_empty() && !state.is_empty() && catalog.served().len() > 1 {
             let (_, record) = caller.in_time(self.states.view(caller.identity).find(state)).await?;
             // The same weights may be served under another name.
-            if catalog.knows(&record.model) {
-                name = record.model;
-            }
+            name = [record.model].into_iter().chain(record.alias).find(|name| catalog.knows(name)).unwrap_or_default();
         }
-        let (model, _held) = caller.in_time(catalog.hold(&name)).await?;
-        Ok(ModelApi { server: self.clone(), model, _held })
+        let (model, held) = caller.in_time(catalog.hold(&name)).await?;
+        Ok(ModelApi { server: self.clone(), model, held: Some(held) })
     }
 }
 
@@ -116,6 +114,11 @@ impl ModelApi {
         self.prepare(caller, "", move |api, _| prompt::encode(&api.model, text.as_bytes())).await
     }
 
+    /// For what only writes out the tokens of a sequence, which holds the model itself for as long as it runs.
+    fn without_hold(&self) -> Self {
+        Self { held: None, ..self.clone() }
+    }
+
     /// Loads the request's state, if it names one, and checks the request on a thread that may take its time.
     async fn prepare<T: Send + 'static>(
         &self,
@@ -130,7 +133,7 @@ impl ModelApi {
 
     async fn submit(&self, caller: Caller, job: Job) -> Result<Updates, Status> {
         Request::current().log_prompt(|| String::from_utf8_lossy(&self.model.bytes(&job.prompt)).into_owned());
-        caller.in_time(self.server.driver.submit(caller.call, job)).await
+        caller.in_time(self.server.driver.submit(caller.call, job, self.held.clone())).await
     }
 
     /// Runs a job that samples no tokens. Gives its last update, and how many of its tokens were cached.

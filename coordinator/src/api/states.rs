@@ -42,7 +42,10 @@ impl ModelApi {
 
     /// Whether it was made under this model's name, by other weights.
     async fn is_outdated(&self, record: &Record) -> Result<bool, Status> {
-        let Some(fingerprint) = record.fingerprint.as_ref().filter(|_| record.model == self.model.name()) else {
+        let name = self.model.name();
+        let alias = self.server.config.catalog.alias_of(name).unwrap_or_else(|| name.to_owned());
+        let has_its_name = record.model == name || record.alias == Some(alias);
+        let Some(fingerprint) = record.fingerprint.as_ref().filter(|_| has_its_name) else {
             return Ok(false);
         };
         let model = self.model.clone();
@@ -51,6 +54,10 @@ impl ModelApi {
 
     /// Makes the state anew from its tokens, and stores that in its place.
     async fn rebuild(&self, caller: Caller, folder: Arc<OwnedStates>, record: Record) -> Result<(), Status> {
+        let _alone = self.server.states.lock_for_rebuild(&record).await;
+        if folder.get(&record.name).await?.file != record.file {
+            return Ok(());
+        }
         let history = folder.read_history(&record).await?.and_then(|history| self.check_history(history));
         let history = history.map_err(|why| {
             Status::failed_precondition(format!(

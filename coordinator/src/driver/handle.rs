@@ -12,6 +12,7 @@ use crate::admission::Admitted;
 use crate::cluster::{Contact, Presence};
 use crate::control::{CallId, Event, FollowerId, Job, Member, ModelId, ModelSettings, Owner, ToFollower, Trial};
 use crate::errors::stopping;
+use crate::models::Held;
 use crate::peers::Leadership;
 use crate::telemetry::Request;
 
@@ -19,7 +20,7 @@ pub(super) type Reply<T> = oneshot::Sender<Result<T, Status>>;
 
 pub(super) enum Command {
     Admit { owner: Owner, kind: CallKind, reply: Reply<CallPermit> },
-    Submit { call: CallId, job: Box<Job>, request: Arc<Request>, reply: Reply<Updates> },
+    Submit { call: CallId, job: Box<Job>, held: Option<Held>, request: Arc<Request>, reply: Reply<Updates> },
     Tell(Box<Event>),
     TryModel { model: ModelId, settings: ModelSettings, replaces: Vec<ModelId>, reply: Reply<Trial> },
     AddFollower { epoch: u64, address: String, messages: mpsc::UnboundedSender<ToFollower>, reply: Reply<FollowerId> },
@@ -86,12 +87,12 @@ impl Handle {
     }
 
     /// Queues one of an admitted call's jobs. If the leader may still refuse it, this waits for its answer.
-    pub(crate) async fn submit(&self, call: CallId, job: Job) -> Result<Updates, Status> {
+    pub(crate) async fn submit(&self, call: CallId, job: Job, held: Option<Held>) -> Result<Updates, Status> {
         if let Some(admitted) = Admitted::current() {
             admitted.note_queued();
         }
         let request = Request::current();
-        let mut updates = self.ask(|reply| Command::Submit { call, job: Box::new(job), request, reply }).await?;
+        let mut updates = self.ask(|reply| Command::Submit { call, job: Box::new(job), held, request, reply }).await?;
         if updates.may_be_refused {
             updates.recv().await?;
         }

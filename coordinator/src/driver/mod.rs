@@ -22,6 +22,7 @@ use tonic_health::server::HealthReporter;
 
 use crate::cluster::{Contact, Presence, Wire};
 use crate::control::{Action, CallId, Commitment, Control, Event, Health, Job, Member, ModelId, Trial, WorkerId};
+use crate::models::Held;
 use crate::peers::Epochs;
 use crate::telemetry::{Metrics, Request};
 use crate::{Config, Error, errors};
@@ -220,7 +221,9 @@ impl Driver {
                 let permit = admitted.map(|call| CallPermit::new(call, is_late, self.call_ended.clone()));
                 let _ = reply.send(permit.map_err(errors::refused));
             }
-            Command::Submit { call, job, request, reply } => _ = reply.send(self.submit(call, *job, request)),
+            Command::Submit { call, job, held, request, reply } => {
+                _ = reply.send(self.submit(call, *job, held, request))
+            }
             Command::Tell(event) => self.handle(*event),
             Command::TryModel { reply, .. } if !self.peers.leadership.borrow().is_leading() => {
                 let _ = reply.send(Ok(Trial::Failed("another coordinator has taken the lead".into())));
@@ -257,11 +260,11 @@ impl Driver {
         }
     }
 
-    fn submit(&mut self, call: CallId, job: Job, request: Arc<Request>) -> Result<Updates, Status> {
+    fn submit(&mut self, call: CallId, job: Job, held: Option<Held>, request: Arc<Request>) -> Result<Updates, Status> {
         let prompt_tokens = job.prompt.len();
         let window = self.readers.window(&job.task);
         match self.control.submit(call, job, Instant::now()) {
-            Ok(submitted) => Ok(self.readers.add(submitted, window, prompt_tokens, request)),
+            Ok(submitted) => Ok(self.readers.add(submitted, window, prompt_tokens, held, request)),
             Err(refusal) => {
                 let status = errors::refused(refusal);
                 request.note_failure(&status);

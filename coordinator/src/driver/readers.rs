@@ -11,6 +11,7 @@ use tonic::Status;
 
 use crate::control::{Event, PipelineId, SequenceId, Settings, Submitted, Task, Update};
 use crate::errors::{self, stopping};
+use crate::models::Held;
 use crate::telemetry::{self, Metrics, Request};
 
 /// A channel has this much room beyond its reader's window, for the tokens that are in flight and for the last update.
@@ -47,6 +48,7 @@ struct Reader {
     /// The backlog that the control plane was last told of.
     reported: usize,
     telemetry: telemetry::Sequence,
+    _held: Option<Held>,
 }
 
 impl Readers {
@@ -63,12 +65,13 @@ impl Readers {
         Submitted { id, may_be_refused }: Submitted,
         window: usize,
         prompt_tokens: usize,
+        held: Option<Held>,
         request: Arc<Request>,
     ) -> Updates {
         let (channel, deliveries) = mpsc::channel(window + SLACK);
         let telemetry = telemetry::Sequence::start(request, prompt_tokens, &self.metrics);
         self.traced += usize::from(telemetry.is_traced());
-        self.readers.insert(id, Reader { channel, reported: 0, telemetry });
+        self.readers.insert(id, Reader { channel, reported: 0, telemetry, _held: held });
         Updates { id, may_be_refused, deliveries }
     }
 

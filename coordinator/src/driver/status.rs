@@ -75,7 +75,7 @@ fn models(status: &Status, catalog: &Catalog) -> Vec<ModelStatus> {
             Phase::Serving if trouble.is_none() => "serving",
             Phase::Serving => "waiting",
             Phase::Paused | Phase::Retiring => "retiring",
-            Phase::Loading | Phase::Unspecified => "loading",
+            Phase::Loading | Phase::Missing | Phase::Unspecified => "loading",
         };
         models.push(ModelStatus {
             name: model.name().to_owned(),

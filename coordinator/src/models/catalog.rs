@@ -79,6 +79,14 @@ impl Catalog {
         table.names.iter().any(|known| known == table.unaliased(name))
     }
 
+    /// What `--model` said for a model that is named after its file, without a commit. A size so stays the same from
+    /// release to release.
+    pub(crate) fn alias_of(&self, name: &str) -> Option<String> {
+        let table = self.0.borrow();
+        let (alias, _) = table.aliases.iter().find(|(alias, own)| *own == name && *alias != name)?;
+        Some(alias.split_once('@').map_or(&**alias, |(unpinned, _)| unpinned).to_owned())
+    }
+
     /// Those that calls can name, the default first.
     pub(crate) fn served(&self) -> Vec<Arc<ServedModel>> {
         let table = self.0.borrow();
@@ -152,7 +160,7 @@ impl Table {
     fn find(&self, name: &str) -> Result<&Entry, Status> {
         let name = if name.is_empty() { self.names.first().map_or("", String::as_str) } else { self.unaliased(name) };
         if self.missing.contains_key(name) {
-            let message = format!("this coordinator cannot open the model {name:?}; its log has the cause");
+            let message = format!("the model {name:?} cannot be opened; the coordinator's log has the cause");
             return Err(Status::unavailable(message));
         }
         self.current(name).ok_or_else(|| {

@@ -64,14 +64,10 @@ impl Registry {
         while let Some(FollowModelsResponse { version, models }) = &table {
             let wanted = models.iter().map(wanted).collect::<Result<_, _>>()?;
             let changing = self.changing.lock().await;
-            let trouble = self.adopt(wanted, IfChanged::Refuse).await;
+            let troubles = self.adopt(wanted, IfChanged::Refuse).await;
             drop(changing);
-            let is_whole = trouble.is_none();
-            progress.send_replace(FollowModelsRequest {
-                version: *version,
-                trouble: trouble.unwrap_or_default(),
-                in_use: Vec::new(),
-            });
+            let is_whole = troubles.is_empty();
+            progress.send_replace(FollowModelsRequest { version: *version, troubles, in_use: Vec::new() });
             tokio::select! {
                 next = tables.message() => table = next?,
                 () = tokio::time::sleep(RETRY_INTERVAL), if !is_whole => {}
@@ -111,7 +107,16 @@ impl Registry {
             spec: serde_json::json!(model.spec).to_string(),
             phase: phase.into(),
         };
-        FollowModelsResponse { version, models: self.catalog.all().into_iter().map(entry).collect() }
+        let mut models: Vec<_> =
+            self.catalog.all().into_iter().map(|model| (model.0.name().to_owned(), entry(model))).collect();
+        for name in self.catalog.missing().into_keys() {
+            let spec = serde_json::json!({ "name": name }).to_string();
+            models.push((name, ModelEntry { id: 0, spec, phase: Phase::Missing.into() }));
+        }
+        // Followers take the first for the default.
+        let names = self.catalog.0.borrow().names.clone();
+        models.sort_by_key(|(name, _)| names.iter().position(|known| known == name).unwrap_or(usize::MAX));
+        FollowModelsResponse { version, models: models.into_iter().map(|(_, entry)| entry).collect() }
     }
 }
 

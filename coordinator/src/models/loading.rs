@@ -1,6 +1,7 @@
 //! Loads, replaces and unloads models on the leader, while they serve.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use tokio::sync::MutexGuard;
 use tokio::time::timeout;
@@ -78,6 +79,7 @@ impl Registry {
         self.catalog.change(|table| table.entries.push(Entry { model: model.clone(), phase: Phase::Loading }));
         let attempt = async {
             self.wait_for_followers().await?;
+            self.check_followers_have(model.id)?;
             self.try_model(model, old.as_deref()).await?;
             self.commit(&changes).await
         };
@@ -122,29 +124,34 @@ impl Registry {
     /// Writes the list, and returns when every coordinator serves by it.
     async fn commit(&self, changes: &Changes) -> Result<(), Status> {
         self.check_leading()?;
-        self.list.write(changes).await?;
-        self.check_leading()?;
+        if let Err(status) = self.list.write(changes).await.and_then(|()| self.check_leading()) {
+            self.doubts_list.store(true, Relaxed);
+            let message = format!("{}; the change may take effect all the same", status.message());
+            return Err(Status::new(status.code(), message));
+        }
         self.serve(changes).await;
         // One that does not answer catches up when it does.
         let _ = timeout(self.config.limits.eviction_timeout, self.wait_for_followers()).await;
         Ok(())
     }
 
-    /// Waits until they have the present table, and fails if one cannot open a model in it.
+    /// Waits until they have the present table.
     async fn wait_for_followers(&self) -> Result<(), Status> {
         let version = self.catalog.0.borrow().version;
         let limit = self.config.limits.queue_timeout;
         let mut reports = self.reports.subscribe();
         let all = reports.wait_for(|reports| reports.values().all(|report| report.version >= version));
-        let Ok(Ok(reports)) = timeout(limit, all).await else {
-            return Err(Status::unavailable(format!(
-                "another coordinator did not open it in {limit:?} (--queue-timeout)"
-            )));
-        };
-        match reports.values().find(|report| !report.trouble.is_empty()) {
-            Some(report) => {
-                Err(Status::failed_precondition(format!("another coordinator cannot open it: {}", report.trouble)))
+        match timeout(limit, all).await {
+            Ok(Ok(_)) => Ok(()),
+            _ => {
+                Err(Status::unavailable(format!("another coordinator did not open it in {limit:?} (--queue-timeout)")))
             }
+        }
+    }
+
+    fn check_followers_have(&self, id: ModelId) -> Result<(), Status> {
+        match self.reports.borrow().values().find_map(|report| report.troubles.get(&id)) {
+            Some(trouble) => Err(Status::failed_precondition(format!("another coordinator cannot open it: {trouble}"))),
             None => Ok(()),
         }
     }

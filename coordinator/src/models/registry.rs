@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use skein_proto::cluster::FollowModelsRequest;
@@ -30,6 +31,8 @@ pub(crate) struct Registry {
     pub(super) list: ModelList,
     /// It is held through each change of the catalog.
     pub(super) changing: Mutex<()>,
+    /// A change has failed, and may be in the store's list all the same.
+    pub(super) doubts_list: AtomicBool,
     /// What each follower last said, by a number for its link.
     pub(super) reports: watch::Sender<BTreeMap<u64, FollowModelsRequest>>,
 }
@@ -61,6 +64,7 @@ impl Registry {
             driver,
             from_options,
             changing: Mutex::new(()),
+            doubts_list: AtomicBool::new(false),
             reports: watch::Sender::default(),
         });
 
@@ -120,7 +124,8 @@ impl Registry {
         let mut has_warned = false;
         loop {
             let changing = self.changing.lock().await;
-            if read_at.is_some_and(|time| time <= tokio::time::Instant::now()) {
+            if self.doubts_list.swap(false, Relaxed) || read_at.is_some_and(|time| time <= tokio::time::Instant::now())
+            {
                 let outcome = self.catch_up().await;
                 if let (Err(status), false) = (&outcome, has_warned) {
                     tracing::warn!("cannot read the list of models: {}", status.message());
@@ -167,12 +172,12 @@ impl Registry {
         self.catalog.0.send_modify(|table| table.overridden = changes.names().collect());
     }
 
-    /// Makes these the catalog's models, and opens those that it lacks. It gives the first trouble with that.
-    pub(super) async fn adopt(&self, wanted: Vec<(Listed, Phase)>, if_changed: IfChanged) -> Option<String> {
+    /// Makes these the catalog's models, and opens those that it lacks. It says why some cannot be opened.
+    pub(super) async fn adopt(&self, wanted: Vec<(Listed, Phase)>, if_changed: IfChanged) -> HashMap<ModelId, String> {
         let mut next = Table::default();
-        let mut trouble = None;
+        let mut troubles = HashMap::new();
         for (listed, phase) in wanted {
-            let is_current = matches!(phase, Phase::Serving | Phase::Paused);
+            let is_current = matches!(phase, Phase::Serving | Phase::Paused | Phase::Missing);
             if is_current {
                 next.names.push(listed.name.clone());
             }
@@ -181,6 +186,7 @@ impl Registry {
             let opened = match known {
                 Some(model) => Ok(model),
                 None if phase == Phase::Retiring => continue,
+                None if phase == Phase::Missing => Err("the leader cannot open it".into()),
                 None => self.open_listed(&listed, if_changed).await,
             };
             match opened {
@@ -191,7 +197,7 @@ impl Registry {
                         tracing::warn!("cannot open the model {}: {reason}", listed.name);
                     }
                     next.missing.extend(is_current.then(|| (listed.name, reason.clone())));
-                    trouble.get_or_insert(reason);
+                    troubles.insert(listed.id, reason);
                 }
             }
         }
@@ -218,7 +224,7 @@ impl Registry {
             table.names = next.names;
             table.missing = next.missing;
         });
-        trouble
+        troubles
     }
 
     pub(super) async fn open_model(&self, spec: ModelSpec) -> Result<Arc<ServedModel>, Status> {

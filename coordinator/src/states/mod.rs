@@ -9,7 +9,8 @@ mod series;
 mod store;
 mod view;
 
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -17,6 +18,7 @@ use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
 use skein_model::{Checkpoint, Context, StateFile};
 use skein_proto::v1::OwnerUsage;
+use tokio::sync::OwnedMutexGuard;
 use tonic::Status;
 
 use crate::Config;
@@ -35,6 +37,8 @@ pub(crate) use store::Store;
 pub(crate) use view::View;
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(600);
+/// A save that began before its key got an owner ends in the key's own folder, from which a second sweep moves it.
+const SECOND_SWEEP: Duration = Duration::from_secs(30);
 /// The most states in one answer.
 pub(crate) const PAGE: usize = 1000;
 /// How the id of a state begins that was given no name.
@@ -46,6 +50,8 @@ pub(crate) struct States {
     by_owner: PerOwner<OwnedStates>,
     loaded: LoadedStates,
     saving: Budget,
+    /// A lock for each state that is being rebuilt, by its file.
+    rebuilds: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
 }
 
 /// A state that a request starts from.
@@ -71,6 +77,7 @@ impl States {
             loaded: LoadedStates::new(limits),
             saving: Budget::new(limits),
             by_owner: PerOwner::new(),
+            rebuilds: Mutex::default(),
             store,
             config,
         }
@@ -125,6 +132,18 @@ impl States {
         self.loaded.get_or_load(owner, &key, record.stored_bytes() as usize, load).await.map(Arc::new)
     }
 
+    /// Waits until no other call here rebuilds that state.
+    pub(crate) async fn lock_for_rebuild(&self, record: &Record) -> OwnedMutexGuard<()> {
+        let lock = {
+            let mut rebuilds = self.rebuilds.lock().unwrap_or_else(PoisonError::into_inner);
+            rebuilds.retain(|_, lock| lock.strong_count() > 0);
+            let lock = rebuilds.get(&record.file).and_then(Weak::upgrade).unwrap_or_default();
+            rebuilds.insert(record.file.clone(), Arc::downgrade(&lock));
+            lock
+        };
+        lock.lock_owned().await
+    }
+
     /// Memory for a file of that size on its way to or from the store: as it arrives, as tensors, and as it leaves.
     pub(crate) async fn reserve(&self, owner: Owner, bytes: usize) -> Result<Reservation, Status> {
         self.saving.reserve(owner, bytes.saturating_mul(3)).await
@@ -141,6 +160,7 @@ impl States {
         if !self.config.keeps_tokens {
             new.history = Err("was saved without its tokens (--forget-tokens)".into());
         }
+        new.label.alias = self.config.catalog.alias_of(model.name());
         let save = tokio::spawn(async move {
             let _reservation = reservation;
             let if_taken = new.if_taken.clone();
@@ -196,14 +216,15 @@ impl States {
     /// Runs for ever, and at once when the keys have changed. The first round also shows in the log whether the store works.
     pub(crate) async fn sweep(&self) {
         let mut keys = self.config.keys.clone();
+        let mut wait = SWEEP_INTERVAL;
         loop {
             let identities: Vec<_> = keys.borrow_and_update().clients.iter().map(|key| key.identity()).collect();
             if let Err(status) = self.sweep_once(&identities).await {
                 tracing::warn!("cannot look for expired states: {}", status.message());
             }
             tokio::select! {
-                () = tokio::time::sleep(SWEEP_INTERVAL) => {}
-                Ok(()) = keys.changed() => {}
+                () = tokio::time::sleep(wait) => wait = SWEEP_INTERVAL,
+                Ok(()) = keys.changed() => wait = SECOND_SWEEP,
             }
         }
     }

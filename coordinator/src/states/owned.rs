@@ -9,6 +9,7 @@
 //! A state's files are written before its record, and deleted after it. So a state is seen whole or not at all, and coordinators
 //! can share a store. Only changes to one state at the same moment, through two of them, can cross.
 
+mod moving;
 mod reading;
 
 use std::collections::HashSet;
@@ -140,41 +141,22 @@ impl OwnedStates {
         files: Vec<Bytes>,
         if_taken: IfTaken,
     ) -> Result<Record, Status> {
-        // The state that is replaced gives its room back.
-        let freed = if if_taken == IfTaken::Refuse { None } else { self.get(&record.name).await.ok() };
-        self.reserve(&record, self.quota.saturating_add(freed.map_or(0, |old| old.stored_bytes()))).await?;
+        let quota = match if_taken {
+            IfTaken::Refuse => self.quota,
+            // The state that is replaced gives its room back.
+            IfTaken::Replace => {
+                self.quota.saturating_add(self.get(&record.name).await.map_or(0, |old| old.stored_bytes()))
+            }
+            // Nobody has asked for more room: a request that uses a state must not fail because its model has grown.
+            IfTaken::ReplaceOnly(_) => u64::MAX,
+        };
+        self.reserve(&record, quota).await?;
         self.write_files(&record, files).await?;
         if if_taken == IfTaken::Refuse {
             self.create_record(record).await
         } else {
             self.replace_record(record, if_taken).await
         }
-    }
-
-    /// Moves another owner's states here, whatever the quota. One whose name is taken, or that is damaged, stays.
-    pub(super) async fn adopt(self: &Arc<Self>, other: &Self) -> Result<(), Status> {
-        for name in other.names().await? {
-            let _lock = other.lock(&name).await?;
-            let Found::Record(record) = other.find(&name).await? else { continue };
-            if self.get(&name).await.is_ok_and(|own| own.file != record.file) {
-                continue;
-            }
-            let mut files = Vec::new();
-            for (file, bytes) in record.files() {
-                files.extend(other.store.get(&other.file_path(&file), bytes).await.ok().flatten());
-            }
-            if files.len() < record.files().len() || record.check_hash(blake3::hash(&files[0])).is_err() {
-                continue;
-            }
-            self.reserve(&record, u64::MAX).await?;
-            self.write_files(&record, files).await?;
-            match self.create_record(record.clone()).await {
-                Ok(_) => other.remove(&record).await?,
-                Err(status) if status.code() == Code::AlreadyExists => {}
-                Err(status) => return Err(status),
-            }
-        }
-        Ok(())
     }
 
     /// How many states there were at the last count, with this coordinator's changes since, and their bytes.
@@ -215,7 +197,8 @@ impl OwnedStates {
             };
             record.expires = old.expires;
         }
-        let record = self.rewrite(record).await?;
+        // The write may have got through, and a second try would then start from the state that it made.
+        let record = self.rewrite(record).await.map_err(do_not_retry)?;
         if let Some(old) = old {
             self.discard(&old).await;
         }

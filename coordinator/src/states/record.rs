@@ -26,6 +26,12 @@ pub(crate) struct Record {
     /// That of the weights which made it. The oldest records lack this, and all that follows.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) fingerprint: Option<String>,
+    /// The size that chose its model, if that is named after its file.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) alias: Option<String>,
+    /// The folder that it was moved from when its key got an owner.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) moved_from: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) history: Option<StoredHistory>,
     /// The state file's hash of the tools that a chat has told the model of, which a rebuilt one must have too.

@@ -22,7 +22,8 @@ impl Client {
         Ok(plan.await?.pipelines)
     }
 
-    /// Adds a model, or replaces the one of that name, and returns when it serves. If this fails, nothing has changed.
+    /// Adds a model, or replaces the one of that name, and returns when it serves. If this fails, the old one
+    /// goes on serving, unless the error says otherwise.
     pub async fn load_model(&self, request: LoadModelRequest) -> Result<GetModelResponse, Error> {
         let load =
             self.call(request, |connection, request| async move { Admin::new(connection).load_model(request).await });

@@ -23,7 +23,7 @@ mod states;
 mod stream;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use skein_proto::transport::Connection;
@@ -246,13 +246,20 @@ impl Client {
     where
         F: Future<Output = Result<Response<T>, Status>>,
     {
-        let tries = AtomicU32::new(0);
+        let may_be_gone = &AtomicBool::new(false);
         let removed = self.call(message, |connection, message| {
-            tries.fetch_add(1, Relaxed);
-            send(connection, message)
+            let sent = send(connection, message);
+            async move {
+                sent.await.inspect_err(|status| {
+                    may_be_gone.fetch_or(
+                        status.code() != Code::NotFound && !skein_proto::transport::was_refused(status),
+                        Relaxed,
+                    );
+                })
+            }
         });
         match removed.await {
-            Err(error) if error.code() == Code::NotFound && tries.load(Relaxed) > 1 => Ok(()),
+            Err(error) if error.code() == Code::NotFound && may_be_gone.load(Relaxed) => Ok(()),
             removed => removed.map(drop),
         }
     }

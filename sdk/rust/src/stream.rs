@@ -27,24 +27,40 @@ pub struct ReplyStream {
     deadline: Option<Instant>,
     /// When it broke, and how often it has since, if no piece has come since then.
     trouble: Option<(Instant, u32)>,
+    /// Why it must be resumed. This is kept, since the caller may drop `next` in the middle of that.
+    broken: Option<Error>,
 }
 
 impl ReplyStream {
     pub(crate) async fn open(client: Client, request: GenerateRequest) -> Result<Self, Error> {
         let deadline = client.deadline();
         let (coordinator, pieces) = call(&client, &request, None).await?;
-        Ok(Self { client, request, pieces, coordinator, so_far: Resume::default(), deadline, trouble: None })
+        Ok(Self {
+            client,
+            request,
+            pieces,
+            coordinator,
+            so_far: Resume::default(),
+            deadline,
+            trouble: None,
+            broken: None,
+        })
     }
 
     /// The next piece, or `None` when every reply has had the one with its finish reason.
     pub async fn next(&mut self) -> Result<Option<GenerateStreamResponse>, Error> {
         before(self.deadline, async {
             loop {
+                if let Some(error) = self.broken.clone() {
+                    let outcome = self.resume(error).await;
+                    self.broken = None;
+                    outcome?;
+                }
                 match self.pieces.message().await {
                     Ok(Some(piece)) => return Ok(Some(self.note(piece))),
                     Ok(None) => return Ok(None),
                     Err(_) if self.is_whole() => return Ok(None),
-                    Err(status) => self.resume(status.into()).await?,
+                    Err(status) => self.broken = Some(status.into()),
                 }
             }
         })

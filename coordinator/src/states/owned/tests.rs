@@ -57,3 +57,23 @@ async fn coordinators_that_share_a_few_states_share_their_quota_exactly() {
     second.set_expiry("b", Some(0)).await.unwrap();
     save(&first, "c").await.unwrap();
 }
+
+#[tokio::test]
+async fn a_save_that_ends_after_its_keys_states_have_moved_follows_them() {
+    let key = in_memory(100);
+    let team = Arc::new(OwnedStates::new(key.store.clone(), "team".into(), 100));
+    let first = save(&key, "chat").await.unwrap();
+    team.adopt(&key).await.unwrap();
+    let late = Record { file: "late.safetensors".into(), ..first };
+    key.add(late.clone(), vec![FILE.into()], IfTaken::Replace).await.unwrap();
+    team.adopt(&key).await.unwrap();
+    assert_eq!((team.get("chat").await.unwrap().file, key.has("chat").await.unwrap()), (late.file.clone(), false));
+
+    // What the team has saved since is never replaced.
+    team.add(Record { file: "own.safetensors".into(), ..late.clone() }, vec![FILE.into()], IfTaken::Replace)
+        .await
+        .unwrap();
+    key.add(late, vec![FILE.into()], IfTaken::Replace).await.unwrap();
+    team.adopt(&key).await.unwrap();
+    assert_eq!((&*team.get("chat").await.unwrap().file, key.has("chat").await.unwrap()), ("own.safetensors", true));
+}
