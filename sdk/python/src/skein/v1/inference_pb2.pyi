@@ -51,7 +51,7 @@ FINISH_REASON_LENGTH: FinishReason
 FINISH_REASON_TOOL_CALLS: FinishReason
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("text", "tokens", "chat", "max_tokens", "sampling", "stop", "ignore_end_of_text", "state", "save", "n", "top_logprobs", "json_schema", "regex", "choices", "min_tokens", "stop_token_ids", "suffix")
+    __slots__ = ("text", "tokens", "chat", "max_tokens", "sampling", "stop", "ignore_end_of_text", "state", "save", "n", "top_logprobs", "json_schema", "regex", "choices", "min_tokens", "stop_token_ids", "suffix", "model", "return_token_ids")
     TEXT_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     CHAT_FIELD_NUMBER: _ClassVar[int]
@@ -69,6 +69,8 @@ class GenerateRequest(_message.Message):
     MIN_TOKENS_FIELD_NUMBER: _ClassVar[int]
     STOP_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     SUFFIX_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    RETURN_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     text: str
     tokens: TokenIds
     chat: Chat
@@ -86,7 +88,9 @@ class GenerateRequest(_message.Message):
     min_tokens: int
     stop_token_ids: _containers.RepeatedScalarFieldContainer[int]
     suffix: str
-    def __init__(self, text: _Optional[str] = ..., tokens: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stop: _Optional[_Iterable[str]] = ..., ignore_end_of_text: bool = ..., state: _Optional[str] = ..., save: _Optional[_Union[SaveOptions, _Mapping]] = ..., n: _Optional[int] = ..., top_logprobs: _Optional[int] = ..., json_schema: _Optional[str] = ..., regex: _Optional[str] = ..., choices: _Optional[_Union[Choices, _Mapping]] = ..., min_tokens: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., suffix: _Optional[str] = ...) -> None: ...
+    model: str
+    return_token_ids: bool
+    def __init__(self, text: _Optional[str] = ..., tokens: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stop: _Optional[_Iterable[str]] = ..., ignore_end_of_text: bool = ..., state: _Optional[str] = ..., save: _Optional[_Union[SaveOptions, _Mapping]] = ..., n: _Optional[int] = ..., top_logprobs: _Optional[int] = ..., json_schema: _Optional[str] = ..., regex: _Optional[str] = ..., choices: _Optional[_Union[Choices, _Mapping]] = ..., min_tokens: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., suffix: _Optional[str] = ..., model: _Optional[str] = ..., return_token_ids: bool = ...) -> None: ...
 
 class Choices(_message.Message):
     __slots__ = ("texts",)
@@ -186,7 +190,7 @@ class Sampling(_message.Message):
     def __init__(self, temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., penalty_decay: _Optional[float] = ..., seed: _Optional[int] = ..., min_p: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., repetition_penalty: _Optional[float] = ...) -> None: ...
 
 class GenerateResponse(_message.Message):
-    __slots__ = ("text", "reasoning", "tokens", "finish_reason", "usage", "tool_calls", "logprobs", "state", "save_error", "others", "stop")
+    __slots__ = ("text", "reasoning", "tokens", "finish_reason", "usage", "tool_calls", "logprobs", "state", "save_error", "others", "stop", "fingerprint", "prompt_token_ids", "samples")
     TEXT_FIELD_NUMBER: _ClassVar[int]
     REASONING_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -198,6 +202,9 @@ class GenerateResponse(_message.Message):
     SAVE_ERROR_FIELD_NUMBER: _ClassVar[int]
     OTHERS_FIELD_NUMBER: _ClassVar[int]
     STOP_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
     text: str
     reasoning: str
     tokens: _containers.RepeatedScalarFieldContainer[int]
@@ -209,7 +216,20 @@ class GenerateResponse(_message.Message):
     save_error: str
     others: _containers.RepeatedCompositeFieldContainer[GenerateResponse]
     stop: str
-    def __init__(self, text: _Optional[str] = ..., reasoning: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., logprobs: _Optional[_Iterable[_Union[RankedToken, _Mapping]]] = ..., state: _Optional[_Union[State, _Mapping]] = ..., save_error: _Optional[str] = ..., others: _Optional[_Iterable[_Union[GenerateResponse, _Mapping]]] = ..., stop: _Optional[str] = ...) -> None: ...
+    fingerprint: str
+    prompt_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    samples: _containers.RepeatedCompositeFieldContainer[Sample]
+    def __init__(self, text: _Optional[str] = ..., reasoning: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., logprobs: _Optional[_Iterable[_Union[RankedToken, _Mapping]]] = ..., state: _Optional[_Union[State, _Mapping]] = ..., save_error: _Optional[str] = ..., others: _Optional[_Iterable[_Union[GenerateResponse, _Mapping]]] = ..., stop: _Optional[str] = ..., fingerprint: _Optional[str] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., samples: _Optional[_Iterable[_Union[Sample, _Mapping]]] = ...) -> None: ...
+
+class Sample(_message.Message):
+    __slots__ = ("id", "logprob", "forced")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    LOGPROB_FIELD_NUMBER: _ClassVar[int]
+    FORCED_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    logprob: float
+    forced: bool
+    def __init__(self, id: _Optional[int] = ..., logprob: _Optional[float] = ..., forced: bool = ...) -> None: ...
 
 class RankedToken(_message.Message):
     __slots__ = ("token", "top")
@@ -230,13 +250,31 @@ class TokenLogprob(_message.Message):
     def __init__(self, id: _Optional[int] = ..., piece: _Optional[bytes] = ..., logprob: _Optional[float] = ...) -> None: ...
 
 class GenerateStreamRequest(_message.Message):
-    __slots__ = ("request",)
+    __slots__ = ("request", "resume")
     REQUEST_FIELD_NUMBER: _ClassVar[int]
+    RESUME_FIELD_NUMBER: _ClassVar[int]
     request: GenerateRequest
-    def __init__(self, request: _Optional[_Union[GenerateRequest, _Mapping]] = ...) -> None: ...
+    resume: Resume
+    def __init__(self, request: _Optional[_Union[GenerateRequest, _Mapping]] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ...) -> None: ...
+
+class Resume(_message.Message):
+    __slots__ = ("ticket", "replies")
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    REPLIES_FIELD_NUMBER: _ClassVar[int]
+    ticket: bytes
+    replies: _containers.RepeatedCompositeFieldContainer[ReplySoFar]
+    def __init__(self, ticket: _Optional[bytes] = ..., replies: _Optional[_Iterable[_Union[ReplySoFar, _Mapping]]] = ...) -> None: ...
+
+class ReplySoFar(_message.Message):
+    __slots__ = ("tokens", "has_ended")
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    HAS_ENDED_FIELD_NUMBER: _ClassVar[int]
+    tokens: _containers.RepeatedScalarFieldContainer[int]
+    has_ended: bool
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., has_ended: bool = ...) -> None: ...
 
 class GenerateStreamResponse(_message.Message):
-    __slots__ = ("text", "reasoning", "tokens", "finish_reason", "usage", "tool_calls", "logprobs", "state", "save_error", "index", "stop")
+    __slots__ = ("text", "reasoning", "tokens", "finish_reason", "usage", "tool_calls", "logprobs", "state", "save_error", "index", "stop", "fingerprint", "prompt_token_ids", "samples", "ticket")
     TEXT_FIELD_NUMBER: _ClassVar[int]
     REASONING_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -248,6 +286,10 @@ class GenerateStreamResponse(_message.Message):
     SAVE_ERROR_FIELD_NUMBER: _ClassVar[int]
     INDEX_FIELD_NUMBER: _ClassVar[int]
     STOP_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
     text: str
     reasoning: str
     tokens: _containers.RepeatedScalarFieldContainer[int]
@@ -259,7 +301,11 @@ class GenerateStreamResponse(_message.Message):
     save_error: str
     index: int
     stop: str
-    def __init__(self, text: _Optional[str] = ..., reasoning: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., logprobs: _Optional[_Iterable[_Union[RankedToken, _Mapping]]] = ..., state: _Optional[_Union[State, _Mapping]] = ..., save_error: _Optional[str] = ..., index: _Optional[int] = ..., stop: _Optional[str] = ...) -> None: ...
+    fingerprint: str
+    prompt_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    samples: _containers.RepeatedCompositeFieldContainer[Sample]
+    ticket: bytes
+    def __init__(self, text: _Optional[str] = ..., reasoning: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., logprobs: _Optional[_Iterable[_Union[RankedToken, _Mapping]]] = ..., state: _Optional[_Union[State, _Mapping]] = ..., save_error: _Optional[str] = ..., index: _Optional[int] = ..., stop: _Optional[str] = ..., fingerprint: _Optional[str] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., samples: _Optional[_Iterable[_Union[Sample, _Mapping]]] = ..., ticket: _Optional[bytes] = ...) -> None: ...
 
 class Usage(_message.Message):
     __slots__ = ("prompt_tokens", "completion_tokens", "cached_tokens", "reasoning_tokens")
@@ -274,52 +320,60 @@ class Usage(_message.Message):
     def __init__(self, prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., reasoning_tokens: _Optional[int] = ...) -> None: ...
 
 class ScoreRequest(_message.Message):
-    __slots__ = ("text", "tokens", "state", "top_logprobs")
+    __slots__ = ("text", "tokens", "state", "top_logprobs", "model")
     TEXT_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     text: str
     tokens: TokenIds
     state: str
     top_logprobs: int
-    def __init__(self, text: _Optional[str] = ..., tokens: _Optional[_Union[TokenIds, _Mapping]] = ..., state: _Optional[str] = ..., top_logprobs: _Optional[int] = ...) -> None: ...
+    model: str
+    def __init__(self, text: _Optional[str] = ..., tokens: _Optional[_Union[TokenIds, _Mapping]] = ..., state: _Optional[str] = ..., top_logprobs: _Optional[int] = ..., model: _Optional[str] = ...) -> None: ...
 
 class ScoreResponse(_message.Message):
-    __slots__ = ("tokens", "logprobs", "ranked", "usage")
+    __slots__ = ("tokens", "logprobs", "ranked", "usage", "fingerprint")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     RANKED_FIELD_NUMBER: _ClassVar[int]
     USAGE_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     tokens: _containers.RepeatedScalarFieldContainer[int]
     logprobs: _containers.RepeatedScalarFieldContainer[float]
     ranked: _containers.RepeatedCompositeFieldContainer[RankedToken]
     usage: Usage
-    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., ranked: _Optional[_Iterable[_Union[RankedToken, _Mapping]]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ...) -> None: ...
+    fingerprint: str
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., ranked: _Optional[_Iterable[_Union[RankedToken, _Mapping]]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., fingerprint: _Optional[str] = ...) -> None: ...
 
 class RankRequest(_message.Message):
-    __slots__ = ("text", "tokens", "chat", "continuations", "state")
+    __slots__ = ("text", "tokens", "chat", "continuations", "state", "model")
     TEXT_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     CHAT_FIELD_NUMBER: _ClassVar[int]
     CONTINUATIONS_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     text: str
     tokens: TokenIds
     chat: Chat
     continuations: _containers.RepeatedScalarFieldContainer[str]
     state: str
-    def __init__(self, text: _Optional[str] = ..., tokens: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., continuations: _Optional[_Iterable[str]] = ..., state: _Optional[str] = ...) -> None: ...
+    model: str
+    def __init__(self, text: _Optional[str] = ..., tokens: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., continuations: _Optional[_Iterable[str]] = ..., state: _Optional[str] = ..., model: _Optional[str] = ...) -> None: ...
 
 class RankResponse(_message.Message):
-    __slots__ = ("continuations", "best", "usage")
+    __slots__ = ("continuations", "best", "usage", "fingerprint")
     CONTINUATIONS_FIELD_NUMBER: _ClassVar[int]
     BEST_FIELD_NUMBER: _ClassVar[int]
     USAGE_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     continuations: _containers.RepeatedCompositeFieldContainer[Continuation]
     best: int
     usage: Usage
-    def __init__(self, continuations: _Optional[_Iterable[_Union[Continuation, _Mapping]]] = ..., best: _Optional[int] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ...) -> None: ...
+    fingerprint: str
+    def __init__(self, continuations: _Optional[_Iterable[_Union[Continuation, _Mapping]]] = ..., best: _Optional[int] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., fingerprint: _Optional[str] = ...) -> None: ...
 
 class Continuation(_message.Message):
     __slots__ = ("tokens", "logprobs", "logprob")
@@ -332,16 +386,18 @@ class Continuation(_message.Message):
     def __init__(self, tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., logprob: _Optional[float] = ...) -> None: ...
 
 class EmbedRequest(_message.Message):
-    __slots__ = ("inputs", "layer", "normalize", "state")
+    __slots__ = ("inputs", "layer", "normalize", "state", "model")
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     LAYER_FIELD_NUMBER: _ClassVar[int]
     NORMALIZE_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     inputs: _containers.RepeatedCompositeFieldContainer[EmbedInput]
     layer: int
     normalize: bool
     state: str
-    def __init__(self, inputs: _Optional[_Iterable[_Union[EmbedInput, _Mapping]]] = ..., layer: _Optional[int] = ..., normalize: bool = ..., state: _Optional[str] = ...) -> None: ...
+    model: str
+    def __init__(self, inputs: _Optional[_Iterable[_Union[EmbedInput, _Mapping]]] = ..., layer: _Optional[int] = ..., normalize: bool = ..., state: _Optional[str] = ..., model: _Optional[str] = ...) -> None: ...
 
 class EmbedInput(_message.Message):
     __slots__ = ("text", "tokens")
@@ -352,12 +408,14 @@ class EmbedInput(_message.Message):
     def __init__(self, text: _Optional[str] = ..., tokens: _Optional[_Union[TokenIds, _Mapping]] = ...) -> None: ...
 
 class EmbedResponse(_message.Message):
-    __slots__ = ("embeddings", "usage")
+    __slots__ = ("embeddings", "usage", "fingerprint")
     EMBEDDINGS_FIELD_NUMBER: _ClassVar[int]
     USAGE_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     embeddings: _containers.RepeatedCompositeFieldContainer[Embedding]
     usage: Usage
-    def __init__(self, embeddings: _Optional[_Iterable[_Union[Embedding, _Mapping]]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ...) -> None: ...
+    fingerprint: str
+    def __init__(self, embeddings: _Optional[_Iterable[_Union[Embedding, _Mapping]]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., fingerprint: _Optional[str] = ...) -> None: ...
 
 class Embedding(_message.Message):
     __slots__ = ("values",)
@@ -380,42 +438,74 @@ class RenderPromptResponse(_message.Message):
     def __init__(self, text: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class State(_message.Message):
-    __slots__ = ("id", "tokens", "bytes", "created", "expires", "model")
+    __slots__ = ("id", "tokens", "bytes", "created", "expires", "model", "parent", "metadata", "has_tokens", "published")
+    class MetadataEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     ID_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     BYTES_FIELD_NUMBER: _ClassVar[int]
     CREATED_FIELD_NUMBER: _ClassVar[int]
     EXPIRES_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
+    PARENT_FIELD_NUMBER: _ClassVar[int]
+    METADATA_FIELD_NUMBER: _ClassVar[int]
+    HAS_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PUBLISHED_FIELD_NUMBER: _ClassVar[int]
     id: str
     tokens: int
     bytes: int
     created: int
     expires: int
     model: str
-    def __init__(self, id: _Optional[str] = ..., tokens: _Optional[int] = ..., bytes: _Optional[int] = ..., created: _Optional[int] = ..., expires: _Optional[int] = ..., model: _Optional[str] = ...) -> None: ...
+    parent: str
+    metadata: _containers.ScalarMap[str, str]
+    has_tokens: bool
+    published: bool
+    def __init__(self, id: _Optional[str] = ..., tokens: _Optional[int] = ..., bytes: _Optional[int] = ..., created: _Optional[int] = ..., expires: _Optional[int] = ..., model: _Optional[str] = ..., parent: _Optional[str] = ..., metadata: _Optional[_Mapping[str, str]] = ..., has_tokens: bool = ..., published: bool = ...) -> None: ...
 
 class SaveOptions(_message.Message):
-    __slots__ = ("name", "ttl_seconds")
+    __slots__ = ("name", "ttl_seconds", "replace", "metadata", "forget_tokens", "publish")
+    class MetadataEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     NAME_FIELD_NUMBER: _ClassVar[int]
     TTL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    REPLACE_FIELD_NUMBER: _ClassVar[int]
+    METADATA_FIELD_NUMBER: _ClassVar[int]
+    FORGET_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PUBLISH_FIELD_NUMBER: _ClassVar[int]
     name: str
     ttl_seconds: int
-    def __init__(self, name: _Optional[str] = ..., ttl_seconds: _Optional[int] = ...) -> None: ...
+    replace: bool
+    metadata: _containers.ScalarMap[str, str]
+    forget_tokens: bool
+    publish: bool
+    def __init__(self, name: _Optional[str] = ..., ttl_seconds: _Optional[int] = ..., replace: bool = ..., metadata: _Optional[_Mapping[str, str]] = ..., forget_tokens: bool = ..., publish: bool = ...) -> None: ...
 
 class CreateStateRequest(_message.Message):
-    __slots__ = ("text", "tokens", "chat", "state", "save")
+    __slots__ = ("text", "tokens", "chat", "state", "save", "model")
     TEXT_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     CHAT_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     SAVE_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     text: str
     tokens: TokenIds
     chat: Chat
     state: str
     save: SaveOptions
-    def __init__(self, text: _Optional[str] = ..., tokens: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., state: _Optional[str] = ..., save: _Optional[_Union[SaveOptions, _Mapping]] = ...) -> None: ...
+    model: str
+    def __init__(self, text: _Optional[str] = ..., tokens: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., state: _Optional[str] = ..., save: _Optional[_Union[SaveOptions, _Mapping]] = ..., model: _Optional[str] = ...) -> None: ...
 
 class CreateStateResponse(_message.Message):
     __slots__ = ("state", "usage")
@@ -426,10 +516,12 @@ class CreateStateResponse(_message.Message):
     def __init__(self, state: _Optional[_Union[State, _Mapping]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ...) -> None: ...
 
 class GetStateRequest(_message.Message):
-    __slots__ = ("id",)
+    __slots__ = ("id", "owner")
     ID_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
     id: str
-    def __init__(self, id: _Optional[str] = ...) -> None: ...
+    owner: str
+    def __init__(self, id: _Optional[str] = ..., owner: _Optional[str] = ...) -> None: ...
 
 class GetStateResponse(_message.Message):
     __slots__ = ("state",)
@@ -438,10 +530,14 @@ class GetStateResponse(_message.Message):
     def __init__(self, state: _Optional[_Union[State, _Mapping]] = ...) -> None: ...
 
 class ListStatesRequest(_message.Message):
-    __slots__ = ("page_token",)
+    __slots__ = ("page_token", "prefix", "owner")
     PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    PREFIX_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
     page_token: str
-    def __init__(self, page_token: _Optional[str] = ...) -> None: ...
+    prefix: str
+    owner: str
+    def __init__(self, page_token: _Optional[str] = ..., prefix: _Optional[str] = ..., owner: _Optional[str] = ...) -> None: ...
 
 class ListStatesResponse(_message.Message):
     __slots__ = ("states", "next_page_token")
@@ -452,10 +548,12 @@ class ListStatesResponse(_message.Message):
     def __init__(self, states: _Optional[_Iterable[_Union[State, _Mapping]]] = ..., next_page_token: _Optional[str] = ...) -> None: ...
 
 class DeleteStateRequest(_message.Message):
-    __slots__ = ("id",)
+    __slots__ = ("id", "owner")
     ID_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
     id: str
-    def __init__(self, id: _Optional[str] = ...) -> None: ...
+    owner: str
+    def __init__(self, id: _Optional[str] = ..., owner: _Optional[str] = ...) -> None: ...
 
 class DeleteStateResponse(_message.Message):
     __slots__ = ()
@@ -476,10 +574,12 @@ class ExpireStateResponse(_message.Message):
     def __init__(self, state: _Optional[_Union[State, _Mapping]] = ...) -> None: ...
 
 class ExportStateRequest(_message.Message):
-    __slots__ = ("id",)
+    __slots__ = ("id", "with_tokens")
     ID_FIELD_NUMBER: _ClassVar[int]
+    WITH_TOKENS_FIELD_NUMBER: _ClassVar[int]
     id: str
-    def __init__(self, id: _Optional[str] = ...) -> None: ...
+    with_tokens: bool
+    def __init__(self, id: _Optional[str] = ..., with_tokens: bool = ...) -> None: ...
 
 class ExportStateResponse(_message.Message):
     __slots__ = ("chunk",)
@@ -488,12 +588,14 @@ class ExportStateResponse(_message.Message):
     def __init__(self, chunk: _Optional[bytes] = ...) -> None: ...
 
 class ImportStateRequest(_message.Message):
-    __slots__ = ("save", "chunk")
+    __slots__ = ("save", "chunk", "model")
     SAVE_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     save: SaveOptions
     chunk: bytes
-    def __init__(self, save: _Optional[_Union[SaveOptions, _Mapping]] = ..., chunk: _Optional[bytes] = ...) -> None: ...
+    model: str
+    def __init__(self, save: _Optional[_Union[SaveOptions, _Mapping]] = ..., chunk: _Optional[bytes] = ..., model: _Optional[str] = ...) -> None: ...
 
 class ImportStateResponse(_message.Message):
     __slots__ = ("state",)
@@ -502,10 +604,12 @@ class ImportStateResponse(_message.Message):
     def __init__(self, state: _Optional[_Union[State, _Mapping]] = ...) -> None: ...
 
 class TokenizeRequest(_message.Message):
-    __slots__ = ("text",)
+    __slots__ = ("text", "model")
     TEXT_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     text: str
-    def __init__(self, text: _Optional[str] = ...) -> None: ...
+    model: str
+    def __init__(self, text: _Optional[str] = ..., model: _Optional[str] = ...) -> None: ...
 
 class TokenizeResponse(_message.Message):
     __slots__ = ("tokens",)
@@ -514,11 +618,13 @@ class TokenizeResponse(_message.Message):
     def __init__(self, tokens: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class GetModelRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("model",)
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    def __init__(self, model: _Optional[str] = ...) -> None: ...
 
 class GetModelResponse(_message.Message):
-    __slots__ = ("name", "version", "layers", "width", "head_size", "vocab_size", "parameters", "tokenizer", "built_in", "default_sampling")
+    __slots__ = ("name", "version", "layers", "width", "head_size", "vocab_size", "parameters", "tokenizer", "built_in", "default_sampling", "fingerprint")
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
@@ -529,6 +635,7 @@ class GetModelResponse(_message.Message):
     TOKENIZER_FIELD_NUMBER: _ClassVar[int]
     BUILT_IN_FIELD_NUMBER: _ClassVar[int]
     DEFAULT_SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: str
     layers: int
@@ -539,14 +646,87 @@ class GetModelResponse(_message.Message):
     tokenizer: str
     built_in: bool
     default_sampling: Sampling
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., layers: _Optional[int] = ..., width: _Optional[int] = ..., head_size: _Optional[int] = ..., vocab_size: _Optional[int] = ..., parameters: _Optional[int] = ..., tokenizer: _Optional[str] = ..., built_in: bool = ..., default_sampling: _Optional[_Union[Sampling, _Mapping]] = ...) -> None: ...
+    fingerprint: str
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., layers: _Optional[int] = ..., width: _Optional[int] = ..., head_size: _Optional[int] = ..., vocab_size: _Optional[int] = ..., parameters: _Optional[int] = ..., tokenizer: _Optional[str] = ..., built_in: bool = ..., default_sampling: _Optional[_Union[Sampling, _Mapping]] = ..., fingerprint: _Optional[str] = ...) -> None: ...
+
+class ListModelsRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ListModelsResponse(_message.Message):
+    __slots__ = ("models",)
+    MODELS_FIELD_NUMBER: _ClassVar[int]
+    models: _containers.RepeatedCompositeFieldContainer[GetModelResponse]
+    def __init__(self, models: _Optional[_Iterable[_Union[GetModelResponse, _Mapping]]] = ...) -> None: ...
+
+class LoadModelRequest(_message.Message):
+    __slots__ = ("name", "source", "tokenizer", "lora", "lora_alpha", "quant", "state_dtype", "stages", "slots", "cache_slots", "default_sampling")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZER_FIELD_NUMBER: _ClassVar[int]
+    LORA_FIELD_NUMBER: _ClassVar[int]
+    LORA_ALPHA_FIELD_NUMBER: _ClassVar[int]
+    QUANT_FIELD_NUMBER: _ClassVar[int]
+    STATE_DTYPE_FIELD_NUMBER: _ClassVar[int]
+    STAGES_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SLOTS_FIELD_NUMBER: _ClassVar[int]
+    DEFAULT_SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    source: str
+    tokenizer: str
+    lora: str
+    lora_alpha: float
+    quant: str
+    state_dtype: str
+    stages: int
+    slots: int
+    cache_slots: int
+    default_sampling: Sampling
+    def __init__(self, name: _Optional[str] = ..., source: _Optional[str] = ..., tokenizer: _Optional[str] = ..., lora: _Optional[str] = ..., lora_alpha: _Optional[float] = ..., quant: _Optional[str] = ..., state_dtype: _Optional[str] = ..., stages: _Optional[int] = ..., slots: _Optional[int] = ..., cache_slots: _Optional[int] = ..., default_sampling: _Optional[_Union[Sampling, _Mapping]] = ...) -> None: ...
+
+class LoadModelResponse(_message.Message):
+    __slots__ = ("model",)
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    model: GetModelResponse
+    def __init__(self, model: _Optional[_Union[GetModelResponse, _Mapping]] = ...) -> None: ...
+
+class UnloadModelRequest(_message.Message):
+    __slots__ = ("name",)
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    def __init__(self, name: _Optional[str] = ...) -> None: ...
+
+class UnloadModelResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ListOwnersRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ListOwnersResponse(_message.Message):
+    __slots__ = ("owners",)
+    OWNERS_FIELD_NUMBER: _ClassVar[int]
+    owners: _containers.RepeatedCompositeFieldContainer[OwnerUsage]
+    def __init__(self, owners: _Optional[_Iterable[_Union[OwnerUsage, _Mapping]]] = ...) -> None: ...
+
+class OwnerUsage(_message.Message):
+    __slots__ = ("owner", "states", "bytes")
+    OWNER_FIELD_NUMBER: _ClassVar[int]
+    STATES_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    owner: str
+    states: int
+    bytes: int
+    def __init__(self, owner: _Optional[str] = ..., states: _Optional[int] = ..., bytes: _Optional[int] = ...) -> None: ...
 
 class GetStatusRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class GetStatusResponse(_message.Message):
-    __slots__ = ("ready", "detail", "workers", "slots", "running", "waiting", "loaded", "pipelines", "totals", "events")
+    __slots__ = ("ready", "detail", "workers", "slots", "running", "waiting", "loaded", "pipelines", "totals", "events", "models", "coordinators", "epoch")
     READY_FIELD_NUMBER: _ClassVar[int]
     DETAIL_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
@@ -557,6 +737,9 @@ class GetStatusResponse(_message.Message):
     PIPELINES_FIELD_NUMBER: _ClassVar[int]
     TOTALS_FIELD_NUMBER: _ClassVar[int]
     EVENTS_FIELD_NUMBER: _ClassVar[int]
+    MODELS_FIELD_NUMBER: _ClassVar[int]
+    COORDINATORS_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
     ready: bool
     detail: str
     workers: _containers.RepeatedCompositeFieldContainer[Worker]
@@ -567,7 +750,34 @@ class GetStatusResponse(_message.Message):
     pipelines: _containers.RepeatedCompositeFieldContainer[Pipeline]
     totals: Totals
     events: _containers.RepeatedCompositeFieldContainer[PoolEvent]
-    def __init__(self, ready: bool = ..., detail: _Optional[str] = ..., workers: _Optional[_Iterable[_Union[Worker, _Mapping]]] = ..., slots: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., loaded: _Optional[float] = ..., pipelines: _Optional[_Iterable[_Union[Pipeline, _Mapping]]] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., events: _Optional[_Iterable[_Union[PoolEvent, _Mapping]]] = ...) -> None: ...
+    models: _containers.RepeatedCompositeFieldContainer[ModelStatus]
+    coordinators: _containers.RepeatedCompositeFieldContainer[Coordinator]
+    epoch: int
+    def __init__(self, ready: bool = ..., detail: _Optional[str] = ..., workers: _Optional[_Iterable[_Union[Worker, _Mapping]]] = ..., slots: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., loaded: _Optional[float] = ..., pipelines: _Optional[_Iterable[_Union[Pipeline, _Mapping]]] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., events: _Optional[_Iterable[_Union[PoolEvent, _Mapping]]] = ..., models: _Optional[_Iterable[_Union[ModelStatus, _Mapping]]] = ..., coordinators: _Optional[_Iterable[_Union[Coordinator, _Mapping]]] = ..., epoch: _Optional[int] = ...) -> None: ...
+
+class ModelStatus(_message.Message):
+    __slots__ = ("name", "fingerprint", "state", "detail", "running", "waiting")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    DETAIL_FIELD_NUMBER: _ClassVar[int]
+    RUNNING_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    fingerprint: str
+    state: str
+    detail: str
+    running: int
+    waiting: int
+    def __init__(self, name: _Optional[str] = ..., fingerprint: _Optional[str] = ..., state: _Optional[str] = ..., detail: _Optional[str] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ...) -> None: ...
+
+class Coordinator(_message.Message):
+    __slots__ = ("address", "leads")
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    LEADS_FIELD_NUMBER: _ClassVar[int]
+    address: str
+    leads: bool
+    def __init__(self, address: _Optional[str] = ..., leads: bool = ...) -> None: ...
 
 class PoolEvent(_message.Message):
     __slots__ = ("time", "text", "is_warning")
@@ -580,16 +790,18 @@ class PoolEvent(_message.Message):
     def __init__(self, time: _Optional[int] = ..., text: _Optional[str] = ..., is_warning: bool = ...) -> None: ...
 
 class Pipeline(_message.Message):
-    __slots__ = ("stages", "slots", "state", "reason")
+    __slots__ = ("stages", "slots", "state", "reason", "model")
     STAGES_FIELD_NUMBER: _ClassVar[int]
     SLOTS_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     stages: _containers.RepeatedCompositeFieldContainer[Stage]
     slots: int
     state: str
     reason: str
-    def __init__(self, stages: _Optional[_Iterable[_Union[Stage, _Mapping]]] = ..., slots: _Optional[int] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
+    model: str
+    def __init__(self, stages: _Optional[_Iterable[_Union[Stage, _Mapping]]] = ..., slots: _Optional[int] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., model: _Optional[str] = ...) -> None: ...
 
 class Stage(_message.Message):
     __slots__ = ("worker_id", "layers", "bytes", "time_share", "busy")
