@@ -327,7 +327,13 @@ impl Driver {
         GetStatusResponse {
             coordinators: self.peers.coordinators(),
             epoch: self.peers.leadership.borrow().term().map_or(0, |term| term.epoch),
-            ..status::message(&self.control, &self.config.catalog, &self.journal, &self.metrics)
+            ..status::message(
+                &self.control,
+                &self.config.catalog,
+                &self.journal,
+                &self.metrics,
+                self.peers.followers_tokens,
+            )
         }
     }
 }

@@ -12,7 +12,7 @@ use tokio::sync::{mpsc, watch};
 use tonic::Status;
 
 use crate::Config;
-use crate::control::{Event, FollowerId, Role, StoreCall, ToFollower, ToLeader};
+use crate::control::{Event, FollowerId, Role, StoreCall, ToFollower, ToLeader, Update};
 use crate::peers::{Epochs, Leadership, Link, MAX_MESSAGE_BYTES};
 
 const MAX_FOLLOWERS: usize = 64;
@@ -28,6 +28,8 @@ pub(super) struct Peers {
     link: Option<Link>,
     followers: BTreeMap<FollowerId, (String, mpsc::UnboundedSender<ToFollower>)>,
     next_follower: FollowerId,
+    /// The tokens sampled for followers' calls. The metrics of those count them, and this coordinator's do not.
+    pub(super) followers_tokens: u64,
 }
 
 impl Peers {
@@ -47,6 +49,7 @@ impl Peers {
             link: None,
             followers: BTreeMap::new(),
             next_follower: 0,
+            followers_tokens: 0,
         }
     }
 
@@ -114,7 +117,10 @@ impl Peers {
         self.followers.iter().filter(|(_, (_, messages))| messages.is_closed()).map(|(&id, _)| id).collect()
     }
 
-    pub(super) fn send_to_follower(&self, follower: FollowerId, message: ToFollower) {
+    pub(super) fn send_to_follower(&mut self, follower: FollowerId, message: ToFollower) {
+        if matches!(message, ToFollower::Update(_, Update::Token(..))) {
+            self.followers_tokens += 1;
+        }
         if let Some((_, messages)) = self.followers.get(&follower) {
             let _ = messages.send(message);
         }

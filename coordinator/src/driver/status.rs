@@ -35,7 +35,13 @@ impl Journal {
     }
 }
 
-pub(super) fn message(control: &Control, catalog: &Catalog, journal: &Journal, metrics: &Metrics) -> GetStatusResponse {
+pub(super) fn message(
+    control: &Control,
+    catalog: &Catalog,
+    journal: &Journal,
+    metrics: &Metrics,
+    followers_tokens: u64,
+) -> GetStatusResponse {
     let status = control.status();
     let health = control.health(Instant::now());
     GetStatusResponse {
@@ -58,7 +64,7 @@ pub(super) fn message(control: &Control, catalog: &Catalog, journal: &Journal, m
             moved_states: status.totals.moved_states,
             restored_snapshots: status.totals.restored_snapshots,
             replayed_tokens: status.totals.replayed_tokens,
-            generated_tokens: metrics.generated_tokens.get(),
+            generated_tokens: metrics.generated_tokens.get() + followers_tokens,
             weight_bytes: metrics.weight_bytes.get(),
         }),
         events: journal.0.iter().cloned().collect(),
