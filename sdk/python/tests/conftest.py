@@ -5,9 +5,10 @@ from types import SimpleNamespace
 
 import openai_contract
 import pytest
+import safetensors.numpy
 import skein
 import trustme
-from pool import PATIENCE, serve
+from pool import PATIENCE, TINY, Pool, serve
 
 # The SDK and the server would both take settings from these.
 for name in [name for name in os.environ if name.startswith("SKEIN_") and not name.startswith("SKEIN_TEST_")]:
@@ -43,6 +44,33 @@ def guarded(pems):
     """A server with TLS and two keys."""
     with serve(*pems.options, "--api-key", "first", "--api-key", "second") as address:
         yield address
+
+
+@pytest.fixture(scope="session")
+def tuned(tmp_path_factory):
+    """The tiny model's shape and answers, with other weights: it is only half as sure of each token."""
+    weights, file = safetensors.numpy.load_file(TINY), tmp_path_factory.mktemp("models") / "tuned.safetensors"
+    weights["head.weight"] /= 2
+    safetensors.numpy.save_file(weights, file)
+    vocabulary = "".join(f"{byte + 1} {bytes([byte])!r} 1\n" for byte in range(256))
+    file.with_name("rwkv_vocab.txt").write_text(vocabulary)
+    return file
+
+
+@pytest.fixture(scope="session")
+def team(tuned, tmp_path_factory):
+    """A server with the models `chat` and `tuned`, the admin key `admin`, and two keys of one owner among three."""
+    keys = tmp_path_factory.mktemp("team") / "keys"
+    keys.write_text("old research\nnew research\nother sales\n")
+    with serve("--model=chat=tiny", f"--model=tuned={tuned}", f"--api-key=@{keys}", "--admin-key=admin") as address:
+        yield address
+
+
+@pytest.fixture
+def pool(tmp_path):
+    with Pool(tmp_path) as pool:
+        pool.open()
+        yield pool
 
 
 @pytest.fixture(params=["blocking", "asyncio"])

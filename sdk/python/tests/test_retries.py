@@ -1,13 +1,14 @@
 """Faults come from a relay in front of a real server."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
 import grpc
 import pytest
 import skein
-from pool import COUNT_TO_10, serve
+from pool import COUNT_TO_10
 from skein.v1 import inference_pb2 as wire
 
 
@@ -29,7 +30,10 @@ class Relay(grpc.GenericRpcHandler):
             self.calls.append(list(requests))
             step = self.script.pop(0) if self.script else None
             if isinstance(step, list):
-                yield from (response.SerializeToString() for response in step)
+                for response in step:
+                    if isinstance(response, Fault):
+                        context.abort(grpc.StatusCode[response.code], "a scripted fault")
+                    yield response.SerializeToString()
                 return
             if step is None or step.after is not None:
                 try:
@@ -88,14 +92,62 @@ def test_the_deadline_covers_all_tries(connect, relay):
     assert failure.value.code == "DEADLINE_EXCEEDED"
 
 
-def test_a_stream_that_has_begun_is_not_repeated(client, relay):
-    relay.script = [Fault(after=1)]
-    stream = client.chat_stream("Count to 10.")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"n": 3, "temperature": 2, "top_p": 1, "frequency_penalty": 1, "max_tokens": 30, "top_logprobs": 1},
+        {"think": True, "stop": "9, 10", "return_token_ids": True},
+        {"regex": "[a-f]{30}", "return_token_ids": True},
+    ],
+)
+def test_a_stream_goes_on_after_more_breaks_than_it_has_retries(client, relay, options):
+    def comparable(reply):
+        usage = replace(reply.usage, cached_tokens=0)
+        return replace(reply, usage=usage, others=list(map(comparable, reply.others)))
+
+    whole = client.chat("Count to 20.", seed=1, **options)
+    relay.script = [Fault(after=1), Fault(after=2), Fault(), Fault(after=1), Fault(after=1)]
+    assert comparable(client.chat_stream("Count to 20.", seed=1, **options).reply()) == comparable(whole)
+    assert wire.GenerateStreamRequest.FromString(*relay.calls[-1]).resume.replies
+
+
+def test_a_break_after_the_last_piece_is_no_error(client, relay):
+    relay.script = [Fault(after=1000)]
+    assert client.chat_stream("Count to 10.").reply().text == COUNT_TO_10
+    assert len(relay.calls) == 1
+
+
+@pytest.mark.parametrize("script", [[Fault("RESOURCE_EXHAUSTED", after=1)], [Fault(after=1), Fault(), Fault()]])
+def test_a_stream_that_cannot_go_on_says_why(client, relay, script):
+    relay.script = list(script)
+    stream = client.chat_stream("Count to 30.")
     assert COUNT_TO_10.startswith(next(stream).text)
     for read in stream.__next__, stream.reply:
         with pytest.raises(skein.Error, match="a scripted fault"):
             read()
+    assert len(relay.calls) == len(script)
+
+
+def test_a_stream_with_no_ticket_is_not_repeated(client, relay):
+    relay.script = [[wire.GenerateStreamResponse(text="1", tokens=[50]), Fault()]]
+    with pytest.raises(skein.Error, match="a scripted fault"):
+        client.chat_stream("Count to 10.").reply()
     assert len(relay.calls) == 1
+
+
+def test_a_call_that_moves_the_name_of_its_state_is_not_repeated_once_it_may_have(client, relay):
+    moving = {"state": "moving", "replace": True}
+    for move in [
+        lambda: client.create_state("ab", name="moving", **moving),
+        lambda: client.generate("a", max_tokens=1, regex="b", save="moving", **moving),
+        lambda: client.generate_stream("a", max_tokens=1, regex="b", save="moving", **moving).reply(),
+    ]:
+        client.create_state("Geese", name="moving", replace=True)
+        relay.script = [Fault("RESOURCE_EXHAUSTED"), Fault(after=0)]
+        with pytest.raises(skein.Error, match="not repeated") as failure:
+            move()
+        assert not failure.value.retryable
+        assert client.state("moving").tokens == len("Geeseab")
 
 
 def test_a_save_whose_answer_is_lost_makes_one_state(client, relay):
@@ -132,11 +184,3 @@ def test_joins_the_chunks_of_a_large_file(client, relay):
     chunks = [bytes([number]) * (1 << 20) for number in range(63)]
     relay.script = [[wire.ExportStateResponse(chunk=chunk) for chunk in chunks]]
     assert client.export_state("large") == b"".join(chunks)
-
-
-def test_a_chat_goes_on_after_the_coordinator_restarts(connect, tmp_path):
-    with serve("--state-store", tmp_path) as address:
-        client = connect(address, retries=8)
-        state = client.chat("My name is Marika.", save=True).state
-    with serve("--state-store", tmp_path, listen=address):
-        assert client.chat("What is my name?", state=state).text == "Your name is Marika."

@@ -9,9 +9,25 @@
 from ._blocking import Client, Stream
 from ._client import AsyncClient
 from ._errors import Error, SaveError
-from ._requests import ChatOptions, Options
+from ._requests import ChatOptions, ModelOptions, Options, SaveOptions
 from ._stream import AsyncStream
-from ._types import Message, Model, Piece, Ranking, Reply, Score, State, Status, Token, Tool, ToolCall, Usage
+from ._types import (
+    Message,
+    Model,
+    ModelStatus,
+    Owner,
+    Piece,
+    Ranking,
+    Reply,
+    Sample,
+    Score,
+    State,
+    Status,
+    Token,
+    Tool,
+    ToolCall,
+    Usage,
+)
 
 __all__ = [
     "AsyncClient",
@@ -21,11 +37,16 @@ __all__ = [
     "Error",
     "Message",
     "Model",
+    "ModelOptions",
+    "ModelStatus",
     "Options",
+    "Owner",
     "Piece",
     "Ranking",
     "Reply",
+    "Sample",
     "SaveError",
+    "SaveOptions",
     "Score",
     "State",
     "Status",

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import secrets
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import timedelta
@@ -17,6 +18,7 @@ Text = str | Sequence[int]
 # All ids or all messages. Given two kinds of sequence, mypy would not know a literal message for one.
 Prompt = str | Sequence[int | Message]
 Seconds = float | timedelta
+Source = str | os.PathLike[str]
 
 # Below any sensible `--max-request-bytes`.
 CHUNK_BYTES = 256 << 10
@@ -29,7 +31,7 @@ TOOL_CHOICES = {
 }
 
 
-class Sampling(TypedDict, total=False):
+class DefaultSampling(TypedDict, total=False):
     temperature: float | None
     top_p: float | None
     top_k: int | None
@@ -38,13 +40,34 @@ class Sampling(TypedDict, total=False):
     frequency_penalty: float | None
     penalty_decay: float | None
     repetition_penalty: float | None
+
+
+class Sampling(DefaultSampling, total=False):
     logit_bias: Mapping[int, float] | None
     seed: int | None
 
 
-class Options(Sampling, total=False):
+class SaveOptions(TypedDict, total=False):
+    """The keywords of every call that saves a state."""
+
+    ttl: Seconds | None
+    """How long the state is kept. Default: until it is deleted."""
+    replace: bool | None
+    """If another state has the name, moves the name to the new one in one step, and deletes the other."""
+    metadata: Mapping[str, str] | None
+    forget_tokens: bool | None
+    """Keeps no tokens. The store then does not hold the text, and the state ends with its model's weights."""
+    publish: bool | None
+    """Lets every key use the state. This takes the admin key."""
+
+
+class Options(Sampling, SaveOptions, total=False):
     """The keywords of `generate`. One that is missing or `None` takes the server's default."""
 
+    model: str | None
+    """Default: the client's, or else the state's, or else the server's first."""
+    return_token_ids: bool | None
+    """For training: the reply has `prompt_token_ids` and `samples`."""
     max_tokens: int | None
     min_tokens: int | None
     stop: str | Sequence[str] | None
@@ -62,8 +85,6 @@ class Options(Sampling, total=False):
     """The state that the prompt follows."""
     save: bool | str | None
     """Saves the state after the reply: under this name, or a random one."""
-    ttl: Seconds | None
-    """How long the saved state is kept. Default: until it is deleted."""
 
 
 class ChatOptions(Options, total=False):
@@ -78,13 +99,25 @@ class ChatOptions(Options, total=False):
     single_call: bool | None
 
 
-def generate(prompt: Prompt, options: Options) -> wire.GenerateRequest:
+class ModelOptions(DefaultSampling, total=False):
+    """The keywords of `load_model`, which mean what the options of `skein model load` do."""
+
+    tokenizer: Source | None
+    lora: Source | None
+    lora_alpha: float | None
+    quant: Literal["none", "int8", "nf4", "fp8"] | None
+    state_dtype: Literal["f32", "f16"] | None
+    stages: int | None
+    slots: int | None
+    cache_slots: int | None
+
+
+def generate(prompt: Prompt, options: Options, default_model: str | None) -> wire.GenerateRequest:
     body = prompt_field(prompt, cast(ChatOptions, options))
     check_keys(options, (ChatOptions if "chat" in body else Options).__annotations__, "option")
     schema, regex, choices = options.get("schema"), options.get("regex"), options.get("choices")
     if sum(constraint is not None for constraint in (schema, regex, choices)) > 1:
         raise ValueError("schema, regex and choices rule each other out")
-    sampling: dict[str, Any] = {name: value for name, value in options.items() if name in Sampling.__annotations__}
     stop = options.get("stop")
     request = wire.GenerateRequest(
         **body,
@@ -92,7 +125,9 @@ def generate(prompt: Prompt, options: Options) -> wire.GenerateRequest:
         min_tokens=options.get("min_tokens"),
         stop_token_ids=options.get("stop_token_ids"),
         suffix=options.get("suffix"),
-        sampling=sampling,
+        model=options.get("model") or default_model,
+        return_token_ids=bool(options.get("return_token_ids")),
+        sampling=pick(options, Sampling),
         stop=[stop] if isinstance(stop, str) else stop,
         ignore_end_of_text=bool(options.get("ignore_end_of_text")),
         state=state_id(options.get("state")),
@@ -102,14 +137,32 @@ def generate(prompt: Prompt, options: Options) -> wire.GenerateRequest:
         regex=regex,
         choices=None if choices is None else wire.Choices(texts=several(choices, "choices")),
     )
+    saving = cast(SaveOptions, pick(options, SaveOptions))
     if save := options.get("save"):
-        request.save.CopyFrom(save_options(None if save is True else save, options.get("ttl")))
+        request.save.CopyFrom(save_options(None if save is True else save, saving))
         # With a name and a seed, a second try saves the very state that the first may have saved.
         if not request.sampling.HasField("seed"):
             request.sampling.seed = secrets.randbits(64)
-    elif options.get("ttl") is not None:
-        raise ValueError("ttl is the life of a saved state, so it needs save")
+    elif idle := [name for name, value in saving.items() if value is not None and value is not False]:
+        raise ValueError(f"{idle[0]} is an option of a saved state, so it needs save")
     return request
+
+
+def load_model(name: str, source: Source, options: ModelOptions) -> wire.LoadModelRequest:
+    check_keys(options, ModelOptions.__annotations__, "option")
+    return wire.LoadModelRequest(
+        name=name,
+        source=os.fspath(source),
+        tokenizer=os.fspath(options.get("tokenizer") or ""),
+        lora=os.fspath(options.get("lora") or ""),
+        lora_alpha=options.get("lora_alpha"),
+        quant=options.get("quant"),
+        state_dtype=options.get("state_dtype"),
+        stages=options.get("stages"),
+        slots=options.get("slots"),
+        cache_slots=options.get("cache_slots"),
+        default_sampling=pick(options, DefaultSampling),
+    )
 
 
 def prompt_field(prompt: Prompt, options: ChatOptions) -> dict[str, Any]:
@@ -166,15 +219,34 @@ def tool(given: Tool) -> wire.Tool:
     )
 
 
-def upload(file: bytes, save: wire.SaveOptions) -> Iterator[wire.ImportStateRequest]:
-    yield wire.ImportStateRequest(save=save)
+def upload(file: bytes, save: wire.SaveOptions, model: str | None) -> Iterator[wire.ImportStateRequest]:
+    yield wire.ImportStateRequest(save=save, model=model)
     for start in range(0, len(file), CHUNK_BYTES):
         yield wire.ImportStateRequest(chunk=file[start : start + CHUNK_BYTES])
 
 
-def save_options(name: str | None, ttl: Seconds | None) -> wire.SaveOptions:
+def save_options(name: str | None, options: SaveOptions) -> wire.SaveOptions:
     """A save that has a name is safe to repeat."""
-    return wire.SaveOptions(name=name or f"st-{secrets.token_hex(12)}", ttl_seconds=whole_seconds(ttl))
+    check_keys(options, SaveOptions.__annotations__, "option")
+    for option in "replace", "publish":
+        if options.get(option) and not name:
+            raise ValueError(f"{option} needs a name for the state")
+    metadata = options.get("metadata") or {}
+    if not all(isinstance(part, str) for entry in metadata.items() for part in entry):
+        raise TypeError("the keys and values of metadata are strings")
+    return wire.SaveOptions(
+        name=name or f"st-{secrets.token_hex(12)}",
+        ttl_seconds=whole_seconds(options.get("ttl")),
+        replace=bool(options.get("replace")),
+        metadata=metadata,
+        forget_tokens=bool(options.get("forget_tokens")),
+        publish=bool(options.get("publish")),
+    )
+
+
+def pick(options: Mapping[str, Any], kind: type) -> dict[str, Any]:
+    """Those of the options that are keys of that `TypedDict`."""
+    return {name: value for name, value in options.items() if name in kind.__annotations__}
 
 
 def whole_seconds(time: Seconds | None) -> int | None:

@@ -7,10 +7,10 @@ from datetime import datetime, timezone
 from typing import Any, Literal, TypeVar
 
 from ._errors import SaveError
-from ._types import Model, Piece, Reply, State, Status, Token, ToolCall, Usage
+from ._types import Model, ModelStatus, Piece, Reply, Sample, State, Status, Token, ToolCall, Usage
 from .v1 import inference_pb2 as wire
 
-Flat = TypeVar("Flat", Model, Status, Usage)
+Flat = TypeVar("Flat", Model, ModelStatus, Usage)
 Generated = wire.GenerateResponse | wire.GenerateStreamResponse
 
 FINISH_REASONS: Mapping[int, Literal["stop", "length", "tool_calls"]] = {
@@ -28,6 +28,7 @@ def reply(wholes: Sequence[Generated]) -> Reply:
             usage=flat(Usage, whole.usage),
             state=state(whole.state) if whole.HasField("state") else None,
             others=[],
+            fingerprint=whole.fingerprint,
         )
         for index, whole in enumerate(wholes)
     )
@@ -47,6 +48,8 @@ def piece(given: Generated, index: int) -> Piece:
         tool_calls=calls,
         logprobs=ranked(given.logprobs),
         index=index,
+        prompt_token_ids=list(given.prompt_token_ids),
+        samples=[Sample(id=sample.id, logprob=sample.logprob, forced=sample.forced) for sample in given.samples],
     )
 
 
@@ -66,6 +69,23 @@ def state(given: wire.State) -> State:
         created=moment(given.created),
         expires=moment(given.expires) if given.HasField("expires") else None,
         model=given.model,
+        parent=given.parent or None,
+        metadata=dict(given.metadata),
+        has_tokens=given.has_tokens,
+        published=given.published,
+    )
+
+
+def status(given: wire.GetStatusResponse) -> Status:
+    return Status(
+        ready=given.ready,
+        detail=given.detail,
+        slots=given.slots,
+        running=given.running,
+        waiting=given.waiting,
+        models=tuple(flat(ModelStatus, model) for model in given.models),
+        coordinators=tuple(coordinator.address for coordinator in given.coordinators),
+        leader=next((coordinator.address for coordinator in given.coordinators if coordinator.leads), None),
     )
 
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,8 +16,6 @@ USUAL_PORTS = {"http://": 80, "https://": 443}
 CHANNEL_OPTIONS = (
     # The longest prompt, with every token's top logprobs, fits in this.
     ("grpc.max_receive_message_length", 256 << 20),
-    ("grpc.keepalive_time_ms", 30_000),
-    ("grpc.keepalive_timeout_ms", 30_000),
     ("grpc.http2.max_pings_without_data", 0),
     # Calls fail at once between attempts to connect, so those must be as frequent as the retries.
     ("grpc.initial_reconnect_backoff_ms", 100),
@@ -27,24 +26,40 @@ CHANNEL_OPTIONS = (
     # Despite its name, this is how long connecting may take.
     ("grpc.min_reconnect_backoff_ms", 5000),
 )
+# How long a connection may be silent before a ping, and how long that may go unanswered. With another coordinator to
+# turn to, a silent one is given up sooner.
+PATIENT_MS, BRISK_MS = (30_000, 30_000), (1000, 5000)
+
+
+def addresses(given: str | Sequence[str] | None) -> list[str]:
+    given = given or variable("server") or DEFAULT_ADDRESS
+    return [address.strip() for address in (given.split(",") if isinstance(given, str) else given)]
 
 
 class Target:
     def __init__(
         self,
-        address: str | None,
+        address: str,
         api_key: str | None,
         tls_ca: Pem | None,
         tls_cert: Pem | None,
         tls_key: Pem | None,
         tls_name: str | None,
+        has_others: bool,
     ) -> None:
-        address = address or variable("server") or DEFAULT_ADDRESS
         parts = re.fullmatch(r"(https?://)?([\w.-]+|\[[\w:.%]+\])(?::(\d{1,5}))?/?", address)
         if not parts or not (parts[1] or parts[3]):
             raise ValueError(f"the address {address!r} is not HOST:PORT or https://HOST")
         scheme, host, port = parts.groups()
         self.address = f"{host}:{port or USUAL_PORTS[scheme]}"
+        interval, timeout = BRISK_MS if has_others else PATIENT_MS
+        self._options = (
+            *CHANNEL_OPTIONS,
+            ("grpc.keepalive_time_ms", interval),
+            # Which of these two counts depends on gRPC's version.
+            ("grpc.keepalive_timeout_ms", timeout),
+            ("grpc.http2.ping_timeout_ms", timeout),
+        )
 
         api_key = variable("api_key") if api_key is None else api_key
         self.metadata = (("authorization", f"Bearer {key(api_key)}"),) if api_key else ()
@@ -65,9 +80,9 @@ class Target:
         # Without the scheme, a host called `unix` or `dns` would be taken for one.
         target = f"dns:///{self.address}"
         if self._credentials is None:
-            return library.insecure_channel(target, CHANNEL_OPTIONS)
+            return library.insecure_channel(target, self._options)
         name = (("grpc.ssl_target_name_override", self._name),) if self._name else ()
-        return library.secure_channel(target, self._credentials, CHANNEL_OPTIONS + name)
+        return library.secure_channel(target, self._credentials, self._options + name)
 
 
 def variable(setting: str) -> str | None:

@@ -1,9 +1,9 @@
-"""What calls take and return. Results gain fields over time, so they have no positional ones."""
+"""What calls take and return. Results gain fields over time, so those are never positional, and have defaults."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal
 
@@ -41,6 +41,10 @@ class Piece:
     """Empty unless `top_logprobs` was given."""
     index: int
     """Which of the `n` replies this is part of."""
+    prompt_token_ids: list[int] = field(default_factory=list)
+    """With `return_token_ids`, in a reply's first piece: the ids that the model read after the request's state."""
+    samples: list[Sample] = field(default_factory=list)
+    """With `return_token_ids`: every token that was sampled, in thoughts and stops too."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +57,8 @@ class Reply(Piece):
     """The state after the reply, if `save` asked for it."""
     others: list[Reply]
     """The other replies, if `n` is more than 1."""
+    fingerprint: str = ""
+    """Names the weights that made it."""
 
     @property
     def message(self) -> Message:
@@ -82,6 +88,17 @@ class Token:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Sample:
+    """A token that was sampled."""
+
+    id: int
+    logprob: float
+    """By the model alone: before penalties, biases, constraints and temperature."""
+    forced: bool
+    """Whether a constraint or the thinking budget allowed no other token."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Usage:
     """What a call cost."""
 
@@ -94,7 +111,7 @@ class Usage:
 
 @dataclass(frozen=True, kw_only=True)
 class State:
-    """All that the model remembers of a context. It is kept on the server, and never changes."""
+    """All that the model remembers of a context. It is kept on the server, and using it never changes it."""
 
     id: str
     tokens: int
@@ -103,6 +120,23 @@ class State:
     created: datetime
     expires: datetime | None
     model: str
+    parent: str | None = None
+    """The id of the state that it followed, which may have gone or moved since."""
+    metadata: dict[str, str] = field(default_factory=dict, hash=False)
+    has_tokens: bool = False
+    """Whether the store has all its tokens, from which it is rebuilt when its model gets other weights."""
+    published: bool = False
+    """Whether every key can use it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Owner:
+    """What one owner has in the state store."""
+
+    name: str
+    """The name from a key file, or else 32 hex digits."""
+    states: int
+    bytes: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,6 +150,7 @@ class Score:
     ranked: list[Token]
     """One for each of `logprobs`, if `top_logprobs` was given."""
     usage: Usage
+    fingerprint: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,11 +160,12 @@ class Ranking:
     best: str
     logprobs: dict[str, float]
     usage: Usage
+    fingerprint: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Model:
-    """The model that is served."""
+    """A model that is served."""
 
     name: str
     version: str
@@ -140,6 +176,8 @@ class Model:
     parameters: int
     tokenizer: str
     """Empty if there is none, in which case only token ids are served."""
+    fingerprint: str = ""
+    """Names its weights."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -151,5 +189,25 @@ class Status:
     """Why it is not ready."""
     slots: int
     """How many sequences can run at once."""
+    running: int
+    waiting: int
+    models: tuple[ModelStatus, ...] = ()
+    """The default first. A model that is being replaced is listed twice."""
+    coordinators: tuple[str, ...] = ()
+    """The addresses of a pool's coordinators. Empty for a coordinator that is alone."""
+    leader: str | None = None
+    """The one of them that leads."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelStatus:
+    """One model's part of the load."""
+
+    name: str
+    fingerprint: str
+    state: str
+    """It is `loading`, `serving`, `waiting` for a pipeline, or `retiring`."""
+    detail: str
+    """Why no pipeline serves it."""
     running: int
     waiting: int
