@@ -30,6 +30,7 @@ KINDS = {
 }
 # OpenAI itself sends `store`, and an event's `name`, which its package's types may lack.
 EXTENSIONS = {"reasoning_content", "state", "save_error", "store", "name"}
+EXTENSIONS |= {"system_fingerprint", "prompt_token_ids", "token_ids", "token_logprobs", "token_forced"}
 
 
 def connect(url, key="unused", **transport):
@@ -50,6 +51,8 @@ def check_response(response):
     if response.is_error:
         assert set(body["error"]) == {"message", "type", "param", "code"}
         check("error", body["error"])
+    elif response.url.path.startswith("/v1/states"):
+        assert body["object"] in ("state", "list")
     elif response.request.method == "DELETE":
         assert (body["object"], body["deleted"]) == ("response", True)
     elif response.url.path == "/v1/models":
