@@ -9,13 +9,14 @@ import sys
 import pytest
 import safetensors.numpy
 import skein
-from pool import PATIENCE, ROOT, user
+from pool import PATIENCE, ROOT, TINY, serve, user
 
 
 @pytest.fixture
 def python(server, tmp_path):
-    def python(*arguments):
-        command, env = [os.environ.get("SKEIN_TEST_PYTHON", sys.executable), *arguments], {"SKEIN_SERVER": server}
+    def python(*arguments, **variables):
+        command = [os.environ.get("SKEIN_TEST_PYTHON", sys.executable), *arguments]
+        env = {"SKEIN_SERVER": server} | variables
         done = subprocess.run(
             command, env=os.environ | env, cwd=tmp_path, capture_output=True, timeout=PATIENCE, check=False
         )
@@ -80,3 +81,27 @@ def test_persona(python, server, tmp_path):
     for _ in range(2):
         lines = python(example("persona.py"), "marika.st", "What is my name?")
         assert lines == ["Without it: You have not told me.", "As marika: Your name is Marika."]
+
+
+def test_team_pool(python):
+    with serve("--api-key=member", "--admin-key=admin") as address:
+        keys = {"SKEIN_API_KEY": "member", "SKEIN_ADMIN_KEY": "admin"}
+        for _ in range(2):
+            lines = python(example("team_pool.py"), "tiny", SKEIN_SERVER=address, **keys)
+            assert [re.sub(r" \([0-9a-f]{16}\)", "", line) for line in lines] == [
+                "tiny: 42",
+                "exact: 42",
+                "compact: 42",
+                "house: Your name is Marika.",
+            ]
+
+
+def test_train(python):
+    with serve() as address:
+        lines = python(example("train.py"), TINY, "4", SKEIN_SERVER=address)
+    steps = [re.fullmatch(r"step \d: weights (\w+), reward (\S+), logprob gap (\S+)", line).groups() for line in lines]
+    fingerprints, rewards, gaps = zip(*steps, strict=True)
+    assert len(set(fingerprints)) == 4
+    assert float(rewards[-1]) > 1.5 * float(rewards[0])
+    # The trainer's own head gives the server's logprobs, so each step sampled from the weights that it had written.
+    assert max(map(float, gaps)) < 0.01
