@@ -115,6 +115,13 @@ class Processes:
         process.address = until("the server listens", listening)[1]
         return process
 
+    def coordinators(self, *options):
+        """The leader and the follower of a new pool."""
+        serve = ["serve", "--pool=test", f"--state-store={self.folder}/store", *options]
+        leader = self.skein(*serve)
+        until("the first leads", lambda: "this coordinator leads" in leader.log())
+        return leader, self.skein(*serve)
+
     def __enter__(self):
         return self
 

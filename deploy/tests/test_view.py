@@ -4,10 +4,11 @@ import json
 import re
 import shutil
 import signal
+import subprocess
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
-from support import PATIENCE, Client, counting, until
+from support import DEPLOY, PATIENCE, SKEIN, Client, counting, until
 
 QUIET = [
     "--disable-gpu",
@@ -105,11 +106,46 @@ def test_it_takes_a_key_chats_and_sees_a_killed_worker_replaced(processes, page)
     assert page.locator(".worker, .user").count() == 0 and page.evaluate("sessionStorage.length") == 0
 
 
+def test_it_shows_the_models_and_who_leads_and_chats_with_the_model_that_is_chosen(processes, page):
+    def change_models(*arguments):
+        subprocess.run([SKEIN, "model", *arguments, f"--server={follower.address}"], check=True, timeout=PATIENCE)
+
+    leader, follower = processes.coordinators("--slots=4")
+    processes.skein("worker", f"--coordinator={leader.address},{follower.address}")
+    page.set_viewport_size({"width": 375, "height": 720})
+    page.goto(f"http://{follower.address}/")
+    expect(page.locator("#state")).to_have_text("ready")
+    expect(page.locator(".coordinator")).to_have_text([f"{leader.address}leads", f"{follower.address}follows"])
+    chosen, other = page.get_by_label("Model"), "a-second-model-" + "x" * 60
+    expect(chosen).to_be_hidden()
+
+    change_models("load", other, "tiny")
+    expect(page.locator(".model .good")).to_have_text(["serving", "serving"])
+    expect(page.locator(".pipeline h2")).to_contain_text([other])
+    chosen.select_option(other)
+    assert page.evaluate("document.documentElement.scrollWidth") == 375
+
+    leader.kill()
+    expect(page.locator(".coordinator")).to_have_text([f"{follower.address}leads"])
+    with page.expect_request("**/v1/chat/completions") as sent:
+        expect(ask(page, "What is 12 + 30?")).to_have_text("42")
+    assert sent.value.post_data_json["model"] == other
+
+    change_models("unload", other)
+    expect(chosen).to_be_hidden()
+    expect(ask(page, "Count to 3.")).to_have_text("1, 2, 3.")
+
+
 def test_markup_in_a_prompt_a_reply_or_a_name_stays_text(processes, page):
-    coordinator = processes.skein("serve", "--max-prompt-tokens=200")
+    # A model that is given no name has its file's.
+    model = processes.folder / "<img src=x onerror=alert(2)>.safetensors"
+    model.symlink_to(DEPLOY.parent / "model/tiny/tiny.safetensors")
+    coordinator = processes.skein("serve", "--max-prompt-tokens=200", "--model=tiny", f"--model={model}")
     processes.skein("worker", f"--coordinator={coordinator.address}", f"--worker-name={MARKUP}")
     page.goto(f"http://{coordinator.address}/")
-    expect(page.locator(".pipeline .name")).to_contain_text(MARKUP)
+    expect(page.locator(".pipeline .name")).to_contain_text([MARKUP, MARKUP])
+    for place in [".model strong", ".pipeline h2", "option"]:
+        expect(page.locator(place)).to_contain_text([model.stem])
     expect(page.locator("#events")).to_contain_text(MARKUP)
 
     # An error is shown, and its question is not sent again with the next.

@@ -99,7 +99,7 @@ async function receive(messages, reply) {
 
 /** Yields the first choice of each server-sent event. */
 async function* choices(messages, signal) {
-  const body = JSON.stringify({ model: byId("model").textContent, messages, stream: true });
+  const body = JSON.stringify({ model: byId("chosen").value, messages, stream: true });
   const headers = { "content-type": "application/json" };
   const response = await call("v1/chat/completions", { method: "POST", headers, body, signal });
   if (!response.ok) {

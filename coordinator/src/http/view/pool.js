@@ -5,6 +5,7 @@ import { byId, call, element, keyed, update } from "./common.js";
 const INTERVAL_MS = 1000;
 const TIMEOUT_MS = 5000;
 const FIGURES = ["tokens a second", "slots in use", "waiting", "failovers"];
+const MODEL_MOODS = { serving: "good", waiting: "bad" };
 
 /** The last count of generated tokens, and when it was read. */
 let previous = null;
@@ -46,6 +47,7 @@ function askForKey(refusal) {
   clearPool();
   setState("locked", "", "");
   for (const id of ["figures", "events", "model"]) update(byId(id), []);
+  drawChoice([]);
   byId("refusal").textContent = refusal;
   document.querySelector("main").hidden = true;
   byId("forget").hidden = true;
@@ -63,8 +65,7 @@ function drawSilence() {
 
 function clearPool() {
   previous = null;
-  update(byId("pipelines"), []);
-  update(byId("spares"), []);
+  for (const id of ["overview", "pipelines", "spares"]) update(byId(id), []);
 }
 
 function draw(status) {
@@ -74,7 +75,10 @@ function draw(status) {
 
   document.querySelector("main").hidden = false;
   byId("forget").hidden = !sessionStorage.getItem("key");
-  update(byId("model"), [new Text(status.model)]);
+  // A model that is being replaced is listed twice.
+  const names = [...new Set(status.models.filter((model) => model.state !== "loading").map((model) => model.name))];
+  update(byId("model"), [new Text(names.length > 1 ? `${names.length} models` : status.model)]);
+  drawChoice(names);
   if (status.ready) {
     setState("ready", "good", "");
   } else {
@@ -83,6 +87,8 @@ function draw(status) {
   }
   const rate = tokenRate(status.totals.generated_tokens).toLocaleString();
   drawFigures([rate, `${status.running} / ${status.slots}`, status.waiting, status.totals.failovers]);
+  const coordinators = status.coordinators.length ? [drawCoordinators(status)] : [];
+  update(byId("overview"), [drawModels(status.models), ...coordinators]);
   update(byId("pipelines"), status.pipelines.map((pipeline, index) => drawPipeline(pipeline, index, workers)));
   update(byId("spares"), spares.length ? [card(["Spare workers"], spares)] : []);
   update(byId("events"), status.events.toReversed().map(drawEvent));
@@ -93,12 +99,48 @@ function drawFigures(values) {
   update(byId("figures"), FIGURES.map(figure));
 }
 
+/** The chat's choice stays for as long as the pool has that model. */
+function drawChoice(names) {
+  const select = byId("chosen");
+  const chosen = select.value;
+  update(select, names.map((name) => keyed(name, new Option(name, name))));
+  const kept = names.includes(chosen) ? chosen : names[0];
+  // Setting it would disturb a list that is open.
+  if (select.value !== kept) select.value = kept;
+  select.hidden = names.length < 2;
+}
+
+function drawModels(models) {
+  const rows = models.map(({ name, fingerprint, state, detail, running, waiting }) => {
+    const row = element(
+      "li",
+      "model",
+      element("strong", "", name),
+      tag(state, MODEL_MOODS[state] ?? "slow"),
+      element("small", "fingerprint", fingerprint),
+      element("small", "load", `${running} running, ${waiting} waiting`),
+      detail ? element("small", "why", detail) : null,
+    );
+    return keyed(`${name} ${fingerprint}`, row);
+  });
+  return listCard(["Models"], rows);
+}
+
+function drawCoordinators({ coordinators, epoch }) {
+  const rows = coordinators.map(({ address, leads }) => {
+    const role = leads ? tag("leads", "good") : tag("follows", "faint");
+    return keyed(address, element("li", "coordinator", element("span", "address", address), role));
+  });
+  return listCard(["Coordinators", element("small", "", `epoch ${epoch}`)], rows);
+}
+
 function drawPipeline(pipeline, index, workers) {
   const stages = pipeline.stages.map((stage) => {
     const isBottleneck = stage.bottleneck && !pipeline.idle;
     return drawWorker(workers.get(stage.worker), stage, isBottleneck);
   });
-  const title = [`Pipeline ${index + 1}`, tag(pipeline.state, pipeline.state === "serving" ? "good" : "slow")];
+  const state = tag(pipeline.state, pipeline.state === "serving" ? "good" : "slow");
+  const title = [`Pipeline ${index + 1}: ${pipeline.model}`, state];
   const drawn = card([...title, element("small", "", `${pipeline.slots} slots; ${pipeline.reason}`)], stages);
   drawn.classList.add("pipeline");
   return drawn;
@@ -155,6 +197,7 @@ function size(bytes) {
 /** The status gives a range without its end, and people read one with both. */
 const layers = (first, end) => (end - first === 1 ? `Layer ${first}` : `Layers ${first}–${end - 1}`);
 const card = (title, workers) => element("div", "card", element("h2", "", ...title), element("ol", "workers", ...workers));
+const listCard = (title, rows) => element("section", "card", element("h2", "", ...title), element("ol", "", ...rows));
 const tag = (text, mood) => element("span", `tag ${mood}`, text);
 const percent = (share) => `${Math.round(100 * share)}%`;
 
