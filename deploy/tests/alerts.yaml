@@ -15,8 +15,50 @@ tests:
 
   - interval: 1m
     input_series:
+      - { series: 'skein_coordinator_leads{job="sick", instance="a"}', values: 1 0x30 }
+      - { series: 'skein_coordinator_leads{job="sick", instance="b"}', values: 0x30 }
+      - { series: 'skein_coordinator_ready{job="sick", instance="a"}', values: 1 0x30 }
+      - { series: 'skein_coordinator_leads{job="well", instance="a"}', values: 1 0x30 }
+      - { series: 'skein_coordinator_leads{job="well", instance="b"}', values: 0 0 1x30 }
+    promql_expr_test:
+      - { eval_time: 2m, expr: 'ALERTS{alertstate="firing"}' }
+      - eval_time: 20m
+        expr: count by (job, alertname) (ALERTS{alertstate="firing"})
+        exp_samples: [{ labels: '{job="sick", alertname="SkeinNoLeader"}', value: 1 }]
+
+  - interval: 1m
+    input_series:
+      - { series: 'skein_coordinator_ready{job="sick", instance="a"}', values: 1x30 }
+      - { series: 'skein_coordinator_ready{job="sick", instance="b"}', values: 0x30 }
+      - { series: 'skein_coordinator_ready{job="well", instance="a"}', values: 1x30 }
+      - { series: 'skein_coordinator_ready{job="well", instance="b"}', values: 0x10 1x20 }
+    promql_expr_test:
+      - { eval_time: 14m, expr: 'ALERTS{alertstate="firing"}' }
+      - eval_time: 16m
+        expr: count by (job, instance, alertname) (ALERTS{alertstate="firing"})
+        exp_samples: [{ labels: '{job="sick", instance="b", alertname="SkeinCoordinatorNotReady"}', value: 1 }]
+
+  - interval: 1m
+    input_series:
+      - { series: 'skein_coordinator_ready{job="sick", instance="a"}', values: 1x30 }
+      - { series: 'skein_coordinator_ready{job="sick", instance="b"}', values: 1x30 }
+      - { series: 'skein_model_serving{job="sick", instance="a", model="chat"}', values: 1x30 }
+      - { series: 'skein_model_serving{job="sick", instance="a", model="code"}', values: 0x5 stale }
+      - { series: 'skein_model_serving{job="sick", instance="b", model="code"}', values: _x6 0x24 }
+      - { series: 'skein_coordinator_ready{job="well"}', values: 1x30 }
+      - { series: 'skein_model_serving{job="well", model="code"}', values: 0x7 1x23 }
+    promql_expr_test:
+      - { eval_time: 9m, expr: 'ALERTS{alertstate="firing"}' }
+      - eval_time: 11m
+        expr: count by (job, model, alertname) (ALERTS{alertstate="firing"})
+        exp_samples: [{ labels: '{job="sick", model="code", alertname="SkeinModelNotServed"}', value: 1 }]
+
+  - interval: 1m
+    input_series:
       - { series: 'skein_coordinator_ready{job="sick"}', values: 1 0x30 }
-      - { series: 'skein_coordinator_ready{job="well"}', values: 0x3 1x30 }
+      - { series: 'skein_coordinator_leads{job="sick"}', values: 1x30 }
+      - { series: 'skein_coordinator_ready{job="well", instance="a"}', values: 0x3 1x30 }
+      - { series: 'skein_coordinator_ready{job="well", instance="b"}', values: 0x30 }
     promql_expr_test:
       - { eval_time: 5m, expr: 'ALERTS{alertname="SkeinNoPipeline", alertstate="firing"}' }
       - eval_time: 7m
@@ -38,7 +80,8 @@ tests:
 
   - interval: 1m
     input_series:
-      - { series: 'skein_queued_requests{job="sick"}', values: 3x30 }
+      - { series: 'skein_queued_requests{job="sick", instance="a"}', values: 3x5 0x25 }
+      - { series: 'skein_queued_requests{job="sick", instance="b"}', values: 0x5 3x25 }
       - { series: 'skein_queued_requests{job="well"}', values: 50x7 0 50x7 }
     promql_expr_test:
       - { eval_time: 9m, expr: 'ALERTS{alertname="SkeinQueueBacklog", alertstate="firing"}' }

@@ -7,7 +7,7 @@ import subprocess
 
 from support import CHART, free_port, request, until
 
-CONTROLLERS = "deployment,replicaset,endpointslice,disruption,serviceaccount,persistentvolume-binder"
+CONTROLLERS = "deployment,replicaset,endpointslice,disruption,serviceaccount,persistentvolume-binder,garbagecollector"
 
 
 class ControlPlane:

@@ -5,6 +5,8 @@ model:
   volume: { persistentVolumeClaim: { claimName: models } }
   cache: { persistentVolumeClaim: { claimName: downloads } }
   tokenSecret: hub
+extraModels:
+  - { name: draft, source: /models/draft.gguf, quant: int8, stages: 3, cache-slots: 0, temperature: 0.7 }
 states:
   store: s3
   s3: { url: "s3://states/skein", region: here, endpoint: "http://store.example:9000", existingSecret: store }
@@ -15,6 +17,7 @@ traces: { endpoint: "http://collector.example:4317", sampleRatio: 1 }
 service: { type: NodePort, port: 443, annotations: { team: models } }
 serviceAccount: { annotations: { role: states } }
 coordinator:
+  replicas: 2
   settings: { stages: 2, max-queued-tokens: 16777216, settle-time: 0.5, log-prompts: true, insecure: false }
   podLabels: { team: models }
   env: [{ name: HF_ENDPOINT, value: "https://hub.example" }]

@@ -32,7 +32,8 @@ class Node:
         self.cluster.api(
             "/api/v1/nodes", {"metadata": metadata, "spec": {"taints": self.tolerations}, "status": status}
         )
-        volume = {"capacity": {"storage": "10Gi"}, "accessModes": ["ReadWriteOnce"], "hostPath": {"path": "/unused"}}
+        modes = ["ReadWriteOnce", "ReadWriteMany"]
+        volume = {"capacity": {"storage": "10Gi"}, "accessModes": modes, "hostPath": {"path": "/unused"}}
         # Without this, a claim that an earlier test left waiting could take the volume.
         volume["claimRef"] = {"namespace": namespace.name, "name": "skein-states"}
         self.cluster.api("/api/v1/persistentvolumes", {"metadata": metadata, "spec": volume})
@@ -109,8 +110,13 @@ class Pod:
         self.address, self.deleted = f"{node.network}.0.{number}", threading.Event()
         # How each of its processes ended, and how many probes of each kind have failed in a row.
         self.exits, self.failures, self.is_ready = [], Counter(), None
-        self.mounts = {mount["mountPath"]: self.mount(mount["name"]) for mount in self.container["volumeMounts"]}
+        self.mount_all()
         self.thread = background(self.live)
+
+    def mount_all(self):
+        """A kubelet does this again about once a minute, for all mounts but those with a subPath."""
+        assert not any("subPath" in mount for mount in self.container["volumeMounts"])
+        self.mounts = {mount["mountPath"]: self.mount(mount["name"]) for mount in self.container["volumeMounts"]}
 
     def mount(self, name):
         [volume] = [volume for volume in self.spec["volumes"] if volume["name"] == name]
@@ -121,7 +127,8 @@ class Pod:
         if secret := volume.get("secret"):
             data = self.node.namespace.get(f"secrets/{secret['secretName']}")["data"]
             for item in secret.get("items") or [{"key": key, "path": key} for key in data]:
-                (folder / item["path"]).write_bytes(base64.b64decode(data[item["key"]]))
+                (folder / "next").write_bytes(base64.b64decode(data[item["key"]]))
+                (folder / "next").replace(folder / item["path"])
         return folder
 
     def localise(self, text, variables):
@@ -141,10 +148,12 @@ class Pod:
         for service, address in self.node.services.items():
             prefix = service.upper().replace("-", "_")
             variables |= {f"{prefix}_PORT": f"tcp://{address}:7450", f"{prefix}_SERVICE_HOST": address}
+        fields = {"metadata.name": self.name, "status.podIP": self.address}
         for variable in self.container["env"]:
             if "valueFrom" in variable:
-                assert variable["valueFrom"]["fieldRef"]["fieldPath"] == "metadata.name"
-            variables[variable["name"]] = self.localise(variable.get("value", self.name), variables)
+                variables[variable["name"]] = fields[variable["valueFrom"]["fieldRef"]["fieldPath"]]
+            else:
+                variables[variable["name"]] = self.localise(variable["value"], variables)
         return variables
 
     def live(self):

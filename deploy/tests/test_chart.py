@@ -9,11 +9,18 @@ import yaml
 from support import CHART, DEPLOY, SKEIN, until
 
 GPU = f"--values={CHART}/values-gpu.yaml"
+POOL = "--set=coordinator.replicas=2,states.volume.accessMode=ReadWriteMany"
 
 
 def render(*options, release="skein"):
     command = ["helm", "template", release, CHART, *options]
     return subprocess.run(command, text=True, capture_output=True, check=False)
+
+
+def objects_of(*options):
+    rendered = render("--set=keys.existingSecret=keys", *options)
+    assert rendered.returncode == 0, rendered.stderr
+    return {(found["kind"], found["metadata"]["name"]): found for found in yaml.safe_load_all(rendered.stdout) if found}
 
 
 def pods(namespace, count):
@@ -22,7 +29,7 @@ def pods(namespace, count):
     return sorted((pod["spec"] for pod in namespace.get("pods")), key=lambda pod: pod["containers"][0]["name"])
 
 
-@pytest.mark.parametrize("options", [[], [GPU]], ids=["default", "gpu"])
+@pytest.mark.parametrize("options", [[], [GPU, "--set=model.name=7.2b@main"]], ids=["default", "gpu"])
 def test_installs_and_upgrades_and_keeps_its_secrets(namespace, options):
     def secrets():
         return [namespace.get(f"secrets/skein-{name}")["data"] for name in ["keys", "tls"]]
@@ -66,7 +73,8 @@ def test_every_option_is_accepted(cluster, namespace):
     until("they are served", lambda: cluster.call("/apis/keda.sh/v1alpha1/scaledobjects").status == 200)
 
     namespace.helm("install", {}, GPU, f"--values={DEPLOY}/tests/every-option.yaml")
-    coordinator, *workers = [pod["containers"][0] for pod in pods(namespace, 3)]
+    coordinator, _, *workers = [pod["containers"][0] for pod in pods(namespace, 4)]
+    assert "--advertise=[$(POD_IP)]:7450" in coordinator["args"]
     assert {"--state-store=s3://states/skein", "--max-queued-tokens=16777216", "--log-prompts"} <= {
         *coordinator["args"]
     }
@@ -83,6 +91,7 @@ def test_every_option_is_accepted(cluster, namespace):
     [hpa] = namespace.get("horizontalpodautoscalers", "autoscaling/v2")
     [keda] = namespace.get("scaledobjects", "keda.sh/v1alpha1")
     assert {scaler["spec"]["scaleTargetRef"]["name"] for scaler in [hpa, keda]} < deployments
+    assert hpa["spec"]["minReplicas"] == keda["spec"]["minReplicaCount"] == 3
     [rules] = namespace.get("prometheusrules", "monitoring.coreos.com/v1")
     assert all(
         f'namespace="{namespace.name}", job="skein"' in rule["expr"] for rule in rules["spec"]["groups"][0]["rules"]
@@ -95,6 +104,14 @@ def test_every_option_is_accepted(cluster, namespace):
     [
         ("modle.name=7.2b", "modle"),
         ("model.name=/models/a.pth", "volume"),
+        ("model.name=chat=/models/a.pth", "volume"),
+        ("model.name=7.2b@COMMIT", "skein model pull"),
+        ("extraModels[0].name=draft", "source"),
+        ("extraModels[0].name=draft,extraModels[0].source=/models/a.pth", "model.volume"),
+        ("extraModels[0].name=draft,extraModels[0].source=tiny,extraModels[0].quantise=int8", "quantise"),
+        ("coordinator.replicas=2", "ReadWriteMany"),
+        ("coordinator.replicas=2,states.volume.existingClaim=ours", "ReadWriteMany"),
+        ("coordinator.replicas=0", "replicas"),
         ("pools.cpu.replica=3", "replica"),
         ("pools.cpu.replicas=-1", "replicas"),
         ("pools.cpu.backend=rocm", "backend"),
@@ -112,6 +129,24 @@ def test_every_option_is_accepted(cluster, namespace):
 def test_a_mistake_is_refused_by_name(setting, named):
     rendered = render(f"--set={setting}")
     assert rendered.returncode != 0 and named in rendered.stderr, rendered.stderr
+
+
+def test_values_that_an_older_chart_left_render_the_same():
+    assert objects_of("--set=coordinator.replicas=null,extraModels=null,states.volume.accessMode=null") == objects_of()
+
+
+def test_several_coordinators_are_spread_and_may_call_each_other():
+    def spreading(*options):
+        template = objects_of(POOL, *options)["Deployment", "skein-coordinators"]["spec"]["template"]
+        return template["metadata"]["labels"], template["spec"]["topologySpreadConstraints"]
+
+    labels, constraints = spreading()
+    assert [constraint["labelSelector"]["matchLabels"] for constraint in constraints] == [labels, labels]
+    assert spreading("--set=coordinator.topologySpreadConstraints[0].topologyKey=rack")[1] == [{"topologyKey": "rack"}]
+    own, *_ = objects_of(POOL, "--set=networkPolicy.clients[0].ipBlock.cidr=192.0.2.0/24")["NetworkPolicy", "skein"][
+        "spec"
+    ]["ingress"]
+    assert {"port": 7450} in own["ports"] and own["from"][0]["podSelector"]["matchLabels"].items() <= labels.items()
 
 
 def test_the_longest_names_fit():

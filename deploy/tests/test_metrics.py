@@ -12,11 +12,11 @@ DASHBOARD = json.loads((CHART / "files/dashboard.json").read_text())
 ALERTS = (CHART / "files/alerts.yaml").read_text()
 
 
-def test_every_query_of_the_dashboard_returns_data(processes):
-    coordinator = processes.skein("serve", "--stages=2", "--api-key=key", "--cluster-token=token")
-    join = ["worker", f"--coordinator={coordinator.address}", "--cluster-token=token"]
-    servers = [coordinator, processes.skein(*join), processes.skein(*join)]
-    client, prometheus = Client(f"http://{coordinator.address}", "key"), f"127.0.0.1:{free_port()}"
+def test_every_query_of_the_dashboard_returns_data_and_counts_a_pool_once(processes):
+    leader, follower = processes.coordinators("--stages=2", "--slots=8", "--api-key=key", "--cluster-token=token")
+    join = ["worker", f"--coordinator={leader.address},{follower.address}", "--cluster-token=token"]
+    servers = [leader, follower, processes.skein(*join), processes.skein(*join)]
+    client, prometheus = Client(f"http://{follower.address}", "key"), f"127.0.0.1:{free_port()}"
     targets = {"targets": [server.address for server in servers], "labels": {"namespace": "models"}}
     config = processes.folder / "prometheus.yaml"
     config.write_text(
@@ -35,14 +35,22 @@ def test_every_query_of_the_dashboard_returns_data(processes):
         return [float(sample["value"][1]) for sample in answer["data"]["result"]]
 
     until("Prometheus is ready", lambda: request(f"http://{prometheus}/-/ready").status == 200)
-    until("it has scraped all three", lambda: values("up") == [1, 1, 1])
+    until("it has scraped all four", lambda: values("up") == [1, 1, 1, 1])
     question, answer = counting(20)
     usages = [json.load(client.ask(f"{'Hello. ' * 40}{question}", max_tokens=30))["usage"] for _ in range(2)]
     assert client.chat(question) == answer
-    until("it has scraped the requests", lambda: values('skein_requests_total{outcome="completed"}') == [3])
+    until("it has scraped the requests", lambda: values('sum(skein_requests_total{outcome="completed"})') == [3])
+    until("it has scraped the pipeline", lambda: values("skein_model_serving") == [1])
 
-    assert values("skein_time_to_first_token_seconds_count") == [3]
-    assert values("skein_cached_tokens_total")[0] >= usages[1]["prompt_tokens_details"]["cached_tokens"] > 0
+    assert values("sum(skein_slots)") == [8]
+    assert (
+        values(f'sum(skein_coordinator_leads{{instance="{leader.address}"}})')
+        == values("sum(skein_coordinator_leads)")
+        == [1]
+    )
+    assert client.status()["totals"]["generated_tokens"] >= len(answer)
+    assert values("sum(skein_time_to_first_token_seconds_count)") == [3]
+    assert values("sum(skein_cached_tokens_total)")[0] >= usages[1]["prompt_tokens_details"]["cached_tokens"] > 0
     queries = [target["expr"] for panel in DASHBOARD["panels"] for target in panel["targets"]]
     for query in queries:
         assert values(query) and all(map(math.isfinite, values(query))), query

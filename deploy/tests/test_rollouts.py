@@ -2,13 +2,16 @@
 
 import base64
 import contextlib
+import itertools
+import json
 import ssl
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import openai
 import pytest
 from node import Node
-from support import Client, counting, until
+from support import PATIENCE, Client, counting, until
 
 CARDS = 3
 
@@ -62,14 +65,14 @@ def release(namespace, processes):
 
 
 @contextlib.contextmanager
-def load(client, streams=2):
+def load(chat, streams=2):
     """Keeps asking, with no retry. Any reply that is refused, cut off or wrong fails the test."""
     over = threading.Event()
 
     def keep_asking(last):
         question, answer, count = *counting(last), 0
         while not over.wait(0.05):
-            assert client.chat(question) == answer
+            assert chat(question) == answer
             count += 1
         return count
 
@@ -101,7 +104,7 @@ def test_scaling_and_rolling_with_no_free_card_and_with_mutual_tls_lose_no_reque
     client = release.client()
     assert release.node.running("worker")[0].variables()["SKEIN_PORT"].startswith("tcp://")
 
-    with load(client):
+    with load(client.chat):
         # The third worker is a spare, and the rollout completes only if that counts as ready.
         release.apply(f"pools.cpu.replicas={CARDS}")
         assert sum(worker["layers"] is None for worker in client.status()["workers"]) == 1
@@ -156,3 +159,41 @@ def test_a_stream_outlasts_an_upgrade_of_every_pod(release):
     until("the rollout is complete", release.is_complete)
     assert [pod.exits for pod in old] == [[0]] * 3
     assert len(reply) > 300 and reply.startswith(release.client().chat("Go on.", max_tokens=50)[:-3])
+
+
+def test_one_coordinator_becomes_two_whose_rolling_upgrade_fails_no_request(release):
+    release.apply(
+        "states.volume.accessMode=ReadWriteMany,pools.cpu.replicas=1",
+        "extraModels[0].name=second,extraModels[0].source=tiny,extraModels[0].slots=4",
+    )
+    release.apply("coordinator.replicas=2")
+    client, old = release.client(), release.node.running("coordinator")
+    assert {found["address"] for found in client.status()["coordinators"]} == {f"{pod.address}:7450" for pod in old}
+    assert {pipeline["model"]: pipeline["slots"] for pipeline in client.serving()}["second"] == 4
+
+    # A key that is added to the Secret works with no restart, and outlasts the upgrade.
+    keys = {"stringData": {"api-keys": f"{client.key} research\nanother-key research\n"}}
+    release.namespace.cluster.api(release.namespace.path("secrets/skein-keys"), keys, "PATCH")
+    for pod in old:
+        pod.mount_all()
+    pods = [Client(f"http://{pod.address}:7450", "another-key") for pod in old]
+    until("both take the new key", lambda: all(pod.call("/v1/models").status == 200 for pod in pods))
+    assert client.ask("Hello.", save_state={"name": "shared"}, max_tokens=1).status == 200
+    api = openai.OpenAI(base_url=f"{client.url}/v1", api_key="another-key", max_retries=0, timeout=PATIENCE)
+    turns = itertools.count()
+
+    def chat(question):
+        asked = {"model": "second", "messages": [{"role": "user", "content": question}], "temperature": 0}
+        if next(turns) % 2:
+            return api.chat.completions.create(**asked).choices[0].message.content
+        chunks = api.chat.completions.create(**asked, stream=True)
+        return "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+
+    with api, load(chat, streams=3):
+        release.apply("coordinator.podAnnotations.version=next")
+        assert [pod.exits for pod in old] == [[0], [0]]
+        first, second = release.node.running("coordinator")
+        until("the budget allows an eviction", lambda: release.evict(first) == 201)
+        assert release.evict(second) == 429
+        until("the coordinator is replaced", lambda: first.exits and release.is_complete())
+    assert json.load(client.call("/v1/states/shared", key="another-key"))["id"] == "shared"

@@ -2,7 +2,9 @@
 # and one serves while the other is replaced. Smaller cards share the layers among them.
 
 model:
-  name: 7.2b
+  # Replace COMMIT with the commit that `skein model pull 7.2b` prints. A size alone means the newest weights, so a
+  # restart could change the model.
+  name: 7.2b@COMMIT
 
 timeouts:
   # A new node may have to start, pull the image and fetch 14 GB of weights.

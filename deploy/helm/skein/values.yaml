@@ -8,7 +8,8 @@ image:
   pullSecrets: []
 
 model:
-  # What `skein serve --model` takes: tiny, a size such as 7.2b, OWNER/REPO/FILE, or a path under /models.
+  # The default model, as `skein serve --model` takes it: tiny, a size such as 7.2b, OWNER/REPO/FILE, or a path under
+  # /models. NAME= before it gives it that name, and @COMMIT after a size keeps it from moving to newer weights.
   name: tiny
   # A volume source that is mounted read-only at /models, such as
   # {persistentVolumeClaim: {claimName: models, readOnly: true}}. Without readOnly, a kubelet changes its group.
@@ -17,6 +18,10 @@ model:
   cache: {}
   # A Secret with the key HF_TOKEN.
   tokenSecret: ""
+
+# Further models, which share the workers and the volumes above. Each has a name, a source, and any other keys of the
+# settings file's [[models]], such as {name: small, source: 1.5b, quant: int8, slots: 64}.
+extraModels: []
 
 # Where saved states go.
 states:
@@ -27,6 +32,8 @@ states:
     # Default: the cluster's own.
     storageClass: ""
     existingClaim: ""
+    # Several coordinators need ReadWriteMany. With existingClaim, this says what that claim has.
+    accessMode: ReadWriteOnce
   s3:
     # s3://BUCKET/PREFIX
     url: ""
@@ -37,7 +44,8 @@ states:
     existingSecret: ""
 
 keys:
-  # A Secret with api-keys (one on each line), admin-key and cluster-token. Default: one is generated, and then kept.
+  # A Secret with api-keys, admin-key and cluster-token. Each line of api-keys is a key, and perhaps its owner's name.
+  # Default: one is generated, and then kept.
   existingSecret: ""
 
 # TLS on the API and on every link. Probes and metrics stay plain, on their own port.
@@ -78,6 +86,8 @@ serviceAccount:
   annotations: {}
 
 coordinator:
+  # With more than one, an upgrade or a node's drain refuses no request. They need a state store that they can share.
+  replicas: 1
   # Any other options of `skein serve`, such as {stages: 2, slots: 128}.
   settings: {}
   resources:
@@ -88,6 +98,7 @@ coordinator:
   nodeSelector: {}
   tolerations: []
   affinity: {}
+  # Default: several coordinators spread over nodes and zones, where they can.
   topologySpreadConstraints: []
   priorityClassName: ""
   runtimeClassName: ""
@@ -139,7 +150,7 @@ poolDefaults:
   runtimeClassName: ""
   podSecurityContext: {}
 
-# Lets evictions take one worker at a time.
+# Lets evictions take one worker at a time, and one of several coordinators.
 podDisruptionBudget:
   enabled: true
 

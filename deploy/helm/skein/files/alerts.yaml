@@ -1,4 +1,5 @@
 # Prometheus alert rules. A pool is one job. The chart narrows each matcher on the job to its own release.
+# Only a leader has the pool's gauges, and its followers report 0, so the rules take their sum or their maximum.
 groups:
   - name: skein
     rules:
@@ -9,16 +10,46 @@ groups:
         for: 3m
         labels: { severity: critical }
         annotations:
-          summary: The coordinator of {{ $labels.job }} does not answer.
-          description: No request is served. Look at its pod's events and at the end of its log.
+          summary: No coordinator of {{ $labels.job }} answers.
+          description: No request is served. Look at the pods' events and at the end of their logs.
+
+      - alert: SkeinNoLeader
+        expr: max by (namespace, job) (skein_coordinator_leads{job!=""}) == 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: No coordinator of {{ $labels.job }} leads.
+          description: Requests wait, and then fail. A new leader needs the state store, so see whether that answers.
+
+      - alert: SkeinCoordinatorNotReady
+        expr: |
+          skein_coordinator_ready{job!=""} == 0
+            and on (namespace, job) skein_coordinator_ready{job!=""} == 1
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: The coordinator {{ $labels.instance }} of {{ $labels.job }} has not been ready for 15 minutes.
+          description: Others serve. Its /readyz says whether it cannot reach the leader, or disagrees with it.
 
       - alert: SkeinNoPipeline
-        expr: max by (namespace, job) (skein_coordinator_ready{job!=""}) == 0
+        expr: |
+          max by (namespace, job) (skein_coordinator_ready{job!=""}) == 0
+            unless max by (namespace, job) (skein_coordinator_leads{job!=""}) == 0
         for: 5m
         labels: { severity: critical }
         annotations:
-          summary: No pipeline of {{ $labels.job }} holds the whole model.
+          summary: No pipeline of {{ $labels.job }} holds a whole model.
           description: Requests wait, and then fail. `skein status` says what is missing.
+
+      - alert: SkeinModelNotServed
+        expr: |
+          max by (namespace, job, model) (skein_model_serving{job!=""}) == 0
+            and on (namespace, job) skein_coordinator_ready{job!=""} == 1
+        for: 10m
+        labels: { severity: critical }
+        annotations:
+          summary: No pipeline of {{ $labels.job }} holds the model {{ $labels.model }}.
+          description: Its requests wait, and then fail, while other models serve. `skein status` says what is missing.
 
       - alert: SkeinRequestsFail
         expr: |

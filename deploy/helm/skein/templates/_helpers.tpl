@@ -39,6 +39,37 @@ helm.sh/chart: {{ .Chart.Name }}-{{ .Chart.Version | replace "+" "_" }}
 namespace="{{ .Release.Namespace }}", job="{{ .Release.Name }}"
 {{- end -}}
 
+{{/* The arguments that name the models. */}}
+{{- define "skein.models" -}}
+{{- $sources := list .Values.model.name -}}
+{{- range .Values.extraModels -}}
+{{- $sources = append $sources .source -}}
+{{- if and (regexMatch "^/models(/|$)" .source) (not $.Values.model.volume) -}}
+{{- fail (printf "extraModels: %s is under /models, so it needs model.volume" .name) -}}
+{{- end -}}
+{{- end -}}
+{{- range $sources -}}
+{{- if hasSuffix "@COMMIT" . -}}
+{{- fail (printf "in the model %s, replace COMMIT with the commit that `skein model pull` prints" .) -}}
+{{- end -}}
+{{- end -}}
+- {{ printf "--model=%s" .Values.model.name | quote }}
+{{- include "skein.flags" (dict "models" (.Values.extraModels | default list)) }}
+{{- end -}}
+
+{{/* Keeps coordinators apart, so that one node or zone does not take them all. */}}
+{{- define "skein.spreading" -}}
+{{- range list "kubernetes.io/hostname" "topology.kubernetes.io/zone" }}
+- topologyKey: {{ . }}
+  maxSkew: 1
+  whenUnsatisfiable: ScheduleAnyway
+  matchLabelKeys: [pod-template-hash]
+  labelSelector:
+    matchLabels: {{- include "skein.selector" $ | nindent 6 }}
+      app.kubernetes.io/component: coordinator
+{{- end }}
+{{- end -}}
+
 {{/* The pools that are enabled, with their defaults filled in, as JSON. */}}
 {{- define "skein.pools" -}}
 {{- $pools := dict -}}

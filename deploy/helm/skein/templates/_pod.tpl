@@ -75,6 +75,7 @@ livenessProbe:
 {{- include "skein.flags" .pod.settings }}
 {{- end -}}
 
+{{/* The keys are mounted as a folder, since a kubelet never updates a subPath. */}}
 {{- define "skein.volumeMounts" -}}
 - { name: keys, mountPath: /etc/skein/keys, readOnly: true }
 - { name: cache, mountPath: /var/cache/skein }

@@ -1,10 +1,14 @@
-{{- /* Running requests count too: a pool that followed the queue alone would shrink as soon as it had caught up. */}}
+{{- /* Running requests count too: a pool that followed the queue alone would shrink as soon as it had caught up.
+Only the leading coordinator counts them, so their sum over all is the pool's. */}}
 {{- $name := include "skein.name" . }}
 {{- range $poolName, $pool := include "skein.pools" . | fromJson }}
 {{- $scaling := $pool.autoscaling }}
 {{- if ne $scaling.mode "none" }}
 {{- /* With too few workers for a pipeline, no request arrives, and so nothing would scale the pool up again. */}}
 {{- $fewest := max $scaling.minReplicas (get $.Values.coordinator.settings "stages" | default 1) }}
+{{- range $.Values.extraModels }}
+{{- $fewest = max $fewest (.stages | default 1) }}
+{{- end }}
 {{- if gt $fewest (int $scaling.maxReplicas) }}
 {{- fail (printf "pools.%s.autoscaling: minReplicas or the number of stages is more than maxReplicas" $poolName) }}
 {{- end }}

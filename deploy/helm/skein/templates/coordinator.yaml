@@ -2,16 +2,32 @@
 {{- $this := dict "root" . "pod" .Values.coordinator "keys" (list "api-keys" "admin-key" "cluster-token") "cache" .Values.model.cache }}
 {{- $states := .Values.states }}
 {{- $isOnVolume := eq $states.store "volume" }}
+{{- $accessMode := $states.volume.accessMode | default "ReadWriteOnce" }}
+{{- $replicas := .Values.coordinator.replicas | default 1 | int }}
+{{- $isPool := gt $replicas 1 }}
+{{- if and $isPool $isOnVolume (ne $accessMode "ReadWriteMany") }}
+{{- fail "coordinator.replicas: several coordinators must share their store, so set states.store to s3, or states.volume.accessMode to ReadWriteMany" }}
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
-  name: {{ $name }}-coordinator
+  {{- /* A lone coordinator keeps its workers from a pool's, so a rolling update between the two would never end. With
+  another name, Helm replaces the Deployment instead. */}}
+  name: {{ $name }}-coordinator{{ if $isPool }}s{{ end }}
   labels: {{- include "skein.labels" . | nindent 4 }}
 spec:
-  replicas: 1
+  replicas: {{ $replicas }}
+  {{- if $isPool }}
+  # An old pod stops only when a new one has joined the pool, and load balancers have had time to find it.
+  strategy:
+    type: RollingUpdate
+    rollingUpdate: { maxSurge: 1, maxUnavailable: 0 }
+  minReadySeconds: 5
+  {{- else }}
   # A second coordinator would never be ready while the first has the workers.
   strategy:
     type: Recreate
+  {{- end }}
   progressDeadlineSeconds: 3600
   selector:
     matchLabels: {{- include "skein.selector" . | nindent 6 }}
@@ -25,6 +41,9 @@ spec:
     spec:
       serviceAccountName: {{ $name }}
       {{- include "skein.podSpec" $this | nindent 6 }}
+      {{- if and $isPool (not .Values.coordinator.topologySpreadConstraints) }}
+      topologySpreadConstraints: {{- include "skein.spreading" . | trim | nindent 8 }}
+      {{- end }}
       containers:
         - name: coordinator
           image: {{ include "skein.image" . | quote }}
@@ -32,12 +51,21 @@ spec:
           args:
             - serve
             - "--listen={{ .Values.listenAddress }}:7450"
-            - {{ printf "--model=%s" .Values.model.name | quote }}
+            {{- if $isPool }}
+            - --pool={{ $name }}.{{ .Release.Namespace }}
+            - "--advertise={{ eq .Values.listenAddress "[::]" | ternary "[$(POD_IP)]" "$(POD_IP)" }}:7450"
+            {{- end }}
+            {{- include "skein.models" . | nindent 12 }}
             - {{ printf "--state-store=%s" ($isOnVolume | ternary "/var/lib/skein/states" $states.s3.url) | quote }}
             - --drain-timeout={{ int .Values.timeouts.drainSeconds }}
             - --pipeline-timeout={{ int .Values.timeouts.pipelineSeconds }}
             {{- include "skein.args" $this | nindent 12 }}
           env:
+            {{- if $isPool }}
+            - name: POD_IP
+              valueFrom:
+                fieldRef: { fieldPath: status.podIP }
+            {{- end }}
             - { name: SKEIN_API_KEY, value: "@/etc/skein/keys/api-keys" }
             - { name: SKEIN_ADMIN_KEY, value: "@/etc/skein/keys/admin-key" }
             - { name: HF_HOME, value: /var/cache/skein/huggingface }
@@ -88,6 +116,20 @@ spec:
         - name: models
           {{- toYaml . | nindent 10 }}
         {{- end }}
+{{- if and $isPool .Values.podDisruptionBudget.enabled }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: {{ $name }}-coordinators
+  labels: {{- include "skein.labels" . | nindent 4 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- include "skein.selector" . | nindent 6 }}
+      app.kubernetes.io/component: coordinator
+{{- end }}
 ---
 apiVersion: v1
 kind: ServiceAccount
@@ -106,7 +148,7 @@ metadata:
   annotations:
     helm.sh/resource-policy: keep
 spec:
-  accessModes: [ReadWriteOnce]
+  accessModes: [{{ $accessMode }}]
   {{- with $states.volume.storageClass }}
   storageClassName: {{ quote . }}
   {{- end }}
