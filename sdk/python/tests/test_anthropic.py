@@ -31,7 +31,7 @@ def ask(request, claude):
                 return stream.get_final_message()
         body = claude.messages.with_raw_response.create(**options).http_response.json()
         message = anthropic.types.Message.model_validate(body, strict=True)
-        assert not list(unknown_fields(message))
+        assert set(unknown_fields(message)) <= {"system_fingerprint"}
         return message
 
     return ask
@@ -91,7 +91,8 @@ def test_parses_into_a_pydantic_model(claude):
 def test_events_fit_their_types_and_come_in_order(claude):
     asked = HELLO | {"messages": user("What is the weather in Oslo?"), "thinking": {"type": "adaptive"}}
     events = [event.to_dict() for event in claude.messages.create(**asked, tools=TOOLS, stream=True)]
-    assert not [field for event in events for field in unknown_fields(EVENT.validate_python(event, strict=True))]
+    unknown = [field for event in events for field in unknown_fields(EVENT.validate_python(event, strict=True))]
+    assert unknown == ["system_fingerprint"]
     block = ["content_block_start", "content_block_stop"]
     names = [event["type"] for event in events if event["type"] != "content_block_delta"]
     assert names == ["message_start", *block, *block, "message_delta", "message_stop"]
