@@ -165,7 +165,8 @@ class AsyncClient(BaseClient):
     async def load_model(self, name: str, source: Source, **options: Unpack[ModelOptions]) -> Model:
         """Adds a model, or replaces the one of that name, and returns when it serves. This takes the admin key.
 
-        Paths are those of the coordinators' machines. A load that the server refuses has changed nothing.
+        Paths are those of the coordinators' machines. If the load fails, the old model goes on serving, unless the
+        error says otherwise.
         """
         loaded = await self._connection.call(requests.load_model(name, source, options), wire.LoadModelResponse)
         return responses.flat(Model, loaded.model)
