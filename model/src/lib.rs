@@ -16,7 +16,7 @@ mod tokenizer;
 mod version;
 mod weights;
 
-pub use checkpoint::{Checkpoint, Lora, listing, read_tensors};
+pub use checkpoint::{ChatConfig, Checkpoint, Lora, listing, read_tensors};
 pub use error::{Error, Result};
 pub use quant::Quant;
 pub use shape::{Ranks, Shape, Switches};

@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::file::{cut_off, memory_budget, not_float};
 use super::layouts::{insert, split_stack};
-use super::{Contents, Lazy, Span, Stored, folder, listing, qwen, settings};
+use super::{Contents, Lazy, Span, Stored, folder, gguf_text, listing, qwen, settings};
 use crate::error::{ensure, invalid};
 use crate::{DType, Mixer, Result, TensorDesc, Version};
 
@@ -18,10 +18,7 @@ const ARCHITECTURES: [(&str, Version); 4] =
 const ENDS: [(&str, &str); 4] =
     [("token_embd", "emb"), ("token_embd_norm", "blocks.0.ln0"), ("output_norm", "ln_out"), ("output", "head")];
 
-/// The marks of tokens that have no text: unknown, control and unused.
-const WITHOUT_TEXT: [i32; 3] = [2, 3, 5];
-
-type Metadata = HashMap<String, Value>;
+pub(super) type Metadata = HashMap<String, Value>;
 
 /// One file. A model that `llama-gguf-split` has split has several, of which the first has the metadata.
 struct Part {
@@ -133,7 +130,8 @@ fn assemble(parts: &[Part]) -> Result<Contents> {
         }
         insert(&mut tensors, name, tensor)?;
     }
-    Ok(Contents { vocabulary: vocabulary(metadata), qwen, ..tensors.into() })
+    let chat = Some(gguf_text::chat_config(metadata));
+    Ok(Contents { vocabulary: gguf_text::vocabulary(metadata), chat, qwen, ..tensors.into() })
 }
 
 fn authors_name(name: &str, is_v6: bool) -> Option<String> {
@@ -181,23 +179,7 @@ fn tensor(file: &Span, info: &GgufTensorInfo) -> Result<Lazy> {
     Lazy::stored(TensorDesc::new(&info.name, dtype, &shape), data)
 }
 
-fn vocabulary(metadata: &Metadata) -> Option<Result<Vec<String>>> {
-    let array = |key: &str| metadata.get(key)?.as_array();
-    let tokens = array("tokenizer.ggml.tokens")?.as_string_slice()?;
-    let kind = text(metadata, "tokenizer.ggml.model").unwrap_or_default();
-    if kind != "rwkv" {
-        return Some(Err(invalid!("the GGUF's tokenizer is of the kind {kind:?}, and Skein reads only \"rwkv\"")));
-    }
-    let marks = array("tokenizer.ggml.token_type").and_then(|marks| marks.as_i32_slice()).unwrap_or_default();
-    let has_text = |id: usize| id > 0 && marks.get(id).is_none_or(|mark| !WITHOUT_TEXT.contains(mark));
-    Some(Ok(tokens
-        .iter()
-        .enumerate()
-        .map(|(id, token)| if has_text(id) { token.clone() } else { "".into() })
-        .collect()))
-}
-
-fn text<'a>(metadata: &'a Metadata, key: &str) -> Option<&'a str> {
+pub(super) fn text<'a>(metadata: &'a Metadata, key: &str) -> Option<&'a str> {
     metadata.get(key)?.as_string()
 }
 

@@ -77,6 +77,10 @@ pub(super) fn to_authors(stored: Stored) -> Result<Stored> {
     Ok(tensors)
 }
 
+pub(super) fn is_transformers_rwkv(stored: &Stored) -> bool {
+    stored.keys().any(|name| name.contains(".linear_attn."))
+}
+
 pub(super) fn authors_name(name: &str) -> String {
     let translate = |part| PARTS.into_iter().find(|&(theirs, _)| theirs == part).map_or(part, |(_, ours)| ours);
     let parts = name.split('.').filter(|part| !WRAPPERS.contains(part));

@@ -7,6 +7,11 @@ use crate::error::{ensure, invalid};
 pub(super) const INDEX_SUFFIX: &str = ".index.json";
 pub(super) const MODEL_CONFIG: &str = "config.json";
 pub(super) const LORA_CONFIG: &str = "adapter_config.json";
+pub(super) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+pub(super) const GENERATION_CONFIG: &str = "generation_config.json";
+pub(super) const CHAT_TEMPLATE: &str = "chat_template.jinja";
+
+const SETTINGS: [&str; 5] = [MODEL_CONFIG, LORA_CONFIG, TOKENIZER_CONFIG, GENERATION_CONFIG, CHAT_TEMPLATE];
 
 /// What `transformers` and `peft` write, best first.
 const STANDARD: [&str; 6] = [
@@ -53,7 +58,7 @@ pub fn needed_with<'a>(file: &'a str, names: &[&'a str]) -> Vec<&'a str> {
     let parts = gguf_parts(file).unwrap_or_default();
     let is_needed = |&name: &&str| {
         let is_piece = index_of(name, &[file]).is_some() || parts.iter().any(|part| part == name);
-        is_piece || [file, MODEL_CONFIG, LORA_CONFIG].contains(&name) || is_tokenizer(name)
+        is_piece || name == file || SETTINGS.contains(&name) || is_tokenizer(name)
     };
     names.iter().copied().filter(is_needed).collect()
 }

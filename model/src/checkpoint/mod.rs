@@ -4,11 +4,13 @@
 //! held against the shape that they imply (`detect`, `qwen`). No value is read (`span`) or converted (`lazy`) until
 //! it is wanted.
 
+mod chat_config;
 mod detect;
 mod file;
 mod fingerprint;
 mod folder;
 mod gguf;
+mod gguf_text;
 mod layouts;
 mod lazy;
 pub mod listing;
@@ -30,9 +32,12 @@ use bytes::Bytes;
 
 use crate::error::invalid;
 use crate::{DType, Result, Shape, Tensor, TensorDesc, Version, Weights};
+pub use chat_config::ChatConfig;
+use chat_config::Place;
 pub use file::read_tensors;
 pub(crate) use file::read_text;
 pub(crate) use folder::{file_name, list};
+pub(crate) use gguf_text::{TokenKind, Vocabulary};
 use lazy::Lazy;
 use listing::MODEL_CONFIG;
 pub use lora::Lora;
@@ -48,6 +53,9 @@ type Stored = BTreeMap<String, Lazy>;
 pub struct Checkpoint {
     name: String,
     origin: Arc<Origin>,
+    chat: Place,
+    /// Otherwise it chats in RWKV's format unless it is told to use its own, whatever its files say.
+    prefers_own_chat: bool,
     shape: Shape,
     source: Source,
     initial_state: Option<Arc<[Tensor]>>,
@@ -60,8 +68,8 @@ pub(crate) enum Origin {
     Random,
     File(PathBuf),
     Folder(PathBuf),
-    /// A GGUF's tokens, or why they are of no use.
-    WithVocabulary(Result<Vec<String>>),
+    /// A GGUF that has its tokens in it.
+    WithVocabulary(Vocabulary),
 }
 
 #[derive(Clone)]
@@ -96,6 +104,8 @@ impl Checkpoint {
         Self {
             name: name.to_owned(),
             origin: Arc::new(origin),
+            chat: Place::Nowhere,
+            prefers_own_chat: false,
             shape,
             source,
             initial_state: None,
@@ -107,7 +117,8 @@ impl Checkpoint {
         let entry = folder::entry(path)?;
         let config = entry.with_file_name(MODEL_CONFIG);
         let mut qwen = None;
-        if (path.is_dir() || listing::is_standard(&file_name(&entry))) && config.exists() {
+        let has_own_folder = path.is_dir() || listing::is_standard(&file_name(&entry));
+        if has_own_folder && config.exists() {
             qwen = settings::read_model(&folder::read_json(&config)?)?;
         }
         let (name, origin) = if path.is_dir() {
@@ -116,10 +127,15 @@ impl Checkpoint {
             (file_name(path), Origin::File(path.into()))
         };
         let contents = Contents::read(&entry)?;
-        Self::from_contents(&name, origin, Contents { qwen: contents.qwen.or(qwen), ..contents })
+        let mut model = Self::from_contents(&name, origin, Contents { qwen: contents.qwen.or(qwen), ..contents })?;
+        if has_own_folder && matches!(model.chat, Place::Nowhere) {
+            model.chat = Place::Folder(entry.with_file_name("."));
+        }
+        Ok(model)
     }
 
     fn from_contents(name: &str, origin: Origin, contents: Contents) -> Result<Self> {
+        let is_transformers_rwkv = layouts::is_transformers_rwkv(&contents.tensors);
         let tensors = layouts::to_authors(contents.tensors)?;
         let (state, mut tensors): (Stored, Stored) =
             tensors.into_iter().partition(|(name, _)| tuned_state::is_part(name));
@@ -143,6 +159,8 @@ impl Checkpoint {
         }
         let origin = contents.vocabulary.map_or(origin, Origin::WithVocabulary);
         let mut model = Self::new(name, origin, shape, Source::Stored(Arc::new(canonical)));
+        model.chat = contents.chat.map_or(Place::Nowhere, |config| Place::Inside(Box::new(config)));
+        model.prefers_own_chat = is_transformers_rwkv || shape.version.is_qwen() || shape.version == Version::V7a;
         if !state.is_empty() {
             // web-rwkv's converter turns the low-rank matrices and the state alike.
             let layout = if contents.is_pth || low_rank_transposed { Layout::Trainer } else { Layout::WebRwkv };
@@ -248,7 +266,8 @@ impl Weights for Checkpoint {
 /// What a file holds, or a set of shards.
 struct Contents {
     tensors: Stored,
-    vocabulary: Option<Result<Vec<String>>>,
+    vocabulary: Option<Vocabulary>,
+    chat: Option<ChatConfig>,
     is_pth: bool,
     qwen: Option<qwen::Settings>,
 }
@@ -261,7 +280,7 @@ impl Contents {
 
 impl From<Stored> for Contents {
     fn from(tensors: Stored) -> Self {
-        Self { tensors, vocabulary: None, is_pth: false, qwen: None }
+        Self { tensors, vocabulary: None, chat: None, is_pth: false, qwen: None }
     }
 }
 

@@ -18,48 +18,51 @@ use crate::error::{ensure, invalid};
 const END_OF_TEXT: [&str; 4] = ["<|endoftext|>", "<|rwkv_tokenizer_end_of_text|>", "<|end_of_text|>", "</s>"];
 
 #[derive(Deserialize)]
-struct File {
+pub(super) struct File {
     #[serde(default)]
-    added_tokens: Vec<Added>,
-    normalizer: Option<Part>,
-    pre_tokenizer: Option<PreTokenizerWrapper>,
-    decoder: Option<Part>,
-    model: Model,
+    pub(super) added_tokens: Vec<Added>,
+    pub(super) normalizer: Option<Part>,
+    pub(super) pre_tokenizer: Option<PreTokenizerWrapper>,
+    pub(super) decoder: Option<Part>,
+    pub(super) model: Model,
 }
 
 #[derive(Deserialize)]
-struct Part {
-    r#type: String,
+pub(super) struct Part {
+    pub(super) r#type: String,
 }
 
 #[derive(Deserialize)]
-struct Added {
-    id: u32,
+pub(super) struct Added {
+    pub(super) id: u32,
     #[serde(flatten)]
-    token: AddedToken,
+    pub(super) token: AddedToken,
 }
 
-#[derive(Deserialize)]
-struct Model {
-    r#type: Option<String>,
+#[derive(Default, Deserialize)]
+pub(super) struct Model {
+    pub(super) r#type: Option<String>,
     /// Unigram models have a list here, and should be refused for what they are.
-    vocab: Value,
-    merges: Option<Vec<Merge>>,
-    continuing_subword_prefix: Option<String>,
-    end_of_word_suffix: Option<String>,
+    pub(super) vocab: Value,
+    pub(super) merges: Option<Vec<Merge>>,
+    pub(super) continuing_subword_prefix: Option<String>,
+    pub(super) end_of_word_suffix: Option<String>,
     #[serde(default)]
-    ignore_merges: bool,
+    pub(super) ignore_merges: bool,
 }
 
 #[derive(Deserialize)]
 #[serde(untagged)]
-enum Merge {
+pub(super) enum Merge {
     Joined(String),
     Pair(String, String),
 }
 
 pub(super) fn parse(name: &str, text: &str) -> Result<Tokenizer> {
-    let mut file: File = serde_json::from_str(text).map_err(damaged)?;
+    build(name, serde_json::from_str(text).map_err(damaged)?)
+}
+
+pub(super) fn build(name: &str, mut file: File) -> Result<Tokenizer> {
     let affixes = [&file.model.continuing_subword_prefix, &file.model.end_of_word_suffix];
     ensure!(
         file.decoder.as_ref().is_some_and(|decoder| decoder.r#type == "ByteLevel")
@@ -70,6 +73,8 @@ pub(super) fn parse(name: &str, text: &str) -> Result<Tokenizer> {
     let mut tokenizer = Tokenizer::new(name, pieces(&vocab, &file.added_tokens)?);
     let ends_text = |added: &&Added| added.token.special && END_OF_TEXT.contains(&added.token.content.as_str());
     tokenizer.end_of_text = file.added_tokens.iter().find(ends_text).map(|added| added.id).or(tokenizer.end_of_text);
+    let special = file.added_tokens.iter().filter(|added| added.token.special);
+    tokenizer.special_tokens = special.map(|added| (added.token.content.clone(), added.id)).collect();
     if !is_longest_match(&file) {
         tokenizer.encoder = Encoder::Merges(Box::new(merges(file, vocab)?));
     }
@@ -188,6 +193,12 @@ mod tests {
         let tokenizer = parse("pile", &pile().to_string()).unwrap();
         assert_eq!((tokenizer.end_of_text(), tokenizer.piece(11)), (Some(11), &b""[..]));
         assert_eq!(tokenizer.encode(b"<|endoftext|>").unwrap(), [9, 10]);
+    }
+
+    #[test]
+    fn special_tokens_are_known_by_name() {
+        let tokenizer = parse("pile", &pile().to_string()).unwrap();
+        assert_eq!(Vec::from_iter(tokenizer.special_tokens().clone()), [("<|endoftext|>".to_owned(), 11)]);
     }
 
     #[test]

@@ -1,9 +1,11 @@
 //! Tokenizers: text to ids, and each id's bytes. Special tokens have no text, so no text can become one.
 
+mod gguf;
 mod json;
 mod own;
 mod vocabulary;
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::OnceLock;
 
@@ -20,6 +22,7 @@ pub struct Tokenizer {
     /// The bytes of each id. An id with no text has none.
     pieces: Vec<Vec<u8>>,
     end_of_text: Option<u32>,
+    special_tokens: BTreeMap<String, u32>,
     encoder: Encoder,
 }
 
@@ -53,10 +56,7 @@ impl Tokenizer {
             return own::find(model).map_err(|cause| invalid!("{cause}; pass the model's own with --tokenizer"));
         };
         let (named, vocab) = (Self::open(spec)?, model.shape().vocab);
-        // A tuned model may have a few tokens of its own after those. They are served as ids with no text.
-        let ids = named.pieces.len();
-        let is_extended = spec != "bytes" && (ids..=ids + ids / 32).contains(&vocab);
-        if is_extended { Ok(named) } else { named.fitting(vocab) }.map(Some)
+        if spec == "bytes" { named.fitting(vocab) } else { named.nearly_fitting(vocab) }.map(Some)
     }
 
     fn read(path: &Path) -> Result<Self> {
@@ -77,7 +77,8 @@ impl Tokenizer {
     /// A longest-match tokenizer. Its id 0 ends a text, unless that id has text of its own.
     fn new(name: &str, pieces: Vec<Vec<u8>>) -> Self {
         let end_of_text = pieces.first().is_none_or(Vec::is_empty).then_some(0);
-        Self { name: name.to_owned(), pieces, end_of_text, encoder: Encoder::LongestMatch(OnceLock::new()) }
+        let encoder = Encoder::LongestMatch(OnceLock::new());
+        Self { name: name.to_owned(), pieces, end_of_text, special_tokens: BTreeMap::new(), encoder }
     }
 
     /// Trainers pad a vocabulary up to a multiple of a power of two.
@@ -88,12 +89,24 @@ impl Tokenizer {
         Ok(self)
     }
 
+    /// A tuned model may have a few tokens of its own after the tokenizer's, and Qwen keeps room for such. They are
+    /// served as ids with no text.
+    fn nearly_fitting(self, vocab: usize) -> Result<Self> {
+        let ids = self.pieces.len();
+        if (ids..=ids + ids / 32).contains(&vocab) { Ok(self) } else { self.fitting(vocab) }
+    }
+
     pub fn name(&self) -> &str {
         &self.name
     }
 
     pub fn end_of_text(&self) -> Option<u32> {
         self.end_of_text
+    }
+
+    /// The ids of the special tokens whose names its file gives.
+    pub fn special_tokens(&self) -> &BTreeMap<String, u32> {
+        &self.special_tokens
     }
 
     /// The bytes of a token, which need not be UTF-8 on their own.

@@ -2,26 +2,25 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{Tokenizer, single_bytes, vocabulary};
+use super::{Tokenizer, gguf, single_bytes};
 use crate::checkpoint::{Origin, file_name, list};
 use crate::error::invalid;
 use crate::{Checkpoint, Result, Weights, listing};
 
 pub(super) fn find(model: &Checkpoint) -> Result<Option<Tokenizer>> {
     let vocab = model.shape().vocab;
+    let fitting = if model.shape().version.is_qwen() { Tokenizer::nearly_fitting } else { Tokenizer::fitting };
+    let fit = |tokenizer| fitting(tokenizer, vocab);
     let nearby = match model.origin() {
         Origin::BuiltIn => {
             return Ok(Some(Tokenizer::new(model.name(), [Vec::new()].into_iter().chain(single_bytes()).collect())));
         }
-        Origin::WithVocabulary(tokens) => {
-            let pieces = vocabulary::from_gguf(tokens.as_ref().map_err(Clone::clone)?)?;
-            return Tokenizer::new(model.name(), pieces).fitting(vocab).map(Some);
-        }
+        Origin::WithVocabulary(vocabulary) => return gguf::read(model.name(), vocabulary).and_then(fit).map(Some),
         // What a model's own folder holds under a standard name is its tokenizer, so a fault in that is reported.
         Origin::Folder(folder) => match &files_in(folder)[..] {
             [file, ..] if is_standard(&file_name(file)) => {
                 let read = Tokenizer::read(file).map_err(|cause| invalid!("cannot load {file:?}: {cause}"));
-                return read?.fitting(vocab).map(Some);
+                return read.and_then(fit).map(Some);
             }
             files => files.to_vec(),
         },
@@ -30,7 +29,7 @@ pub(super) fn find(model: &Checkpoint) -> Result<Option<Tokenizer>> {
     };
     // Any other file may belong to another model.
     let world = std::iter::once_with(|| Tokenizer::open("world"));
-    Ok(nearby.iter().map(|file| Tokenizer::read(file)).chain(world).find_map(|read| read.ok()?.fitting(vocab).ok()))
+    Ok(nearby.iter().map(|file| Tokenizer::read(file)).chain(world).find_map(|read| read.and_then(fit).ok()))
 }
 
 fn is_standard(name: &str) -> bool {

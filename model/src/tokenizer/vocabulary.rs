@@ -58,12 +58,6 @@ pub(super) fn from_ai00(text: &str) -> Result<Vec<Vec<u8>>> {
     Ok(pieces)
 }
 
-/// GGUF stores each token as the inside of a bytes literal.
-pub(super) fn from_gguf(tokens: &[String]) -> Result<Vec<Vec<u8>>> {
-    let parse = |token| parse_literal(&format!("b'{token}'")).ok_or_else(|| invalid!("token {token:?} is damaged"));
-    tokens.iter().map(parse).collect()
-}
-
 fn parse_line(line: &str) -> Option<(usize, Vec<u8>)> {
     let (id, rest) = line.split_once(' ')?;
     let (literal, length) = rest.rsplit_once(' ')?;
@@ -72,7 +66,7 @@ fn parse_line(line: &str) -> Option<(usize, Vec<u8>)> {
 }
 
 /// `'\x80'` is a character and so two bytes, while `b'\x80'` is one.
-fn parse_literal(literal: &str) -> Option<Vec<u8>> {
+pub(super) fn parse_literal(literal: &str) -> Option<Vec<u8>> {
     let quoted = literal.strip_prefix('b').unwrap_or(literal);
     let quote = quoted.chars().next().filter(|quote| ['\'', '"'].contains(quote))?;
     let mut rest = quoted[1..].strip_suffix(quote)?.chars();
