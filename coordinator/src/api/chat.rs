@@ -8,13 +8,14 @@ use skein_proto::v1::{self, Effort, Role, ToolChoice};
 use tonic::Status;
 
 use super::constraint::{check_schema, must_call, parse_schema};
-use super::prompt::{Prompt, pending};
+use super::prompt::{Prompt, pending, tokenizer};
 use super::{require, within};
 use crate::Limits;
 use crate::models::ServedModel;
 use crate::states::Loaded;
-use crate::text::chat::{self, Enforcement, Thinking, Tool, Turn};
+use crate::text::chat::{self, END_OF_TURN, Enforcement, Thinking, Tool, Turn};
 use crate::text::history::{self, History};
+use crate::text::template::{Dialogue, Offer, Template, Thoughts};
 use crate::text::{Call, Style};
 
 const NO_PARAMETERS: &str = r#"{"type":"object","properties":{},"additionalProperties":false}"#;
@@ -22,8 +23,7 @@ const MAX_TOOL_NAME_BYTES: usize = 256;
 
 pub(super) struct Chat {
     state: Option<Arc<Loaded>>,
-    /// Its whole turns, as they follow that state.
-    history: String,
+    history: Turns,
     /// The start of an answer, which the reply continues.
     unfinished: Option<String>,
     has_turns: bool,
@@ -36,6 +36,13 @@ pub(super) struct Chat {
     pub(super) must_call: bool,
     pub(super) max_calls: usize,
     pub(super) stops_at_end_of_turn: bool,
+}
+
+/// A chat's whole turns, as they follow its state.
+enum Turns {
+    /// In RWKV's format.
+    Rendered(String),
+    ForTemplate(Arc<Template>, Dialogue),
 }
 
 impl Chat {
@@ -53,7 +60,8 @@ impl Chat {
         within("the number of messages is", chat.messages.len(), model.limits.max_messages, "max-messages")?;
         let messages = std::mem::take(&mut chat.messages).into_iter().enumerate();
         let turns = messages.map(|(index, message)| turn(index, message)).collect::<Result<_, _>>()?;
-        let History { turns, unfinished } = History::tidy(turns);
+        let History { turns, unfinished } =
+            if model.template.is_some() { History::tidy_answers(turns) } else { History::tidy(turns) };
         let thinking = if unfinished.is_some() { Thinking::Off } else { thinking(model, &chat)? };
 
         let must_call = must_call(&chat);
@@ -71,13 +79,25 @@ impl Chat {
                 known_tools = hash;
             }
         }
+        let has_turns = !turns.is_empty() || unfinished.is_some();
+        let history = match &model.template {
+            Some(template) => {
+                let offer = Offer { tools: &tools, instructions: &instructions };
+                let dialogue = template.dialogue(tokenizer(model)?, pending(&state), turns, offer);
+                Turns::ForTemplate(template.clone(), dialogue)
+            }
+            None => {
+                let separator = chat::separator(&model.bytes(pending(&state)));
+                Turns::Rendered(separator.to_owned() + &chat::render(&turns, &instructions))
+            }
+        };
         tools.retain(|tool| may_call(&chat, &tool.name));
         require(!(must_call && tools.is_empty()), "the chat requires a call, but has no such tool")?;
 
         Ok(Self {
-            history: separator(model, &state).to_owned() + &chat::render(&turns, &instructions),
+            history,
             state,
-            has_turns: !turns.is_empty() || unfinished.is_some(),
+            has_turns,
             unfinished,
             thinking,
             think_budget: chat.think_budget.filter(|_| thinking != Thinking::Off).map(|budget| budget as usize),
@@ -93,16 +113,28 @@ impl Chat {
         self.tools.iter().any(|tool| tool.enforcement == Enforcement::Strict)
     }
 
+    /// The text with which the model starts the user's turn, unless that takes a special token.
+    pub(super) fn end_of_turn(&self) -> Option<&str> {
+        match &self.history {
+            Turns::Rendered(_) => Some(END_OF_TURN),
+            Turns::ForTemplate(template, _) => template.end_text(),
+        }
+    }
+
     /// The prompt for the assistant's turn.
     pub(super) fn ask(&self, model: &ServedModel) -> Result<Prompt, Status> {
         require(self.has_turns, "a chat needs a message that is not empty")?;
-        let question = match &self.unfinished {
-            Some(answer) => chat::ask_to_continue(&self.history, answer),
-            None => chat::ask(&self.history, self.thinking),
+        let question = match (&self.history, &self.unfinished) {
+            (Turns::Rendered(history), Some(answer)) => chat::ask_to_continue(history, answer),
+            (Turns::Rendered(history), None) => chat::ask(history, self.thinking),
+            (Turns::ForTemplate(template, dialogue), Some(answer)) => {
+                template.ask_to_continue(dialogue, answer).map_err(refused)?
+            }
+            (Turns::ForTemplate(template, dialogue), None) => template.ask(dialogue, self.thinking).map_err(refused)?,
         };
-        let unshared_len = question.text.len() - question.shared_len;
-        let prompt = Prompt::from_text(model, self.state.clone(), question.text.into())?;
-        Ok(prompt.with_checkpoint_before(model, unshared_len))
+        // The last token is always run, for its logits.
+        let unshared_len = (question.text.len() - question.shared_len).max(1);
+        Ok(self.prompt(model, question.text)?.with_checkpoint_before(model, unshared_len))
     }
 
     /// What the model writes after that prompt. A constrained answer keeps its leading spaces.
@@ -118,14 +150,28 @@ impl Chat {
 
     /// The turns so far, and the text and calls of a reply to them if there is one.
     pub(super) fn transcript(&self, model: &ServedModel, reply: Option<(String, Vec<Call>)>) -> Result<Prompt, Status> {
-        let mut text = self.history.clone();
+        let mut answer = None;
         if self.unfinished.is_some() || reply.is_some() {
             let (rest, calls) = reply.unwrap_or_default();
-            let answer = self.unfinished.clone().unwrap_or_default() + &rest;
-            text += &chat::render(&[Turn::Assistant(answer, calls)], "");
+            answer = Some(Turn::Assistant(self.unfinished.clone().unwrap_or_default() + &rest, calls));
         }
-        Prompt::from_text(model, self.state.clone(), text.into())
+        let text = match &self.history {
+            Turns::Rendered(history) => history.clone() + &chat::render(answer.as_slice(), ""),
+            Turns::ForTemplate(template, dialogue) => template.transcript(dialogue, answer).map_err(refused)?,
+        };
+        self.prompt(model, text)
     }
+
+    fn prompt(&self, model: &ServedModel, text: String) -> Result<Prompt, Status> {
+        match &self.history {
+            Turns::Rendered(_) => Prompt::from_text(model, self.state.clone(), text.into()),
+            Turns::ForTemplate(template, _) => Prompt::from_marked(model, self.state.clone(), template, &text),
+        }
+    }
+}
+
+fn refused(cause: String) -> Status {
+    Status::invalid_argument(format!("the model's chat template cannot render this chat: {cause}"))
 }
 
 fn thinking(model: &ServedModel, chat: &v1::Chat) -> Result<Thinking, Status> {
@@ -135,9 +181,12 @@ fn thinking(model: &ServedModel, chat: &v1::Chat) -> Result<Thinking, Status> {
         Effort::Medium => "(think)",
         Effort::High => "(think a lot)",
     };
-    let thinks = match chat.think_budget {
-        Some(budget) => budget > 0,
-        None => chat.think || !words.is_empty(),
+    let thoughts = model.template.as_ref().map_or(Thoughts::OnRequest, |template| template.thoughts());
+    let thinks = match (thoughts, chat.think_budget) {
+        (Thoughts::Never, _) => false,
+        (_, Some(budget)) => budget > 0,
+        (Thoughts::Always, None) => true,
+        (Thoughts::OnRequest, None) => chat.think || !words.is_empty(),
     };
     // The built-in model was not trained on those words, and would take them for a part of the question.
     let words = if model.checkpoint.is_built_in() { "" } else { words };
@@ -146,15 +195,6 @@ fn thinking(model: &ServedModel, chat: &v1::Chat) -> Result<Thinking, Status> {
 
 fn unknown(what: &str) -> Status {
     Status::invalid_argument(format!("the chat's {what} is not a known one"))
-}
-
-/// What it takes for a turn to begin after the state's text.
-fn separator(model: &ServedModel, state: &Option<Arc<Loaded>>) -> &'static str {
-    match model.bytes(pending(state))[..] {
-        [] | [.., b'\n', b'\n'] => "",
-        [.., b'\n'] => "\n",
-        _ => "\n\n",
-    }
 }
 
 fn turn(index: usize, message: v1::ChatMessage) -> Result<Turn, Status> {

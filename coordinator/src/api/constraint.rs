@@ -66,7 +66,8 @@ pub(super) fn compile(
         None => return Ok(None),
     };
     let tokenizer = tokenizer(model)?;
-    let compiler = model.compiler.get_or_init(|| Compiler::new(tokenizer, model.checkpoint.shape().vocab));
+    let vocab = model.checkpoint.shape().vocab;
+    let compiler = model.compiler.get_or_init(|| Compiler::new(tokenizer, vocab, model.call_format()));
     let compiler = compiler.as_ref().map_err(|cause| unusable(cause.clone()))?;
     let tools = chat.map_or(&[][..], |chat| &chat.tools);
     compiler.compile(answer, tools, cancellation).map(Some).map_err(unusable)

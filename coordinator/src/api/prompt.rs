@@ -11,6 +11,7 @@ use super::{require, within};
 use crate::control::{Job, Task};
 use crate::models::ServedModel;
 use crate::states::{History, Loaded, MaybeHistory};
+use crate::text::template::{MARK_BYTES, Template, is_mark};
 
 /// A shorter prompt is not worth a slot in the prefix cache.
 const WORTH_CACHING: usize = 16;
@@ -44,18 +45,25 @@ impl Prompt {
         Self::new(model, state, tokens, None)
     }
 
-    /// The state's last tokens are tokenized anew with the text, as they would have been in one whole prompt.
     pub(super) fn from_text(model: &ServedModel, state: Option<Arc<Loaded>>, text: Vec<u8>) -> Result<Self, Status> {
-        let pending = pending(&state);
-        let mut tokens = pending.to_vec();
-        if !text.is_empty() {
-            let kept = (0..pending.len()).find(|&kept| is_text(model, &pending[kept..])).unwrap_or(pending.len());
-            let mut joined = model.bytes(&pending[kept..]);
-            joined.extend(&text);
-            tokens.truncate(kept);
-            tokens.extend(encode(model, &joined)?);
-        }
+        let tokens = encode_after(model, pending(&state), &text)?;
         Self::new(model, state, tokens, Some(text))
+    }
+
+    /// From what a template has rendered. Each of its marks becomes a special token.
+    pub(super) fn from_marked(
+        model: &ServedModel,
+        state: Option<Arc<Loaded>>,
+        template: &Template,
+        marked: &str,
+    ) -> Result<Self, Status> {
+        let mut texts = marked.split(is_mark);
+        let mut tokens = encode_after(model, pending(&state), texts.next().unwrap_or_default().as_bytes())?;
+        for (mark, text) in marked.chars().filter(|&letter| is_mark(letter)).zip(texts) {
+            tokens.extend(template.marks().id(mark));
+            tokens.extend(encode(model, text.as_bytes())?);
+        }
+        Self::new(model, state, tokens, Some(template.marks().spell(marked).into()))
     }
 
     fn new(
@@ -70,12 +78,13 @@ impl Prompt {
         Ok(Self { state, checkpoint: tokens.len().saturating_sub(1), tokens, text })
     }
 
-    /// Moves the cache checkpoint back to before the prompt's last bytes.
+    /// Moves the cache checkpoint back to before the prompt's last bytes. A special token counts as its mark.
     pub(super) fn with_checkpoint_before(mut self, model: &ServedModel, mut last_bytes: usize) -> Self {
         self.checkpoint = self.tokens.len();
         while last_bytes > 0 && self.checkpoint > 0 {
             self.checkpoint -= 1;
-            last_bytes = last_bytes.saturating_sub(model.piece(self.tokens[self.checkpoint]).len());
+            let piece = model.piece(self.tokens[self.checkpoint]);
+            last_bytes = last_bytes.saturating_sub(if piece.is_empty() { MARK_BYTES } else { piece.len() });
         }
         self
     }
@@ -149,6 +158,17 @@ impl Prompt {
     fn own_tokens(&self) -> &[u32] {
         &self.tokens[pending(&self.state).len()..]
     }
+}
+
+/// The last of the pending tokens are tokenized anew with the text, as they would have been in one whole prompt.
+fn encode_after(model: &ServedModel, pending: &[u32], text: &[u8]) -> Result<Vec<u32>, Status> {
+    if text.is_empty() {
+        return Ok(pending.to_vec());
+    }
+    let kept = (0..pending.len()).find(|&kept| is_text(model, &pending[kept..])).unwrap_or(pending.len());
+    let mut joined = model.bytes(&pending[kept..]);
+    joined.extend(text);
+    Ok([&pending[..kept], &encode(model, &joined)?].concat())
 }
 
 /// Whether the tokens could be tokenized again from their bytes.

@@ -33,7 +33,7 @@ pub(super) struct ValidRequest {
     pub(super) replies: u32,
     pub(super) min_tokens: usize,
     pub(super) stops: Vec<String>,
-    /// The end-of-text token is one of these, unless it is to be ignored.
+    /// The model's own end tokens are among these, unless they are to be ignored.
     pub(super) stop_tokens: Vec<u32>,
     pub(super) has_grammar: bool,
     pub(super) has_logprobs: bool,
@@ -44,13 +44,18 @@ pub(super) struct ValidRequest {
     /// It is empty unless the stream can be resumed.
     pub(super) ticket: Bytes,
     style: Style,
+    markers: Markers,
 }
 
 impl ValidRequest {
     pub(super) fn new_reply(&self) -> Reply {
-        let markers = if self.has_grammar { Markers::Fence } else { Markers::Any };
+        let end_of_turn = self.chat.as_ref().and_then(Chat::end_of_turn);
         let chat = self.chat.as_ref().filter(|chat| !chat.tools.is_empty());
-        Reply::new(&self.style, chat.map(|chat| Calls::new(chat.tools.clone(), markers, chat.max_calls)))
+        Reply::new(
+            &self.style,
+            end_of_turn,
+            chat.map(|chat| Calls::new(chat.tools.clone(), self.markers, chat.max_calls)),
+        )
     }
 }
 
@@ -129,7 +134,7 @@ fn check(
     let mut rules =
         Rules { grammar, think_budget: None, turn_endings: Vec::new(), stop_tokens: stop_tokens.clone(), min_tokens };
     if let Some(chat) = &chat {
-        rules.turn_endings = Guide::turn_endings(tokenizer(model)?);
+        rules.turn_endings = Guide::turn_endings(tokenizer(model)?, chat.end_of_turn().unwrap_or_default());
         if chat.thinking != Thinking::Off {
             rules.think_budget = Some(chat.think_budget.unwrap_or(usize::MAX));
         }
@@ -146,6 +151,7 @@ fn check(
         caller,
         prompt,
         style: chat.as_ref().map_or(Style::Plain, |chat| chat.style(has_constraint)),
+        markers: if has_grammar { Markers::Only(model.call_format()) } else { Markers::Any },
         chat,
         params: SamplingParams { sampling, biases, max_tokens, top_logprobs, permit },
         replies,
@@ -221,6 +227,12 @@ fn stop_tokens(model: &ServedModel, request: &GenerateRequest) -> Result<Vec<u32
     let mut tokens = request.stop_token_ids.clone();
     if !request.ignore_end_of_text {
         tokens.extend(model.tokenizer.as_deref().map_or(Some(0), Tokenizer::end_of_text));
+        tokens.extend(&model.end_tokens);
+    }
+    if let (Some(Asked::Chat(chat)), Some(template)) = (&request.prompt, &model.template)
+        && !chat.ignore_end_of_turn
+    {
+        tokens.extend(template.end_token());
     }
     Ok(tokens)
 }

@@ -7,12 +7,36 @@ use serde_json::Value;
 use super::chat::Tool;
 use super::{Piece, call_shapes};
 
-/// How the chat format marks a call.
-pub(crate) const OPENING_FENCE: &str = "```json";
-pub(crate) const CLOSING_FENCE: &str = "\n```";
+/// The texts that open and close a block.
+const MARKERS: [(&str, &str); 3] =
+    [(CallFormat::Fence.opening(), "```"), (CallFormat::Tags.opening(), "</tool_call>"), ("```\n", "```")];
 
-/// The texts that open and close a block. The chat format's own come first.
-const MARKERS: [(&str, &str); 3] = [(OPENING_FENCE, "```"), ("<tool_call>", "</tool_call>"), ("```\n", "```")];
+/// How a chat format writes a call.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum CallFormat {
+    /// Compact JSON in a fence, as RWKV's has it.
+    Fence,
+    /// JSON with spaces in `<tool_call>` tags, as Qwen's has it.
+    Tags,
+}
+
+impl CallFormat {
+    pub(super) const fn opening(self) -> &'static str {
+        match self {
+            Self::Fence => "```json",
+            Self::Tags => "<tool_call>",
+        }
+    }
+
+    /// What stands before and after the arguments of a call of this tool.
+    pub(super) fn around_arguments(self, name: &str) -> (String, &'static str) {
+        let (opening, name) = (self.opening(), Value::from(name));
+        match self {
+            Self::Fence => (format!("{opening}\n{{\"name\":{name},\"arguments\":"), "}\n```"),
+            Self::Tags => (format!("{opening}\n{{\"name\": {name}, \"arguments\": "), "}\n</tool_call>"),
+        }
+    }
+}
 
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Call {
@@ -23,8 +47,8 @@ pub(crate) struct Call {
 /// Where calls are looked for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Markers {
-    /// Only in the chat format's fence. Under a grammar, any other text is an answer.
-    Fence,
+    /// Only as the chat format writes them. Under a grammar, any other text is an answer.
+    Only(CallFormat),
     /// In a fence with or without a language, in `<tool_call>` tags, and in bare JSON that begins the answer.
     Any,
 }
@@ -113,7 +137,11 @@ impl Calls {
     }
 
     fn push_text(&mut self, letter: char, piece: &mut Piece) {
-        let markers = if self.markers == Markers::Fence { &MARKERS[..1] } else { &MARKERS[..] };
+        let markers = match self.markers {
+            Markers::Only(CallFormat::Fence) => &MARKERS[..1],
+            Markers::Only(CallFormat::Tags) => &MARKERS[1..2],
+            Markers::Any => &MARKERS[..],
+        };
         self.held.push(letter);
         while !markers.iter().any(|(opening, _)| opening.starts_with(&self.held)) {
             piece.text.push(self.held.remove(0));
@@ -221,7 +249,7 @@ mod tests {
             assert_eq!(split(text, Markers::Any, 9), (text.into(), 0));
         }
         for text in ["JSON", "```\nJSON\n```", "<tool_call>JSON</tool_call>"] {
-            assert_eq!(split(text, Markers::Fence, 9), (text.into(), 0));
+            assert_eq!(split(text, Markers::Only(CallFormat::Fence), 9), (text.into(), 0));
         }
     }
 

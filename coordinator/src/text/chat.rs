@@ -2,10 +2,13 @@
 
 use serde_json::{Value, json};
 
-use super::calls::{CLOSING_FENCE, Call, OPENING_FENCE};
+use super::{Call, CallFormat};
 
 /// The model ends its turn by starting the user's. A bare blank line is no stop: it would cut code and paragraphs.
 pub(crate) const END_OF_TURN: &str = "\n\nUser:";
+
+/// It stands before what a tool returned.
+pub(super) const OUTPUT_LABEL: &str = "Function output:";
 
 /// The sentences after the list of tools. The models were trained on both: the author's, which forces a call, and that
 /// of the published chat template, which leaves the choice to the model.
@@ -103,20 +106,32 @@ pub(crate) fn ask_to_continue(history: &str, answer: &str) -> Question {
     question
 }
 
+/// What it takes for a turn to begin after a text that ends in these bytes.
+pub(crate) fn separator(last: &[u8]) -> &'static str {
+    match last {
+        [] | [.., b'\n', b'\n'] => "",
+        [.., b'\n'] => "\n",
+        _ => "\n\n",
+    }
+}
+
+/// An answer, and then each of its calls in a fence.
+pub(super) fn with_calls(text: &str, calls: &[Call]) -> String {
+    let mut parts = vec![text.to_owned()];
+    parts.retain(|text| !text.is_empty());
+    for Call { name, arguments } in calls {
+        let (before, after) = CallFormat::Fence.around_arguments(name);
+        parts.push(format!("{before}{arguments}{after}"));
+    }
+    parts.join("\n")
+}
+
 fn render_turn(turn: &Turn) -> String {
     match turn {
         Turn::System(text) => format!("System: {}", without_blank_lines(text)),
         Turn::User(text) => format!("User: {}", without_blank_lines(text)),
-        Turn::Output(text) => format!("User: Function output:\n{}", without_blank_lines(text)),
-        Turn::Assistant(text, calls) => {
-            let mut parts = vec![within_one_turn(text)];
-            parts.retain(|text| !text.is_empty());
-            for Call { name, arguments } in calls {
-                let call = json!({ "name": name, "arguments": arguments });
-                parts.push(format!("{OPENING_FENCE}\n{call}{CLOSING_FENCE}"));
-            }
-            format!("Assistant: {}", parts.join("\n"))
-        }
+        Turn::Output(text) => format!("User: {OUTPUT_LABEL}\n{}", without_blank_lines(text)),
+        Turn::Assistant(text, calls) => format!("Assistant: {}", with_calls(&within_one_turn(text), calls)),
     }
 }
 

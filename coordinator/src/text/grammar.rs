@@ -10,7 +10,7 @@ use llguidance::{Matcher, ParserFactory, regex_to_lark};
 use serde_json::{Value, json};
 use skein_model::Tokenizer;
 
-use super::calls::{CLOSING_FENCE, OPENING_FENCE};
+use super::CallFormat;
 use super::chat::{Enforcement, Tool};
 use super::cost::Budget;
 use super::schema::simplify;
@@ -31,11 +31,14 @@ pub(crate) enum Answer {
     Choice(Vec<String>),
 }
 
-/// Compiles grammars for one vocabulary.
-pub(crate) struct Compiler(ParserFactory);
+/// Compiles grammars for one vocabulary and chat format.
+pub(crate) struct Compiler {
+    factory: ParserFactory,
+    calls: CallFormat,
+}
 
 impl Compiler {
-    pub(crate) fn new(tokenizer: &Tokenizer, vocab: usize) -> Result<Self, String> {
+    pub(crate) fn new(tokenizer: &Tokenizer, vocab: usize, calls: CallFormat) -> Result<Self, String> {
         // A leading 0xFF, which no UTF-8 has, marks a special token. The end of text is one more id, which the model
         // lacks: the guide decides which real tokens may end a reply.
         let word = |id| match tokenizer.piece(id) {
@@ -50,7 +53,7 @@ impl Compiler {
         let mut factory =
             ParserFactory::new(&tokens, Default::default(), &slices).map_err(|error| error.to_string())?;
         factory.quiet().limits_mut().verbose_errors = false;
-        Ok(Self(factory))
+        Ok(Self { factory, calls })
     }
 
     /// The reply is the answer, or else calls of the tools. Without an answer, it is one call.
@@ -62,7 +65,7 @@ impl Compiler {
         tools: &[Tool],
         cancellation: &Cancellation,
     ) -> Result<Matcher, String> {
-        let compile = || Compilation { factory: &self.0, cancellation }.reply(answer, tools);
+        let compile = || Compilation { factory: &self.factory, calls: self.calls, cancellation }.reply(answer, tools);
         std::thread::scope(|scope| {
             let thread = std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, compile);
             thread.map_err(|error| error.to_string())?.join().unwrap_or_else(|_| Err("its compiler failed".into()))
@@ -72,13 +75,14 @@ impl Compiler {
 
 struct Compilation<'a> {
     factory: &'a ParserFactory,
+    calls: CallFormat,
     cancellation: &'a Cancellation,
 }
 
 impl Compilation<'_> {
     fn reply(&self, answer: Option<Answer>, tools: &[Tool]) -> Result<Matcher, String> {
         let mut budget = Budget::new();
-        let answer = answer.map(|answer| answer_rule(answer, &mut budget)).transpose()?;
+        let answer = answer.map(|answer| answer_rule(answer, self.calls, &mut budget)).transpose()?;
         let any_object = json_rule(json!({ "type": "object" }), Enforcement::Strict, &mut budget)?;
         let mut arguments = vec![any_object.clone(); tools.len()];
 
@@ -93,7 +97,7 @@ impl Compilation<'_> {
                 }
             }
         }
-        let whole = |arguments: &[String]| self.run(lark(answer.as_deref(), tools, arguments));
+        let whole = |arguments: &[String]| self.run(lark(answer.as_deref(), self.calls, tools, arguments));
         match whole(&arguments) {
             Err(_) if !tools.is_empty() => {}
             outcome => return outcome,
@@ -138,7 +142,7 @@ fn refuse_if_strict(tool: &Tool, cause: String) -> Result<(), String> {
 }
 
 /// `arguments` has a rule for each tool.
-fn lark(answer: Option<&str>, tools: &[Tool], arguments: &[String]) -> String {
+fn lark(answer: Option<&str>, calls: CallFormat, tools: &[Tool], arguments: &[String]) -> String {
     let start = match (answer, tools) {
         (None, _) => "start: call",
         (Some(_), []) => "start: answer",
@@ -149,8 +153,8 @@ fn lark(answer: Option<&str>, tools: &[Tool], arguments: &[String]) -> String {
     rules.extend(answer.map(|rule| format!("answer: {rule}")));
     if !tools.is_empty() {
         let call = |(index, tool): (usize, &Tool)| {
-            let opening = format!("{OPENING_FENCE}\n{{\"name\":{},\"arguments\":", quoted(&tool.name));
-            format!("{} arguments{index} {}", quoted(&opening), quoted(&format!("}}{CLOSING_FENCE}")))
+            let (before, after) = calls.around_arguments(&tool.name);
+            format!("{} arguments{index} {}", quoted(&before), quoted(after))
         };
         rules.push(format!("call: {}", either(tools.iter().enumerate().map(call))));
     }
@@ -160,9 +164,9 @@ fn lark(answer: Option<&str>, tools: &[Tool], arguments: &[String]) -> String {
     rules.join("\n") + "\n"
 }
 
-fn answer_rule(answer: Answer, budget: &mut Budget) -> Result<String, String> {
+fn answer_rule(answer: Answer, calls: CallFormat, budget: &mut Budget) -> Result<String, String> {
     match answer {
-        Answer::Text => Ok(format!("TEXT\nTEXT: /(?s:.+)/ & ~/(?s:.*){OPENING_FENCE}(?s:.*)/")),
+        Answer::Text => Ok(format!("TEXT\nTEXT: /(?s:.+)/ & ~/(?s:.*){}(?s:.*)/", calls.opening())),
         Answer::Json(schema) => json_rule(schema, Enforcement::Strict, budget),
         Answer::Regex(regex) => {
             budget.spend(&regex)?;
@@ -214,7 +218,7 @@ mod tests {
 
     /// Each byte is a token.
     static COMPILER: LazyLock<Compiler> =
-        LazyLock::new(|| Compiler::new(&Tokenizer::open("bytes").unwrap(), 256).unwrap());
+        LazyLock::new(|| Compiler::new(&Tokenizer::open("bytes").unwrap(), 256, CallFormat::Fence).unwrap());
 
     fn compile(answer: Option<Answer>, tools: &[Tool]) -> Result<Matcher, String> {
         COMPILER.compile(answer, tools, &Cancellation::default())

@@ -6,7 +6,6 @@ use std::collections::VecDeque;
 use llguidance::Matcher;
 use skein_model::Tokenizer;
 
-use super::chat::END_OF_TURN;
 use super::grammar::cause;
 use super::opening::END_OF_THOUGHT;
 use crate::control::Permit;
@@ -55,8 +54,8 @@ impl Guide {
         Self { vocab, rules, phase, generated: 0 }
     }
 
-    pub(crate) fn turn_endings(tokenizer: &Tokenizer) -> Vec<u32> {
-        let whole = |len| tokenizer.encode(&END_OF_TURN.as_bytes()[..len]).ok().filter(|ids| ids.len() == 1);
+    pub(crate) fn turn_endings(tokenizer: &Tokenizer, end_of_turn: &str) -> Vec<u32> {
+        let whole = |len| tokenizer.encode(end_of_turn.as_bytes().get(..len)?).ok().filter(|ids| ids.len() == 1);
         [1, 2].into_iter().filter_map(whole).flatten().collect()
     }
 
@@ -201,8 +200,8 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::text::chat::Tool;
-    use crate::text::{Answer, Cancellation, Compiler};
+    use crate::text::chat::{END_OF_TURN, Tool};
+    use crate::text::{Answer, CallFormat, Cancellation, Compiler};
 
     /// What a model writes that takes any token which it is allowed.
     fn ramble(mut guide: Guide, world: &Tokenizer, seed: u64) -> String {
@@ -222,10 +221,10 @@ mod tests {
     #[test]
     fn whatever_the_model_samples_fits_the_grammar() {
         let world = Tokenizer::open("world").unwrap();
-        let compiler = Compiler::new(&world, 65_536).unwrap();
+        let compiler = Compiler::new(&world, 65_536, CallFormat::Fence).unwrap();
         let guide = |answer, tools: &[Tool], budget| {
             let grammar = Some(compiler.compile(answer, tools, &Cancellation::default()).unwrap());
-            let turn_endings = Guide::turn_endings(&world);
+            let turn_endings = Guide::turn_endings(&world, END_OF_TURN);
             let rules = Rules { grammar, think_budget: budget, turn_endings, stop_tokens: Vec::new(), min_tokens: 0 };
             Guide::new(65_536, rules)
         };

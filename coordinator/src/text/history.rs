@@ -17,9 +17,22 @@ pub(crate) struct History {
 
 impl History {
     pub(crate) fn tidy(given: Vec<Turn>) -> Self {
+        Self::tidy_where(given, |_| true)
+    }
+
+    /// For a template, which has its own rules for the other roles.
+    pub(crate) fn tidy_answers(given: Vec<Turn>) -> Self {
+        Self::tidy_where(given, |turn| matches!(turn, Turn::Assistant(..)))
+    }
+
+    fn tidy_where(given: Vec<Turn>, is_tidied: fn(&Turn) -> bool) -> Self {
         let count = given.len();
         let mut turns = Vec::new();
         for (index, mut turn) in given.into_iter().enumerate() {
+            if !is_tidied(&turn) {
+                turns.push(turn);
+                continue;
+            }
             if let Turn::Assistant(text, _) = &mut turn {
                 *text = without_thought(text).to_owned();
             }
@@ -80,7 +93,7 @@ fn without_thought(answer: &str) -> &str {
     for (opening, closing) in THOUGHT_TAGS {
         let is_opened = answer.trim_start().starts_with(opening);
         match answer.split_once(closing) {
-            Some((thought, rest)) if is_opened || !thought.contains(opening) => return rest,
+            Some((thought, rest)) if is_opened || !thought.contains(opening) => return rest.trim_start(),
             None if is_opened => return "",
             _ => {}
         }

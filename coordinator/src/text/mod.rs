@@ -12,8 +12,9 @@ mod opening;
 mod reply;
 mod schema;
 mod stops;
+pub(crate) mod template;
 
-pub(crate) use calls::{Call, Calls, Markers};
+pub(crate) use calls::{Call, CallFormat, Calls, Markers};
 pub(crate) use grammar::{Answer, Cancellation, Compiler};
 pub(crate) use guide::{Guide, Rules, Verdict};
 pub(crate) use reply::{Piece, Reply, Style};

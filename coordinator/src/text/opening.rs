@@ -2,7 +2,6 @@
 //! apply to it, so only the user's turn can end the reply here.
 
 use super::characters::Characters;
-use super::chat::END_OF_TURN;
 use super::stops::{Found, Stops};
 
 pub(super) const END_OF_THOUGHT: &[u8] = b"</think>";
@@ -29,8 +28,8 @@ impl Opening {
         Self { end_of_turn: Stops::default(), thought: thinks.then(Thought::new), keeps_spaces, len: 0 }
     }
 
-    pub(super) fn stop_at_end_of_turn(&mut self) {
-        self.end_of_turn.add(END_OF_TURN);
+    pub(super) fn stop_at_end_of_turn(&mut self, end_of_turn: &str) {
+        self.end_of_turn.add(end_of_turn);
     }
 
     pub(super) fn is_thinking(&self) -> bool {
@@ -52,8 +51,8 @@ impl Opening {
         self.len
     }
 
-    pub(super) fn drop_start_of_turn(&mut self) {
-        self.end_of_turn.drop_start_of(END_OF_TURN.as_bytes());
+    pub(super) fn drop_start_of_turn(&mut self, end_of_turn: &str) {
+        self.end_of_turn.drop_start_of(end_of_turn.as_bytes());
     }
 
     /// Gives up what was held back, as reasoning or as the answer. A fragment of the closing tag is neither.
@@ -81,7 +80,7 @@ impl Opening {
     }
 }
 
-/// The prompt ends in `<think`, so a thought begins with the `>` of its tag.
+/// The prompt may end in `<think`, so a thought may begin with the `>` of its tag.
 struct Thought {
     end: Stops,
     tag_is_open: bool,

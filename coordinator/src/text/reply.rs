@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use super::characters::Characters;
-use super::chat::END_OF_TURN;
 use super::opening::{Opening, Progress};
 use super::stops::Stops;
 use super::{Call, Calls};
@@ -34,6 +33,8 @@ pub(crate) struct Reply {
     /// Present until the answer has begun.
     opening: Option<Opening>,
     stops: Stops,
+    /// The text with which the model starts the user's turn, unless that takes a special token.
+    end_of_turn: Option<String>,
     /// The stop that ended the reply.
     stop: Option<Vec<u8>>,
     /// White space that the client already has, and that the model may be about to write.
@@ -45,7 +46,7 @@ pub(crate) struct Reply {
 
 impl Reply {
     /// It has no stops at first.
-    pub(crate) fn new(style: &Style, calls: Option<Calls>) -> Self {
+    pub(crate) fn new(style: &Style, end_of_turn: Option<&str>, calls: Option<Calls>) -> Self {
         let opening = match style {
             Style::Plain | Style::Continuation(_) => None,
             Style::Answer => Some(Opening::new(false, false)),
@@ -57,7 +58,8 @@ impl Reply {
             _ => Vec::new(),
         };
         let characters = Characters::default();
-        Self { opening, stops: Stops::default(), stop: None, known_space, characters, calls, answer: 0..0 }
+        let end_of_turn = end_of_turn.map(str::to_owned);
+        Self { opening, stops: Stops::default(), end_of_turn, stop: None, known_space, characters, calls, answer: 0..0 }
     }
 
     /// From now on, the answer ends before any of these.
@@ -67,9 +69,10 @@ impl Reply {
 
     /// From now on, the reply ends where the user's turn begins, even in a thought.
     pub(crate) fn stop_at_end_of_turn(&mut self) {
-        self.stops.add(END_OF_TURN);
+        let Some(end_of_turn) = &self.end_of_turn else { return };
+        self.stops.add(end_of_turn);
         if let Some(opening) = &mut self.opening {
-            opening.stop_at_end_of_turn();
+            opening.stop_at_end_of_turn(end_of_turn);
         }
     }
 
@@ -80,7 +83,7 @@ impl Reply {
         self.answer = opening.len()..opening.len();
         match progress {
             Progress::GoesOn => {}
-            Progress::TurnEnded => self.stop = Some(END_OF_TURN.into()),
+            Progress::TurnEnded => self.stop = self.end_of_turn.clone().map(Vec::from),
             Progress::Answer(bytes) => {
                 self.opening = None;
                 self.push_answer(&bytes, piece);
@@ -108,10 +111,11 @@ impl Reply {
 
     /// For a chat that is cut short: the start of the user's turn is no text of its own.
     pub(crate) fn drop_start_of_turn(&mut self) {
+        let Some(end_of_turn) = &self.end_of_turn else { return };
         if let Some(opening) = &mut self.opening {
-            opening.drop_start_of_turn();
+            opening.drop_start_of_turn(end_of_turn);
         }
-        self.stops.drop_start_of(END_OF_TURN.as_bytes());
+        self.stops.drop_start_of(end_of_turn.as_bytes());
     }
 
     /// Adds all that was held back.
@@ -166,10 +170,11 @@ mod tests {
     use skein_model::Tokenizer;
 
     use super::*;
+    use crate::text::chat::END_OF_TURN;
 
     /// The piece that each token gives, then the last piece; and whether a stop ended the reply.
     fn stream<'a>(style: Style, stop: &str, tokens: impl IntoIterator<Item = &'a [u8]>) -> (Vec<Piece>, bool) {
-        let mut reply = Reply::new(&style, None);
+        let mut reply = Reply::new(&style, Some(END_OF_TURN), None);
         match stop {
             END_OF_TURN => reply.stop_at_end_of_turn(),
             stop => reply.stop_at(&[stop.into()]),
@@ -252,7 +257,7 @@ mod tests {
             (Style::Answer, "\n\nUse it\n\nUser:", "Use it"),
         ] {
             for size in 1..=written.len() {
-                let mut reply = Reply::new(&style, None);
+                let mut reply = Reply::new(&style, Some(END_OF_TURN), None);
                 reply.stop_at(&["\n".into(), "think".into()]);
                 reply.stop_at_end_of_turn();
                 let mut piece = Piece::default();
