@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Result, anyhow, ensure};
 use clap::ValueEnum;
 use skein_coordinator::{Model, ModelSpec};
-use skein_model::{Checkpoint, DType, Lora, Quant, Tokenizer};
+use skein_model::{ChatConfig, Checkpoint, DType, Lora, Quant, Tokenizer};
 
 use crate::args::DEFAULT_SLOTS;
 use crate::hub::{self, Wanted};
@@ -60,6 +60,7 @@ pub(crate) fn open(spec: &ModelSpec, defaults: &ModelSpec) -> Result<Model> {
     }
     let tokenizer = spec.tokenizer.as_mut().map(|source| on_this_machine(source, Wanted::Tokenizer)).transpose()?;
     let tokenizer = Tokenizer::for_model(&checkpoint, tokenizer.as_deref())?.map(Arc::new);
+    let chat = ChatConfig::for_model(&checkpoint, spec.chat_template.as_mut().map(pin_template).as_deref())?;
     let name = spec.name.get_or_insert_with(|| checkpoint.name().to_owned());
 
     let slots = usize::from(spec.slots.unwrap_or(DEFAULT_SLOTS));
@@ -68,6 +69,7 @@ pub(crate) fn open(spec: &ModelSpec, defaults: &ModelSpec) -> Result<Model> {
         quant: quant(format, &checkpoint),
         checkpoint: Arc::new(checkpoint.named(name.clone())),
         tokenizer,
+        chat,
         state_dtype: state_dtype.map(|dtype| match dtype {
             StateDtype::F16 => DType::F16,
             StateDtype::F32 => DType::F32,
@@ -98,6 +100,11 @@ pub(crate) fn pin_path(source: &mut String) -> String {
         absolute.clone_into(source);
     }
     given
+}
+
+/// The same for a chat template, whose names come before any file.
+pub(crate) fn pin_template(choice: &mut String) -> String {
+    if [ChatConfig::OWN, ChatConfig::RWKV].contains(&choice.as_str()) { choice.clone() } else { pin_path(choice) }
 }
 
 /// A value as its option spells it.

@@ -36,6 +36,11 @@ pub(crate) struct PartArgs {
     #[arg(long)]
     pub(crate) tokenizer: Option<String>,
 
+    /// A Jinja file that renders chats, `model` for the model's own, or `rwkv` for RWKV's format [default: `model` for
+    /// Qwen conversions, RWKV-7a and transformers-rwkv folders that have one, otherwise `rwkv`]
+    #[arg(long, value_name = "TEMPLATE")]
+    pub(crate) chat_template: Option<String>,
+
     /// A LoRA to merge into the model: a file, a folder, or a name on Hugging Face
     #[arg(long)]
     pub(crate) lora: Option<String>,
@@ -138,6 +143,7 @@ impl ModelArgs {
         }
         let first = &mut specs[0];
         first.tokenizer = first.tokenizer.take().or(self.parts.tokenizer.clone());
+        first.chat_template = first.chat_template.take().or(self.parts.chat_template.clone());
         first.lora = first.lora.take().or(self.parts.lora.clone());
         first.lora_alpha = first.lora_alpha.or(self.parts.lora_alpha);
         specs

@@ -7,7 +7,7 @@ use skein_sdk::v1::{GetModelResponse, LoadModelRequest};
 
 use crate::args::{AccessArgs, DEFAULT_ADDRESS, HoldingArgs, PartArgs, SamplingArgs};
 use crate::hub::{self, Wanted};
-use crate::models::pin_path;
+use crate::models::{pin_path, pin_template};
 use crate::output;
 
 #[derive(clap::Args)]
@@ -91,11 +91,14 @@ async fn load(args: &Args, name: &str, source: &str) -> Result<()> {
         pin_path(&mut source);
         source
     };
+    let mut chat_template = parts.chat_template.clone().unwrap_or_default();
+    pin_template(&mut chat_template);
     let holding = holding.spec();
     let request = LoadModelRequest {
         name: name.to_owned(),
         source: pinned(Some(source)),
         tokenizer: pinned(parts.tokenizer.as_deref()),
+        chat_template,
         lora: pinned(parts.lora.as_deref()),
         lora_alpha: parts.lora_alpha,
         quant: holding.quant.unwrap_or_default(),

@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use skein_model::sampling::Sampling;
-use skein_model::{Checkpoint, DType, Quant, Tokenizer, Weights};
+use skein_model::{ChatConfig, Checkpoint, DType, Quant, Tokenizer, Weights};
 use skein_proto::cluster::{self, status_of};
 use skein_proto::v1::{self, GetModelResponse};
 use tokio::sync::watch;
@@ -12,7 +12,8 @@ use tonic::Status;
 use super::ModelSpec;
 use crate::control::{ModelId, ModelSettings};
 use crate::states::Loaded;
-use crate::text::Compiler;
+use crate::text::template::{self, Template};
+use crate::text::{CallFormat, Compiler};
 use crate::{Config, Limits};
 
 /// How many hex digits of a fingerprint clients are shown.
@@ -28,6 +29,7 @@ pub struct Model {
     pub checkpoint: Arc<Checkpoint>,
     /// Without one, only token ids are served.
     pub tokenizer: Option<Arc<Tokenizer>>,
+    pub chat: ChatConfig,
     /// How workers quantise the large matrices.
     pub quant: Option<Quant>,
     /// How WKV state is stored. Without it, each back end chooses.
@@ -74,7 +76,22 @@ impl Model {
     /// A byte-level model must repeat its tokens, so the built-in one has no penalties.
     fn default_sampling(&self) -> Sampling {
         let is_built_in = self.checkpoint.is_built_in();
-        self.spec.sampling(if is_built_in { Sampling::PRESET.without_penalties() } else { Sampling::PRESET })
+        let preset = if is_built_in { Sampling::PRESET.without_penalties() } else { Sampling::PRESET };
+        self.spec.sampling(self.chat.sampling.unwrap_or(preset))
+    }
+
+    /// Its chat template, and the end tokens that its files name.
+    fn compile_chat(&self) -> Result<(Option<Arc<Template>>, Vec<u32>), String> {
+        let mut end_tokens = self.chat.end_tokens.clone();
+        let Some(tokenizer) = &self.tokenizer else { return Ok((None, end_tokens)) };
+        let special_tokens = template::special_tokens(&self.chat, tokenizer, self.checkpoint.shape().vocab);
+        end_tokens.extend(self.chat.named_tokens.get("eos_token").and_then(|name| special_tokens.get(name)));
+        let Some(source) = &self.chat.template else { return Ok((None, end_tokens)) };
+        let template = Template::new(source, &self.chat, &special_tokens).map_err(|cause| {
+            let name = self.checkpoint.name();
+            format!("the chat template of {name:?} cannot be used: {cause}; --chat-template names another")
+        })?;
+        Ok((Some(Arc::new(template)), end_tokens))
     }
 }
 
@@ -84,6 +101,10 @@ pub(crate) struct ServedModel {
     pub(crate) settings: ModelSettings,
     pub(crate) checkpoint: Arc<Checkpoint>,
     pub(crate) tokenizer: Option<Arc<Tokenizer>>,
+    /// Without one, chats have RWKV's format.
+    pub(crate) template: Option<Arc<Template>>,
+    /// These end a reply, as the tokenizer's end of text does.
+    pub(crate) end_tokens: Vec<u32>,
     pub(crate) quant: Option<Quant>,
     pub(crate) state_dtype: Option<DType>,
     pub(crate) default_sampling: Sampling,
@@ -106,6 +127,7 @@ impl ServedModel {
     /// This reads all the weights, unless the coordinator is private.
     pub(super) fn new(model: Model, config: &Config) -> Result<Self, String> {
         model.validate()?;
+        let (template, end_tokens) = model.compile_chat()?;
         let mut weights_key = [0; 32];
         let mut fingerprint = String::new();
         if config.is_private {
@@ -123,6 +145,8 @@ impl ServedModel {
             spec: model.spec,
             checkpoint: model.checkpoint,
             tokenizer: model.tokenizer,
+            template,
+            end_tokens,
             quant: model.quant,
             state_dtype: model.state_dtype,
             limits: config.limits,
@@ -141,6 +165,10 @@ impl ServedModel {
     /// As stored states have it. On a private coordinator, the first call reads all the weights.
     pub(crate) fn whole_fingerprint(&self) -> Result<String, Status> {
         Ok(blake3::Hash::from(self.checkpoint.fingerprint().map_err(status_of)?).to_string())
+    }
+
+    pub(crate) fn call_format(&self) -> CallFormat {
+        self.template.as_ref().map_or(CallFormat::Fence, |template| template.call_format())
     }
 
     /// A token's text. Without a tokenizer, none has any.
@@ -207,7 +235,11 @@ fn id_of(model: &Model, weights_key: &[u8; 32], vocabulary: &str) -> ModelId {
     let formats = [i32::from(cluster::Quant::from(model.quant)), cluster::DType::from(model.state_dtype).into()];
     let settings =
         (model.checkpoint.name(), vocabulary, formats, model.stages, model.slots, model.cache_slots, sampling);
-    let hash = blake3::keyed_hash(weights_key, serde_json::json!(settings).to_string().as_bytes());
+    let mut settings = serde_json::json!(settings).to_string();
+    if model.chat != ChatConfig::default() {
+        settings += &serde_json::json!(model.chat).to_string();
+    }
+    let hash = blake3::keyed_hash(weights_key, settings.as_bytes());
     u64::from_le_bytes(hash.as_bytes().as_chunks().0[0])
 }
 

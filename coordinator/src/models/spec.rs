@@ -15,6 +15,7 @@ pub struct ModelSpec {
     pub name: Option<String>,
     pub source: String,
     pub tokenizer: Option<String>,
+    pub chat_template: Option<String>,
     pub lora: Option<String>,
     pub lora_alpha: Option<f32>,
     pub quant: Option<String>,
@@ -59,8 +60,9 @@ impl TryFrom<LoadModelRequest> for ModelSpec {
     type Error = Status;
 
     fn try_from(request: LoadModelRequest) -> Result<Self, Status> {
-        let LoadModelRequest { name, source, tokenizer, lora, quant, state_dtype, .. } = request;
-        if [&name, &source, &tokenizer, &lora, &quant, &state_dtype].iter().any(|text| text.len() > MAX_TEXT_BYTES) {
+        let LoadModelRequest { name, source, tokenizer, chat_template, lora, quant, state_dtype, .. } = request;
+        let texts = [&name, &source, &tokenizer, &chat_template, &lora, &quant, &state_dtype];
+        if texts.iter().any(|text| text.len() > MAX_TEXT_BYTES) {
             return Err(Status::invalid_argument(format!("no field may be longer than {MAX_TEXT_BYTES} bytes")));
         }
         if source.is_empty() {
@@ -79,6 +81,7 @@ impl TryFrom<LoadModelRequest> for ModelSpec {
             name: Some(name),
             source,
             tokenizer: text(tokenizer),
+            chat_template: text(chat_template),
             lora: text(lora),
             lora_alpha: request.lora_alpha,
             quant: text(quant),
