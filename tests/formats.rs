@@ -6,6 +6,7 @@ mod families;
 mod files;
 mod gguf;
 mod mutations;
+mod templates;
 mod trainers;
 
 use std::fs;

@@ -1,6 +1,8 @@
-//! Splits a GGUF as `llama-gguf-split` does.
+//! Splits a GGUF as `llama-gguf-split` does, and changes its metadata.
 
 use std::fs;
+
+use serde_json::Value;
 
 use super::files::{Folder, kept};
 
@@ -53,6 +55,54 @@ pub(super) fn write_parts(folder: &Folder, count: usize) -> Vec<String> {
         names.push(name);
     }
     names
+}
+
+/// A fixture with these keys in the place of those of its tokenizer.
+pub(super) fn with_text_keys(fixture: &str, added: &Value) -> Vec<u8> {
+    let file = fs::read(kept(fixture)).unwrap();
+    let mut rest = &file[8..];
+    let tensor_count = number(&mut rest, 8);
+    let mut keys = Vec::new();
+    for (key, value) in added.as_object().unwrap() {
+        let (kind, bytes) = encoded(value);
+        keys.push([&key.len().to_le_bytes(), key.as_bytes(), &kind.to_le_bytes(), &bytes].concat());
+    }
+    for _ in 0..number(&mut rest, 8) {
+        let key = consumed(&mut rest, |rest| {
+            skip_value(rest, 8);
+            let kind = number(rest, 4);
+            skip_value(rest, kind);
+        });
+        if !key[8..].starts_with(b"tokenizer.") {
+            keys.push(key.to_vec());
+        }
+    }
+    let tensors = consumed(&mut rest, |rest| {
+        for _ in 0..tensor_count {
+            skip_value(rest, 8);
+            let axes = number(rest, 4);
+            *rest = &rest[8 * axes + 12..];
+        }
+    });
+    let mut changed = [&file[..16], &keys.len().to_le_bytes(), &keys.concat(), tensors].concat();
+    changed.resize(changed.len().next_multiple_of(ALIGNMENT), 0);
+    [&changed, &file[(file.len() - rest.len()).next_multiple_of(ALIGNMENT)..]].concat()
+}
+
+/// A value's kind and bytes. A whole number is a u32, or in a list an i32.
+fn encoded(value: &Value) -> (u32, Vec<u8>) {
+    match value {
+        Value::String(text) => (8, [&text.len().to_le_bytes(), text.as_bytes()].concat()),
+        Value::Array(items) => {
+            let kind: u32 = if items[0].is_string() { 8 } else { 5 };
+            let bytes = Vec::from_iter(items.iter().flat_map(|item| encoded(item).1));
+            (9, [&kind.to_le_bytes()[..], &items.len().to_le_bytes(), &bytes].concat())
+        }
+        _ => match value.as_u64() {
+            Some(whole) => (4, (whole as u32).to_le_bytes().into()),
+            None => (6, (value.as_f64().unwrap() as f32).to_le_bytes().into()),
+        },
+    }
 }
 
 fn consumed<'a>(rest: &mut &'a [u8], read: impl FnOnce(&mut &'a [u8])) -> &'a [u8] {

@@ -7,7 +7,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use fastrand::Rng;
 use serde_json::json;
-use skein_model::{Checkpoint, Lora, Result, StateFile, Tokenizer, Weights, read_tensors};
+use skein_model::{ChatConfig, Checkpoint, Lora, Result, StateFile, Tokenizer, Weights, read_tensors};
 
 use super::V7;
 use super::files::{Folder, kept};
@@ -124,6 +124,21 @@ fn tokenizers() {
         let path = folder.write("tokenizer", &text);
         mutate(&folder, "tokenizer", text.len(), |_| Tokenizer::open(&path)?.encode(b"ab ab  ba").map(drop));
     }
+}
+
+#[test]
+fn chat_configs() {
+    let open = |folder: &Folder| {
+        let model = Checkpoint::open(&folder.path(""))?;
+        if let Some(tokenizer) = Tokenizer::for_model(&model, None)? {
+            tokenizer.encode(b"It's the user.\n<tool_call>")?;
+        }
+        ChatConfig::for_model(&model, None).map(drop)
+    };
+    for (name, header) in [("tokenizer_config.json", 250), ("generation_config.json", 100), ("tokenizer.json", 5_000)] {
+        mutate(&super::templates::released_folder(), name, header, open);
+    }
+    mutate(&super::templates::released_gguf(), "model.gguf", 6_000, open);
 }
 
 /// Reads every value. A model that opens must not fail later.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 
 use serde_json::json;
-use skein_model::{Checkpoint, Context, Lora, StateFile, Tensor, Tokenizer};
+use skein_model::{ChatConfig, Checkpoint, Context, Lora, StateFile, Tensor, Tokenizer};
 
 use super::files::{Folder, View, archive, kept, pickled, pickled_dict, safetensors, tensors_of};
 use super::{V7, fingerprint, merged};
@@ -91,6 +91,10 @@ fn a_folder_of_transformers_rwkv_is_the_same_model() {
     let config = json!({ "model_type": "rwkv", "architecture_version": "rwkv7", "group_norm_epsilon": 0.00064 });
     folder.write("config.json", config.to_string());
     assert_eq!(fingerprint(&folder.path("")), fingerprint(&kept(V7)));
+
+    folder.copy("templates/plain.jinja", "chat_template.jinja");
+    let model = Checkpoint::open(&folder.path("")).unwrap();
+    assert!(ChatConfig::for_model(&model, None).unwrap().template.is_some());
 }
 
 /// The values are the author's package's, on weights that were merged in PyTorch.
