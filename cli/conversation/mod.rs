@@ -253,7 +253,12 @@ impl Conversation {
 /// Where conversations keep their history and their states. It is made if it is missing, for this user alone.
 pub(crate) fn own_folder() -> Result<PathBuf> {
     let given = std::env::var_os("XDG_STATE_HOME").filter(|folder| !folder.is_empty()).map(PathBuf::from);
-    let parent = given.or_else(|| Some(std::env::home_dir()?.join(".local/state")));
+    let usual = if cfg!(windows) {
+        std::env::var_os("LOCALAPPDATA").map(PathBuf::from)
+    } else {
+        std::env::home_dir().map(|home| home.join(".local/state"))
+    };
+    let parent = given.or(usual);
     let folder = parent.context("there is no home folder; set XDG_STATE_HOME")?.join("skein");
     let mut builder = std::fs::DirBuilder::new();
     #[cfg(unix)]

@@ -33,7 +33,8 @@ pub(super) struct Unit {
 
 /// The machine code of every unit that the target can run.
 pub(super) fn all(nvrtc: &Nvrtc, target: Target) -> Result<Vec<(Unit, Vec<u8>)>> {
-    let folder = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|folder| folder.is_absolute());
+    let variable = if cfg!(windows) { "LOCALAPPDATA" } else { "XDG_CACHE_HOME" };
+    let folder = env::var_os(variable).map(PathBuf::from).filter(|folder| folder.is_absolute());
     let folder = folder.or_else(|| Some(env::home_dir()?.join(".cache"))).map(|cache| cache.join("skein/kernels"));
     let cached = |unit: Unit| {
         let key = hash(&(unit.text(), HEADERS, target.options(unit), nvrtc.version));

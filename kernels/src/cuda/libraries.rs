@@ -1,7 +1,7 @@
 //! Finds NVRTC and cuBLASLt where a toolkit, conda or NVIDIA's pip packages put them.
 
 use std::env;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use cudarc::cublaslt;
 use glob::{Pattern, glob};
@@ -10,14 +10,33 @@ use skein_model::{Error, Result};
 use super::nvrtc::Nvrtc;
 
 /// Below an installation's root, the folders that may hold libraries.
-const FOLDERS: [&str; 6] = [
-    "lib64",
-    "lib",
-    "targets/*/lib",
-    "lib/python3*/site-packages/nvidia/*/lib",
-    "lib/python3*/dist-packages/nvidia/*/lib",
-    "lib64/python3*/site-packages/nvidia/*/lib",
-];
+const FOLDERS: &[&str] = if cfg!(windows) {
+    &[
+        "bin",
+        "bin/x64",
+        "Library/bin",
+        "Lib/site-packages/nvidia/*/bin",
+        "Lib/site-packages/nvidia/*/bin/x86_64",
+        "Python3*/site-packages/nvidia/*/bin",
+        "Python3*/site-packages/nvidia/*/bin/x86_64",
+    ]
+} else {
+    &[
+        "lib64",
+        "lib",
+        "targets/*/lib",
+        "lib/python3*/site-packages/nvidia/*/lib",
+        "lib/python3*/dist-packages/nvidia/*/lib",
+        "lib64/python3*/site-packages/nvidia/*/lib",
+    ]
+};
+
+/// Where installers put a toolkit.
+const USUAL_ROOTS: &[&str] = if cfg!(windows) {
+    &["C:/Program Files/NVIDIA GPU Computing Toolkit/CUDA/v*"]
+} else {
+    &["/usr/local/cuda*", "/opt/cuda", "/usr/local"]
+};
 
 /// Loads both libraries, for a card of this compute capability and a driver that supports this major version of CUDA.
 pub(super) fn load(capability: usize, driver_major: i32) -> Result<Nvrtc> {
@@ -37,8 +56,11 @@ pub(super) fn load(capability: usize, driver_major: i32) -> Result<Nvrtc> {
 
 /// Every copy of a library that the driver can run, with the newest major version first.
 pub(super) fn installed(library: &str, driver_major: i32) -> impl Iterator<Item = PathBuf> {
-    let majors = (12..=driver_major.min(13)).rev();
-    let patterns = majors.flat_map(move |major| folders().map(move |folder| format!("{folder}/{library}.so.{major}*")));
+    let file_pattern = move |major| {
+        if cfg!(windows) { format!("{library}64_{major}*.dll") } else { format!("lib{library}.so.{major}*") }
+    };
+    let files = (12..=driver_major.min(13)).rev().map(file_pattern);
+    let patterns = files.flat_map(|file| folders().map(move |folder| format!("{folder}/{file}")));
     patterns.flat_map(|pattern| glob(&pattern).into_iter().flatten().flatten())
 }
 
@@ -49,7 +71,7 @@ fn load_cublas(driver_major: i32) -> bool {
     let is_present = || unsafe { cublaslt::sys::is_culib_present() };
     // SAFETY: as above. The library stays loaded for good.
     let load = |path: PathBuf| unsafe { libloading::Library::new(&path) }.map(std::mem::forget).is_ok();
-    is_present() || installed("libcublasLt", driver_major).any(|path| load(path) && is_present())
+    is_present() || installed("cublasLt", driver_major).any(|path| load(path) && is_present())
 }
 
 /// Patterns for all the folders to look in.
@@ -59,15 +81,30 @@ fn folders() -> impl Iterator<Item = String> {
         .filter_map(env::var_os)
         .map(PathBuf::from);
     let pythons: Vec<_> = env::split_paths(&env::var_os("PATH").unwrap_or_default())
-        .filter(|folder| folder.is_absolute() && folder.join("python3").exists())
-        .filter_map(|folder| folder.parent().map(PathBuf::from))
+        .filter(|folder| folder.is_absolute())
+        .filter_map(|folder| python_root(&folder).map(PathBuf::from))
         .collect();
-    let user = env::home_dir().map(|home| home.join(".local"));
+    // This is where `pip install --user` puts packages.
+    let user = if cfg!(windows) {
+        env::var_os("APPDATA").map(|data| Path::new(&data).join("Python"))
+    } else {
+        env::home_dir().map(|home| home.join(".local"))
+    };
     let roots = named
         .chain(pythons)
         .chain(user)
         .filter(|root| root.is_absolute())
         .filter_map(|root| root.to_str().map(Pattern::escape));
-    let roots = roots.chain(["/usr/local/cuda*", "/opt/cuda", "/usr/local"].map(String::from));
-    roots.flat_map(|root| FOLDERS.map(|folder| format!("{root}/{folder}")))
+    let roots = roots.chain(USUAL_ROOTS.iter().copied().map(String::from));
+    roots.flat_map(|root| FOLDERS.iter().map(move |folder| format!("{root}/{folder}")))
+}
+
+/// The root of the Python whose interpreter is in this folder, if one is.
+fn python_root(folder: &Path) -> Option<&Path> {
+    let interpreter = if cfg!(windows) { "python.exe" } else { "python3" };
+    if !folder.join(interpreter).exists() {
+        return None;
+    }
+    // On Windows, only a virtual environment has it in a folder below its root.
+    if cfg!(windows) && !folder.ends_with("Scripts") { Some(folder) } else { folder.parent() }
 }

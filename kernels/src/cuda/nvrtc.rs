@@ -42,7 +42,7 @@ impl Nvrtc {
         } else {
             &["libnvrtc.so", "libnvrtc.so.13", "libnvrtc.so.12"]
         };
-        let files = on_path.iter().map(PathBuf::from).chain(libraries::installed("libnvrtc", driver_major));
+        let files = on_path.iter().map(PathBuf::from).chain(libraries::installed("nvrtc", driver_major));
         Self::choose(files, capability, driver_major)
     }
 
@@ -89,7 +89,11 @@ impl Nvrtc {
             list(capabilities.as_mut_ptr());
 
             // NVRTC looks for this by its bare name, which finds it once it is loaded.
-            let builtins = file.with_file_name(format!("libnvrtc-builtins.so.{major}.{minor}"));
+            let builtins = file.with_file_name(if cfg!(windows) {
+                format!("nvrtc-builtins64_{major}{minor}.dll")
+            } else {
+                format!("libnvrtc-builtins.so.{major}.{minor}")
+            });
             std::mem::forget(Library::new(&builtins));
             let output = |size: &str, read: &str| {
                 Some(Output { size: *library.get(size).ok()?, read: *library.get(read).ok()? })
@@ -185,7 +189,7 @@ mod tests {
             return;
         };
         assert!(found.version >= (12, 8));
-        let both = || [PathBuf::from(&old)].into_iter().chain(libraries::installed("libnvrtc", 13));
+        let both = || [PathBuf::from(&old)].into_iter().chain(libraries::installed("nvrtc", 13));
         for (capability, is_old) in [(80, true), (120, false)] {
             let nvrtc = Nvrtc::choose(both(), capability, 13).unwrap();
             assert_eq!(nvrtc.version < (12, 8), is_old);
