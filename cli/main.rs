@@ -25,6 +25,9 @@ use commands::{
     worker,
 };
 
+/// What Linux and macOS give the main thread. Windows gives it 1 MiB.
+const MAIN_STACK_BYTES: usize = 8 << 20;
+
 /// A distributed inference server for RWKV language models.
 ///
 /// Every option is also a key in the file of --config, and a variable such as SKEIN_MAX_TOKENS. An option beats a
@@ -82,7 +85,20 @@ enum Command {
 }
 
 fn main() {
-    quiet_mesa();
+    if cfg!(target_os = "linux") {
+        quiet_mesa();
+    }
+    if cfg!(windows)
+        && let Ok(thread) = std::thread::Builder::new().stack_size(MAIN_STACK_BYTES).spawn(|| run_and_exit())
+    {
+        // The thread ends the process itself, unless it panics.
+        let _ = thread.join();
+        exit(101)
+    }
+    run_and_exit()
+}
+
+fn run_and_exit() -> ! {
     exit(match settings::parse().and_then(run) {
         Ok(()) => 0,
         // Whoever read the output has had enough, as `head` does.

@@ -10,6 +10,7 @@ mod chat;
 mod cli;
 mod cluster;
 mod conformance;
+#[cfg(unix)]
 mod conversation;
 mod coordinators;
 mod engines;

@@ -15,20 +15,32 @@ jobs:
   binaries:
     strategy:
       matrix:
-        # The oldest runners, whose C library the most systems have.
-        runner: [ubuntu-22.04, ubuntu-22.04-arm]
+        include:
+          # The oldest runners, whose C library the most systems have.
+          - { runner: ubuntu-22.04, system: linux-x86_64 }
+          - { runner: ubuntu-22.04-arm, system: linux-aarch64 }
+          - { runner: macos-15, system: macos-aarch64 }
+          - { runner: windows-2025, system: windows-x86_64 }
     runs-on: ${{ matrix.runner }}
+    defaults:
+      run: { shell: bash }
+    env:
+      # The binary then needs no Visual C++ runtime.
+      CARGO_TARGET_X86_64_PC_WINDOWS_MSVC_RUSTFLAGS: -C target-feature=+crt-static
     steps:
       - uses: actions/checkout@v4
       - run: rustup default 1.95
       - run: cargo install --locked --path . --root skein --no-track
-      - name: Check the version, and pack
+      - name: Try it, and pack
         run: |
           test "$(skein/bin/skein --version)" = "skein ${GITHUB_REF_NAME#v}"
+          test "$(skein/bin/skein chat --backend cpu --temperature 0 'Count to 3.')" = "1, 2, 3."
           mkdir dist skein/completions
           for shell in bash fish zsh; do skein/bin/skein completions "$shell" > "skein/completions/skein.$shell"; done
+          skein/bin/skein completions powershell > skein/completions/skein.ps1
           cp LICENSE README.md skein
-          tar --create --gzip --file "dist/skein-${GITHUB_REF_NAME#v}-linux-$(uname -m).tar.gz" skein
+          archive="dist/skein-${GITHUB_REF_NAME#v}-${{ matrix.system }}"
+          if [ "$RUNNER_OS" = Windows ]; then 7z a "$archive.zip" skein; else tar -czf "$archive.tar.gz" skein; fi
       - uses: actions/upload-artifact@v4
         with: { name: "${{ matrix.runner }}", path: dist }
 

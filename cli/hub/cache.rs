@@ -6,6 +6,10 @@
 
 use std::cmp::Reverse;
 use std::fs::{self, File, TryLockError};
+#[cfg(unix)]
+use std::os::unix::fs::symlink;
+#[cfg(windows)]
+use std::os::windows::fs::symlink_file as symlink;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -92,8 +96,9 @@ impl Cache {
         make_room_for(&link)?;
         // A link is left dangling when its blob is deleted.
         let _ = fs::remove_file(&link);
-        let blob = format!("{}blobs/{hash}", "../".repeat(path.split('/').count() + 1));
-        let linked = std::os::unix::fs::symlink(blob, &link).or_else(|_| fs::rename(self.blob(hash), &link));
+        let blob = PathBuf::from_iter(path.split('/').map(|_| "..").chain(["..", "blobs", hash]));
+        // Windows lets only some users make links, and some file systems have none.
+        let linked = symlink(blob, &link).or_else(|_| fs::rename(self.blob(hash), &link));
         linked.with_context(|| cannot_write(&link))
     }
 
@@ -123,7 +128,8 @@ pub(super) fn is_hash(text: &str) -> bool {
 }
 
 pub(super) fn is_plain_path(path: &str) -> bool {
-    path.split('/').all(|part| !["", ".", ".."].contains(&part))
+    let is_windows_path = cfg!(windows) && path.contains(['\\', ':']);
+    !is_windows_path && path.split('/').all(|part| !["", ".", ".."].contains(&part))
 }
 
 fn make_room_for(path: &Path) -> Result<()> {
