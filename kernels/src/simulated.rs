@@ -3,14 +3,14 @@
 //! A slot's state is a hash of the tokens that it has read, and a sample follows from that. So its replies mean nothing,
 //! but a token that is lost or repeated still changes them.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::str::FromStr;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use skein_model::engine::{Command, Engine, Logprobs, Output, OutputKind, Plan, Row, RowOutput, Step};
+use skein_model::engine::{AdapterKey, Command, Engine, Logprobs, Output, OutputKind, Plan, Row, RowOutput, Step};
 use skein_model::sampling::mix;
-use skein_model::{Error, Result, Tensor};
+use skein_model::{Adapter, Error, Result, Tensor};
 
 /// Parsed from a list such as `layer=0.002,load=3,fail=7,hang=9`.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -51,6 +51,9 @@ pub(crate) struct Simulated {
     plan: Plan,
     /// Each slot's hash and last sample.
     slots: Vec<(u32, u32)>,
+    /// The hash of each adapter that is loaded, and the adapter of each slot that has one.
+    adapters: HashMap<AdapterKey, u32>,
+    slot_adapters: HashMap<u32, AdapterKey>,
     /// Each step's output, and when it is due.
     in_flight: VecDeque<(Instant, Output)>,
 }
@@ -60,7 +63,14 @@ impl Simulated {
         if plan.is_first() || plan.is_last() {
             thread::sleep(simulation.load);
         }
-        Self { simulation, slots: vec![(0, 0); plan.layout().capacity.slots], plan, in_flight: VecDeque::new() }
+        Self {
+            simulation,
+            slots: vec![(0, 0); plan.layout().capacity.slots],
+            plan,
+            adapters: HashMap::new(),
+            slot_adapters: HashMap::new(),
+            in_flight: VecDeque::new(),
+        }
     }
 
     fn compute(&mut self, step: &Step) -> Output {
@@ -69,15 +79,18 @@ impl Simulated {
                 Command::Reset { slot } => self.slots[slot as usize].0 = 0,
                 Command::Copy { slot, from } => self.slots[slot as usize].0 = self.slots[from as usize].0,
                 Command::SetSampler { .. } => {}
+                Command::SetAdapter { slot, adapter: Some(key) } => _ = self.slot_adapters.insert(slot, key),
+                Command::SetAdapter { slot, adapter: None } => _ = self.slot_adapters.remove(&slot),
             }
         }
         let mut tokens = step.tokens.iter();
         let mut output = Output::default();
         for row in &step.rows {
+            let adapter = self.slot_adapters.get(&row.slot).and_then(|key| self.adapters.get(key)).unwrap_or(&0);
             let (hash, last) = &mut self.slots[row.slot as usize];
             for &token in tokens.by_ref().take(row.len as usize) {
                 // It must fit an f32.
-                *hash = mix(*hash << 8 ^ if token == Step::LAST_SAMPLED { *last } else { token } ^ 1) >> 8;
+                *hash = mix(*hash << 8 ^ if token == Step::LAST_SAMPLED { *last } else { token } ^ 1 ^ adapter) >> 8;
             }
             if row.output.samples() {
                 // The lower half of the vocabulary is left for prompts, and for the ids of faults.
@@ -144,13 +157,35 @@ impl Engine for Simulated {
         Ok(self.in_flight.pop_front_if(|(due, _)| *due <= Instant::now()).map(|(_, output)| output))
     }
 
+    /// Only the last stage's hash shows, so any split gives the same if an adapter counts by the last layer.
+    fn load_adapter(&mut self, key: AdapterKey, adapter: &Adapter) -> Result<()> {
+        let shape = self.plan.shape();
+        let tensors = adapter.tensors(shape, shape.layers - 1..shape.layers);
+        let bytes = tensors.iter().flat_map(Tensor::hash);
+        self.adapters.insert(key, bytes.fold(1, |hash, byte| mix(hash ^ u32::from(byte))));
+        Ok(())
+    }
+
+    fn unload_adapter(&mut self, key: AdapterKey) -> Result<()> {
+        self.adapters.remove(&key);
+        Ok(())
+    }
+
+    fn adapter_bytes(&self) -> u64 {
+        0
+    }
+
     fn clear(&mut self) -> Result<()> {
+        self.adapters.clear();
+        self.slot_adapters.clear();
         self.slots.fill((0, 0));
         Ok(())
     }
 
     fn with_slots(self: Box<Self>, slots: usize) -> Result<Box<dyn Engine>> {
-        Ok(Box::new(Self { plan: self.plan.with_slots(slots)?, slots: vec![(0, 0); slots], ..*self }))
+        let mut engine = Self { plan: self.plan.with_slots(slots)?, slots: vec![(0, 0); slots], ..*self };
+        engine.clear()?;
+        Ok(Box::new(engine))
     }
 
     fn read_state(&mut self, slot: u32, layer: usize) -> Result<Vec<Tensor>> {

@@ -37,6 +37,7 @@ fn check_operations<B: Backend>(mut backend: B) {
         ..Step::default()
     };
     let batch = Batch {
+        adapters: &[],
         step: &step,
         logit_rows: &[],
         inputs: &[(x, &input)],

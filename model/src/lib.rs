@@ -3,6 +3,7 @@
 //!
 //! It is internal to Skein: its items change with the `skein` binary. Programs use `skein-sdk`.
 
+mod adapter;
 mod checkpoint;
 pub mod engine;
 mod error;
@@ -16,6 +17,7 @@ mod tokenizer;
 mod version;
 mod weights;
 
+pub use adapter::{Adapter, AdapterSize, Factors};
 pub use checkpoint::{Checkpoint, Lora, listing, read_tensors};
 pub use error::{Error, Result};
 pub use quant::Quant;

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use skein_model::engine::{
-    Backend, Batch, Blend, Buffer, Capacity, DeepEmbed, Field, Finished, Gla, Matmul, MatrixUse, Norm, Pass, Plan,
-    Wkv4, Wkv6, Wkv7, head_windows,
+    Adaptation, AdapterKey, Backend, Batch, Blend, Buffer, Capacity, DeepEmbed, Field, Finished, Gla, Matmul,
+    MatrixUse, Norm, Pass, Plan, Wkv4, Wkv6, Wkv7, head_windows,
 };
 use skein_model::sampling::Sampler;
-use skein_model::{DType, MatrixSource, Quant, Result};
+use skein_model::{DType, Factors, MatrixSource, Quant, Result};
 
+use crate::adapters::Adapters;
 use crate::downloads::Downloads;
 use crate::recorder::Recorder;
 use crate::scratch::offset;
@@ -20,6 +21,7 @@ use crate::{Gpu, Scratch, Slots, Tables, ops, tuning};
 pub(crate) struct Wgpu {
     pub(crate) gpu: Arc<Gpu>,
     pub(crate) weights: Weights,
+    pub(crate) adapters: Adapters,
     pub(crate) scratch: Scratch,
     pub(crate) slots: Slots,
     pub(crate) tables: Tables,
@@ -45,6 +47,7 @@ impl Wgpu {
                 gpu: gpu.clone(),
                 capacity: plan.layout().capacity,
                 weights,
+                adapters: Adapters::default(),
                 slots: Slots::new(&gpu, plan, state)?,
                 downloads: Downloads::default(),
                 running: VecDeque::new(),
@@ -103,6 +106,19 @@ impl Backend for Wgpu {
         Self::around(weights, gpu, plan, state)
     }
 
+    fn load_adapter(&mut self, key: AdapterKey, factors: &[Option<&Factors>]) -> Result<()> {
+        let loaded = self.gpu.checked(|| self.adapters.upload(&self.gpu, factors))?;
+        // The staging memory of the upload is freed by this.
+        self.gpu.checked(|| self.recorder.finish())?;
+        self.adapters.insert(key, loaded);
+        Ok(())
+    }
+
+    fn unload_adapter(&mut self, key: AdapterKey) -> Result<()> {
+        self.recorder.forget(&self.adapters.remove(key));
+        self.gpu.checked(|| self.recorder.finish())
+    }
+
     fn reset(&mut self, slot: usize) -> Result<()> {
         self.recorder.record(|encoder| self.slots.reset(encoder, slot))
     }
@@ -144,6 +160,7 @@ impl Backend for Wgpu {
                 wgpu.compile(pass)?;
             }
             wgpu.tables.upload(&wgpu.gpu, batch);
+            wgpu.adapters.begin(&wgpu.gpu, batch);
             for &(buffer, tensor) in batch.inputs {
                 let at = offset(wgpu.scratch.rows(buffer).start);
                 wgpu.gpu.queue.write_buffer(&wgpu.scratch.memory, at, tensor.bytes());
@@ -204,6 +221,14 @@ impl Backend for Wgpu {
 
     fn multiply(&mut self, matmuls: &[Matmul<'_, Self>]) -> Result<()> {
         ops::multiply(self, matmuls)
+    }
+
+    fn is_adapted(&self, target: usize) -> bool {
+        self.adapters.pairs(target).next().is_some()
+    }
+
+    fn adapt(&mut self, adaptations: &[Adaptation]) -> Result<()> {
+        adaptations.iter().try_for_each(|adaptation| ops::adapt(self, adaptation))
     }
 
     fn wkv4(&mut self, wkv: &Wkv4<'_, Self>) -> Result<()> {

@@ -3,6 +3,7 @@
 //!
 //! This crate is internal to Skein: its items change with the `skein` binary. Programs use `skein-sdk`.
 
+mod adapters;
 mod backend;
 mod budget;
 mod downloads;

@@ -143,6 +143,11 @@ impl Recorder {
         Ok(())
     }
 
+    /// Drops the bind groups of weights that have gone, since they would keep that memory.
+    pub(crate) fn forget(&mut self, gone: &[Buffer]) {
+        self.bind_groups.retain(|(_, weights, _), _| !gone.contains(weights));
+    }
+
     /// Drops the dispatches that are not yet encoded. Their pipelines and bind groups stay.
     pub(crate) fn discard(&mut self) {
         self.dispatches.clear();

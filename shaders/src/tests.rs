@@ -235,7 +235,8 @@ fn has_an_rms_norm_for_any_width_and_a_checked_lookup() {
         let output = NormOutput::Plain(normal);
         wgpu.norm(&Norm { kind: NormKind::Rms, epsilon: 1e-5, x, delta: None, sum: None, weight, bias, output })
     };
-    wgpu.start(&Batch { step, logit_rows: &[], inputs: &[(x, &input)], outputs, tap: None }, &pass).unwrap();
+    wgpu.start(&Batch { step, logit_rows: &[], inputs: &[(x, &input)], outputs, tap: None, adapters: &[] }, &pass)
+        .unwrap();
     let outputs = std::iter::repeat_with(|| wgpu.poll().unwrap()).flatten().next().unwrap().outputs;
 
     let (last_row, beyond) = outputs[0].split_at(WIDTH);

@@ -21,6 +21,7 @@ pub(crate) fn few_tokens(features: &Features) -> usize {
 pub(crate) const STEP_SIZES: [usize; 7] = [1, 4, 8, 32, 64, 256, LARGE_STEP.tokens];
 
 pub(crate) const CHANNEL_THREADS: usize = 64;
+pub(crate) const ADAPTER_THREADS: usize = 128;
 /// These three are upper bounds. A small model or an adapter's limits make them less.
 pub(crate) const NORM_THREADS: usize = 512;
 pub(crate) const SPARSE_THREADS: usize = 512;

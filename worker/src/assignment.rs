@@ -10,13 +10,14 @@ use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 use prost::Message;
-use skein_model::Tensor;
-use skein_model::engine::Plan;
+use skein_model::engine::{AdapterKey, Plan};
+use skein_model::{Adapter, Tensor};
 use skein_proto::cluster::assign_response::Event as Report;
 use skein_proto::cluster::run_steps_request::Part;
 use skein_proto::cluster::worker_service_client::WorkerServiceClient;
 use skein_proto::cluster::{
-    Assembler, AssignResponse, Progress, ReturnTokensRequest, RunStepsRequest, Step, WriteStateRequest, status_of,
+    Assembler, AssignResponse, LoadAdapterRequest, Progress, ReturnTokensRequest, RunStepsRequest, Step,
+    WriteStateRequest, status_of,
 };
 use skein_proto::transport::{Connection, cause};
 use tokio::sync::{mpsc, oneshot};
@@ -258,6 +259,39 @@ impl Assignment {
         let (reply, answer) = oneshot::channel();
         self.begin_move(slot, Direction::Write { by_layer, reply }).await?;
         answer.await.map_err(|_| ended())
+    }
+
+    /// The stage's share of an adapter, of at most that many bytes.
+    pub(crate) async fn receive_adapter(
+        &self,
+        bytes: u64,
+        mut parts: Streaming<LoadAdapterRequest>,
+    ) -> Result<Adapter, Status> {
+        let mut assembler = Assembler::new(usize::try_from(bytes).unwrap_or(usize::MAX));
+        let mut tensors = Vec::new();
+        loop {
+            let part = tokio::select! {
+                () = self.events.closed() => return Err(ended()),
+                part = parts.message() => part?,
+            };
+            let Some(LoadAdapterRequest { chunk, .. }) = part else { break };
+            tensors.extend(assembler.push(chunk.unwrap_or_default())?);
+        }
+        assembler.finish()?;
+        let (shape, layers) = (*self.plan.shape(), self.plan.layers());
+        let checked = tokio::task::spawn_blocking(move || Adapter::from_tensors(&shape, layers, tensors)).await;
+        checked.map_err(|_| ended())?.map_err(status_of)
+    }
+
+    /// An adapter that the device refuses changes nothing.
+    pub(crate) async fn load_adapter(&self, key: AdapterKey, adapter: Adapter) -> Result<(), Status> {
+        let (reply, answer) = oneshot::channel();
+        self.work.send(Work::LoadAdapter { key, adapter, reply }).await.map_err(|_| ended())?;
+        answer.await.map_err(|_| ended())?.map_err(|error| Status::resource_exhausted(error.to_string()))
+    }
+
+    pub(crate) async fn unload_adapter(&self, key: AdapterKey) -> Result<(), Status> {
+        self.work.send(Work::UnloadAdapter(key)).await.map_err(|_| ended())
     }
 
     async fn begin_move(&self, slot: u32, direction: Direction) -> Result<(), Status> {

@@ -17,6 +17,8 @@ use crate::timing;
 /// How often the threads are checked, and how often an assignment looks whether another has made room for it.
 const CHECK_INTERVAL: Duration = Duration::from_millis(200);
 const ROOM_INTERVAL: Duration = Duration::from_millis(2);
+/// The leader has counted an adapter's memory, so all that can be in its way is on its way out.
+const ADAPTER_PATIENCE: Duration = Duration::from_secs(10);
 
 pub(crate) struct Residents {
     context: Arc<Context>,
@@ -59,6 +61,19 @@ impl Residents {
             }
             tokio::time::sleep(ROOM_INTERVAL).await;
         }
+    }
+
+    /// Frees idle weights until an adapter of that many bytes fits.
+    pub(crate) async fn make_room_for_adapter(&self, bytes: u64) -> Result<(), Status> {
+        let room = async {
+            while !self.free_for(&mut self.list(), bytes, None) {
+                tokio::time::sleep(ROOM_INTERVAL).await;
+            }
+        };
+        if tokio::time::timeout(ADAPTER_PATIENCE, room).await.is_err() {
+            return Err(Status::resource_exhausted(format!("it has no room for {bytes} more bytes (--memory)")));
+        }
+        Ok(())
     }
 
     /// The layers of those weights which are loaded.
@@ -143,11 +158,11 @@ impl Residents {
             }
         }
         let staying = others.iter().filter(|(_, resident)| !resident.thread.is_ending());
-        let mut needed = bytes + staying.map(|(_, resident)| resident.bytes).sum::<u64>();
+        let mut needed = bytes + staying.map(|(_, resident)| resident.all_bytes()).sum::<u64>();
         for (_, resident) in &mut others {
             if needed > self.memory && resident.thread.is_idle() && !resident.thread.is_ending() {
                 resident.thread.end();
-                needed -= resident.bytes;
+                needed = needed.saturating_sub(resident.all_bytes());
             }
         }
         needed <= self.memory && others.iter().all(|(_, resident)| !resident.thread.is_ending())
@@ -173,6 +188,10 @@ impl Residents {
 }
 
 impl Resident {
+    fn all_bytes(&self) -> u64 {
+        self.bytes + self.thread.adapter_bytes()
+    }
+
     fn has(&self, source: &WeightsSource) -> bool {
         self.source == *source && !source.fingerprint.is_empty() && !self.thread.is_ending()
     }

@@ -7,13 +7,13 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use prost::Message;
-use skein_model::engine::{self, Engine, Output, Plan, RowOutput, StepTime};
-use skein_model::{Error, Result, Tensor};
+use skein_model::engine::{self, AdapterKey, Engine, Output, Plan, RowOutput, StepTime};
+use skein_model::{Adapter, Error, Result, Tensor};
 use skein_proto::cluster::assign_response::Event as Report;
 use skein_proto::cluster::run_steps_request::Part;
 use skein_proto::cluster::{AssignResponse, Ready, ReturnTokensRequest, RunStepsRequest, Step, chunks};
-use tokio::sync::mpsc;
 use tokio::sync::mpsc::error::{TryRecvError, TrySendError};
+use tokio::sync::{mpsc, oneshot};
 
 use crate::assignment::Answer;
 use crate::stage_thread::Context;
@@ -38,6 +38,12 @@ pub(crate) enum Work {
         inputs: Vec<Tensor>,
     },
     Move(StateMove),
+    LoadAdapter {
+        key: AdapterKey,
+        adapter: Adapter,
+        reply: oneshot::Sender<Result<()>>,
+    },
+    UnloadAdapter(AdapterKey),
 }
 
 /// The thread's ends of an assignment.
@@ -139,6 +145,15 @@ impl Runner<'_> {
                     self.submit(message, &step, &inputs, unfinished)?;
                 }
                 Ok(Work::Move(state_move)) => unfinished.moves.push(state_move),
+                Ok(Work::LoadAdapter { key, adapter, reply }) => {
+                    let loaded = self.engine.load_adapter(key, &adapter);
+                    self.vitals.set_adapter_bytes(self.engine.adapter_bytes());
+                    let _ = reply.send(loaded);
+                }
+                Ok(Work::UnloadAdapter(key)) => {
+                    self.engine.unload_adapter(key)?;
+                    self.vitals.set_adapter_bytes(self.engine.adapter_bytes());
+                }
                 Err(TryRecvError::Empty) => thread::yield_now(),
                 Err(TryRecvError::Disconnected) => return Ok(()),
             }

@@ -9,10 +9,10 @@ use skein_proto::cluster::worker_service_client::WorkerServiceClient;
 use skein_proto::cluster::worker_service_server::WorkerService;
 use skein_proto::cluster::{
     self, AssignRequest, DescribeRequest, DescribeResponse, DiscardParkedRequest, DiscardParkedResponse,
-    KeepWeightsRequest, KeepWeightsResponse, ModelShape, ParkStateRequest, ParkStateResponse, ParkedSource,
-    PullStateRequest, PullStateResponse, ReadParkedRequest, ReadStateRequest, ReturnTokensRequest,
-    ReturnTokensResponse, RunStepsRequest, RunStepsResponse, TensorChunk, Term, WriteStateRequest, WriteStateResponse,
-    chunks, receive, status_of,
+    KeepWeightsRequest, KeepWeightsResponse, LoadAdapterRequest, LoadAdapterResponse, ModelShape, ParkStateRequest,
+    ParkStateResponse, ParkedSource, PullStateRequest, PullStateResponse, ReadParkedRequest, ReadStateRequest,
+    ReturnTokensRequest, ReturnTokensResponse, RunStepsRequest, RunStepsResponse, TensorChunk, Term,
+    UnloadAdapterRequest, UnloadAdapterResponse, WriteStateRequest, WriteStateResponse, chunks, receive, status_of,
 };
 use skein_proto::transport::{Connection, Keepalive, cause};
 use tonic::codegen::BoxStream;
@@ -41,6 +41,8 @@ pub(crate) struct Service {
     telemetry: Arc<Telemetry>,
     duties: Mutex<Duties>,
     parking: Parking,
+    /// Adapters load one at a time, so that no two count on the same free memory.
+    loading_adapter: tokio::sync::Mutex<()>,
 }
 
 /// Whom the worker obeys, and what that leader has assigned it.
@@ -60,7 +62,16 @@ impl Duties {
 impl Service {
     pub(crate) fn new(id: String, mut config: Config, residents: Arc<Residents>, telemetry: Arc<Telemetry>) -> Self {
         let cache = config.cache.take().map(Arc::new);
-        Self { id, config, cache, residents, telemetry, duties: Mutex::default(), parking: Parking::default() }
+        Self {
+            id,
+            config,
+            cache,
+            residents,
+            telemetry,
+            duties: Mutex::default(),
+            parking: Parking::default(),
+            loading_adapter: Default::default(),
+        }
     }
 
     /// Ends all that came before, so that no step of an earlier leader or an earlier membership is taken after this.
@@ -265,6 +276,33 @@ impl WorkerService for Service {
     ) -> Result<Response<KeepWeightsResponse>, Status> {
         self.residents.keep_only(|fingerprint| request.get_ref().fingerprints.iter().any(|kept| kept == fingerprint));
         Ok(Response::new(KeepWeightsResponse {}))
+    }
+
+    async fn load_adapter(
+        &self,
+        request: Request<Streaming<LoadAdapterRequest>>,
+    ) -> Result<Response<LoadAdapterResponse>, Status> {
+        let mut parts = request.into_inner();
+        let first = parts.message().await?.ok_or_else(|| Status::invalid_argument("the adapter is empty"))?;
+        let assignment = self.assignment(first.assignment)?;
+        if first.bytes > self.config.memory {
+            return Err(Status::resource_exhausted(format!("{} bytes are more than its --memory", first.bytes)));
+        }
+        // A stream that waited unread would fill the window of the connection, which the steps share.
+        let adapter = assignment.receive_adapter(first.bytes, parts).await?;
+        let _alone = self.loading_adapter.lock().await;
+        self.residents.make_room_for_adapter(first.bytes).await?;
+        assignment.load_adapter(first.adapter, adapter).await?;
+        Ok(Response::new(LoadAdapterResponse {}))
+    }
+
+    async fn unload_adapter(
+        &self,
+        request: Request<UnloadAdapterRequest>,
+    ) -> Result<Response<UnloadAdapterResponse>, Status> {
+        let UnloadAdapterRequest { assignment, adapter } = request.into_inner();
+        self.assignment(assignment)?.unload_adapter(adapter).await?;
+        Ok(Response::new(UnloadAdapterResponse {}))
     }
 }
 

@@ -3,7 +3,7 @@
 //!
 //! - **Weights** last as long as the thread.
 //! - **Slots** are made anew when their number changes, and are emptied for each assignment.
-//! - An **assignment** lasts as long as its coordinator's stream.
+//! - An **assignment** lasts as long as its coordinator's stream. The next one begins with no adapter.
 
 use std::io;
 use std::sync::{Arc, mpsc};
@@ -96,6 +96,10 @@ impl StageThread {
         self.vitals.has_weights()
     }
 
+    pub(crate) fn adapter_bytes(&self) -> u64 {
+        self.vitals.adapter_bytes()
+    }
+
     /// Why the device cannot be trusted any more, if it cannot. This is to be asked at an interval.
     pub(crate) fn failure(&self) -> Option<String> {
         let has_died = self.handle.is_finished() && !self.is_ending();
@@ -133,6 +137,7 @@ impl StageLoop {
         let context = self.context.clone();
         context.telemetry.note_loading();
         let prepared = self.prepare(stage, &channels);
+        self.vitals.set_adapter_bytes(0);
         self.vitals.set_has_weights(prepared.is_ok());
         context.telemetry.note_memory(context.device.used_gpu_memory().ok().flatten());
         context.telemetry.note_loaded(if prepared.is_ok() { stage.plan.layers() } else { 0..0 });

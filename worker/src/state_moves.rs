@@ -80,7 +80,7 @@ fn touches(step: &Step, wanted: u32) -> bool {
     let in_command = |command: &Command| match *command {
         Command::Reset { slot } => slot == wanted,
         Command::Copy { slot, from } => slot == wanted || from == wanted,
-        Command::SetSampler { .. } => false,
+        Command::SetSampler { .. } | Command::SetAdapter { .. } => false,
     };
     step.rows.iter().any(|row| row.slot == wanted) || step.commands.iter().any(in_command)
 }

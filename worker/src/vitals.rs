@@ -11,6 +11,7 @@ struct Signs {
     /// Whether it has an assignment.
     is_busy: bool,
     has_weights: bool,
+    adapter_bytes: u64,
     /// When the work that the device is doing must have finished, and the deadline that the last check found missed.
     deadline: Option<Instant>,
     missed: Option<Instant>,
@@ -51,6 +52,14 @@ impl Vitals {
 
     pub(crate) fn set_has_weights(&self, has_weights: bool) {
         self.signs().has_weights = has_weights;
+    }
+
+    pub(crate) fn adapter_bytes(&self) -> u64 {
+        self.signs().adapter_bytes
+    }
+
+    pub(crate) fn set_adapter_bytes(&self, bytes: u64) {
+        self.signs().adapter_bytes = bytes;
     }
 
     fn signs(&self) -> MutexGuard<'_, Signs> {

@@ -63,7 +63,7 @@ fn multiply(
 }
 
 #[inline(always)]
-fn activate(activation: Activation, values: &mut [f32]) {
+pub(super) fn activate(activation: Activation, values: &mut [f32]) {
     match activation {
         Activation::None => {}
         Activation::Tanh => values.iter_mut().for_each(|x| *x = x.tanh()),

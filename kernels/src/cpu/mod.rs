@@ -3,6 +3,7 @@
 //! Every value is summed in an order that depends on neither the batch nor the thread count. So with f32 state, results
 //! are the same for any split, batch and chunking.
 
+mod adapters;
 mod awake;
 #[allow(unsafe_code)]
 mod floats;
@@ -31,13 +32,14 @@ use std::mem;
 
 use rayon::prelude::*;
 use skein_model::engine::{
-    Backend, Batch, Blend, Buffer, Capacity, Costs, DeepEmbed, Field, Finished, Gla, Layout, LogitRow, Mask, Matmul,
-    MatrixUse, Norm, Pass, Per, Plan, Row, Sampled, Step, Wkv4, Wkv6, Wkv7,
+    Adaptation, AdapterKey, Backend, Batch, Blend, Buffer, Capacity, Costs, DeepEmbed, Field, Finished, Gla, Layout,
+    LogitRow, Mask, Matmul, MatrixUse, Norm, Pass, Per, Plan, Row, Sampled, Step, Wkv4, Wkv6, Wkv7,
 };
 use skein_model::sampling::Sampler;
-use skein_model::{DType, Error, MatrixSource, Quant, Result, Shape};
+use skein_model::{DType, Error, Factors, MatrixSource, Quant, Result, Shape};
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
+use adapters::Adapters;
 use integers::Dots;
 use matrix::{Arena, Matrix};
 use operands::InputMemory;
@@ -52,6 +54,7 @@ pub(crate) struct Cpu {
     dots: Dots,
     head_size: usize,
     arena: Arena,
+    adapters: Adapters,
     buffers: Vec<Vec<f32>>,
     /// One for each matmul of a group.
     input_memory: Vec<InputMemory>,
@@ -74,6 +77,7 @@ impl Cpu {
             dots: Dots::detect(),
             head_size: plan.shape().head_size,
             arena: Arena::default(),
+            adapters: Adapters::default(),
             buffers: vec![Vec::new(); layout.buffers.len()],
             input_memory: Vec::new(),
             normal: Vec::new(),
@@ -122,6 +126,16 @@ impl Backend for Cpu {
         Ok(Self::new(plan, self.slots[0].wkv_dtype))
     }
 
+    fn load_adapter(&mut self, key: AdapterKey, factors: &[Option<&Factors>]) -> Result<()> {
+        self.adapters.load(key, factors);
+        Ok(())
+    }
+
+    fn unload_adapter(&mut self, key: AdapterKey) -> Result<()> {
+        self.adapters.unload(key);
+        Ok(())
+    }
+
     fn reset(&mut self, slot: usize) -> Result<()> {
         self.slots[slot].reset();
         Ok(())
@@ -159,6 +173,7 @@ impl Backend for Cpu {
         self.rows.clone_from(&batch.step.rows);
         self.logit_rows = batch.logit_rows.to_vec();
         self.masks.clone_from(&batch.step.masks);
+        self.adapters.begin(batch);
         let slots =
             self.rows.iter().flat_map(|row| std::iter::repeat_n(&self.slots[row.slot as usize], row.len as usize));
         self.tokens = (batch.step.tokens.iter().zip(slots))
@@ -223,6 +238,17 @@ impl Backend for Cpu {
 
     fn multiply(&mut self, matmuls: &[Matmul<'_, Self>]) -> Result<()> {
         matmul::run(self, matmuls)
+    }
+
+    fn is_adapted(&self, target: usize) -> bool {
+        self.adapters.change(target)
+    }
+
+    fn adapt(&mut self, adaptations: &[Adaptation]) -> Result<()> {
+        for adaptation in adaptations {
+            adapters::run(self, adaptation);
+        }
+        Ok(())
     }
 
     fn wkv4(&mut self, wkv: &Wkv4<'_, Self>) -> Result<()> {

@@ -4,6 +4,7 @@
 //! tokens is padded to a bucket, whose launches are recorded once as a graph and then replayed.
 #![allow(unsafe_code)]
 
+mod adapters;
 mod class;
 mod compile;
 mod driver;
@@ -25,12 +26,13 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use skein_model::engine::{
-    Backend, Batch, Blend, Buffer, Capacity, Costs, DeepEmbed, Field, Finished, Gla, Layout, Matmul, MatrixUse, Norm,
-    Pass, Plan, ShapeLimits, Wkv4, Wkv6, Wkv7,
+    Adaptation, AdapterKey, Backend, Batch, Blend, Buffer, Capacity, Costs, DeepEmbed, Field, Finished, Gla, Layout,
+    Matmul, MatrixUse, Norm, Pass, Plan, ShapeLimits, Wkv4, Wkv6, Wkv7,
 };
 use skein_model::sampling::Sampler;
-use skein_model::{DType, Error, MatrixSource, Quant, Result, Shape, Version};
+use skein_model::{DType, Error, Factors, MatrixSource, Quant, Result, Shape, Version};
 
+use adapters::Adapters;
 pub use class::CudaKernels;
 use driver::{Graph, Memory, Stream};
 pub(crate) use gpu::Gpu;
@@ -45,14 +47,15 @@ use transfers::Transfers;
 /// Large enough for the matmuls to reach their full speed, and small enough to keep scratch under 1 GiB at 7.2b.
 pub(crate) const MAX_STEP: Capacity = Capacity { slots: 1, tokens: 4096, logit_rows: 4096 };
 
-/// For staging, cuBLASLt, graphs, and the rounding of allocations.
+/// For staging, cuBLASLt, graphs, the adapters' workspace, and the rounding of allocations.
 const OVERHEAD_BYTES: usize = 384 << 20;
 
 pub(crate) struct Cuda {
     /// First, so that it is drained before the memory that it uses is freed.
     stream: Stream,
-    /// By the tokens, the logit rows and the tap.
-    graphs: HashMap<(usize, usize, Option<usize>), Graph>,
+    /// By the tokens, the logit rows, the tap and the tiles of adapters.
+    graphs: HashMap<(usize, usize, Option<usize>, usize), Graph>,
+    adapters: Adapters,
     scratch: Scratch,
     slots: Slots,
     logs: Logs,
@@ -72,6 +75,7 @@ impl Cuda {
         let (layout, stream) = (plan.layout(), Stream::new(gpu.abilities.overlaps_launches())?);
         Ok(Self {
             graphs: HashMap::new(),
+            adapters: Adapters::new(layout.capacity),
             scratch: Scratch::new(layout, &stream)?,
             slots: Slots::new(plan, state, &stream)?,
             logs: Logs::new(plan, state)?,
@@ -86,7 +90,7 @@ impl Cuda {
     }
 
     fn replay(&mut self, tap: Option<usize>, pass: &Pass<'_, Self>) -> Result<()> {
-        let bucket = (self.tables.tokens.len, self.tables.logit_rows.len, tap);
+        let bucket = (self.tables.tokens.len, self.tables.logit_rows.len, tap, self.adapters.tile_count());
         if !self.graphs.contains_key(&bucket) {
             self.stream.begin_recording()?;
             let passed = pass(self);
@@ -94,6 +98,13 @@ impl Cuda {
             self.graphs.insert(bucket, passed.and(graph)?);
         }
         self.stream.replay(&self.graphs[&bucket])
+    }
+
+    /// The graphs of steps with adapters hold the matrices that are adapted, so they go when those change.
+    fn drop_stale_graphs(&mut self, targets_before: usize) {
+        if self.adapters.target_count() != targets_before {
+            self.graphs.retain(|&(.., tiles), _| tiles == 0);
+        }
     }
 }
 
@@ -126,6 +137,22 @@ impl Backend for Cuda {
         let state = self.slots.wkv_dtype;
         drop(self);
         Self::new(gpu, plan, state)
+    }
+
+    fn load_adapter(&mut self, key: AdapterKey, factors: &[Option<&Factors>]) -> Result<()> {
+        self.stream.drain()?;
+        let targets = self.adapters.target_count();
+        self.adapters.load(&self.stream, key, factors)?;
+        self.drop_stale_graphs(targets);
+        Ok(())
+    }
+
+    fn unload_adapter(&mut self, key: AdapterKey) -> Result<()> {
+        self.stream.drain()?;
+        let targets = self.adapters.target_count();
+        self.adapters.unload(key);
+        self.drop_stale_graphs(targets);
+        Ok(())
     }
 
     fn reset(&mut self, slot: usize) -> Result<()> {
@@ -162,6 +189,7 @@ impl Backend for Cuda {
         ops::merge_logs(self, &direct)?;
         self.transfers.begin(batch, &self.stream, &mut self.tables, &self.scratch, self.logs.lengths())?;
         self.logs.advance(&deferred);
+        self.adapters.begin(&self.stream, batch)?;
         if self.tables.runs.len == 0 { self.replay(batch.tap, pass) } else { pass(self) }?;
         self.transfers.end(&self.stream, &self.scratch)
     }
@@ -184,6 +212,14 @@ impl Backend for Cuda {
 
     fn multiply(&mut self, matmuls: &[Matmul<'_, Self>]) -> Result<()> {
         ops::multiply(self, matmuls)
+    }
+
+    fn is_adapted(&self, target: usize) -> bool {
+        self.adapters.change(target)
+    }
+
+    fn adapt(&mut self, adaptations: &[Adaptation]) -> Result<()> {
+        ops::adapt(self, adaptations)
     }
 
     fn blend(&mut self, blend: &Blend<'_, Self>) -> Result<()> {

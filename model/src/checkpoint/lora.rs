@@ -10,7 +10,7 @@ use super::layouts::{self, authors_name};
 use super::listing::LORA_CONFIG;
 use super::{Contents, Lazy, Stored, detect, folder, settings, tuned_state};
 use crate::error::{ensure, invalid};
-use crate::{Result, Tensor};
+use crate::{Adapter, Result, Shape, Tensor};
 
 /// RWKV-PEFT saves a PiSSA under a LoRA's names. Only this file beside it tells the two apart.
 const PISSA_START: &str = "init_pissa.pth";
@@ -99,16 +99,50 @@ impl Lora {
             *old = shaped_like(old, new)?.named(&name);
         }
         for (name, factors) in &self.factors {
-            let Factors { a: Some(a), b: Some(b) } = factors else {
-                return Err(invalid!("it has only one of lora_A and lora_B for {name:?}"));
-            };
-            let rank = a.desc().shape.first().map_or(1., |&rank| rank as f32);
-            let scale = if self.use_rslora { alpha / rank.sqrt() } else { alpha / rank };
-            let a = if self.use_nora { with_unit_columns(a.whole()?)? } else { a.whole()? };
+            let (b, a, scale) = self.change(name, factors, alpha)?;
             let matrix = tensors.get_mut(name).ok_or_else(|| unknown(name))?;
-            *matrix = matrix.clone().merged(b.whole()?, a, scale)?;
+            *matrix = matrix.clone().merged(b, a, scale)?;
         }
         Ok(())
+    }
+
+    /// This LoRA as an adapter for models of that shape. One that can only be merged is refused.
+    pub fn adapter(&self, shape: &Shape, alpha: f32) -> Result<Adapter> {
+        ensure!(alpha.is_finite(), "its alpha is {alpha}");
+        let needs_merging = |why: String| invalid!("{why}, which an adapter cannot; merge it into a model with --lora");
+        if let Some(name) = self.replacements.keys().find(|name| !detect::is_unused(name)) {
+            return Err(needs_merging(format!("it replaces the whole tensor {name:?}")));
+        }
+        let targets = BTreeMap::from_iter(Adapter::targets(shape, 0..shape.layers));
+        let mut tensors = Vec::new();
+        for (name, factors) in &self.factors {
+            let Some(&[outputs, inputs]) = targets.get(name) else {
+                ensure!(shape.tensor(name).is_ok(), "it changes tensor {name:?}, which the model does not have");
+                return Err(needs_merging(format!("it changes tensor {name:?}")));
+            };
+            let (b, a, scale) = self.change(name, factors, alpha)?;
+            let rank = a.desc().shape.first().copied().unwrap_or(0);
+            let fits = rank > 0 && a.desc().shape == [rank, inputs] && b.desc().shape == [outputs, rank];
+            ensure!(fits, "tensors {} and {} do not fit the model's {name} [{outputs}, {inputs}]", b.desc(), a.desc());
+            if rank > Adapter::MAX_RANK {
+                return Err(needs_merging(format!("its rank of {rank} goes beyond {}", Adapter::MAX_RANK)));
+            }
+            let up = b.transpose()?.to_f32().into_iter().map(|value| scale * value).collect();
+            tensors.push(Tensor::from_f32(format!("{name}.down"), &[rank, inputs], a.to_f32())?);
+            tensors.push(Tensor::from_f32(format!("{name}.up"), &[rank, outputs], up)?);
+        }
+        Adapter::from_tensors(shape, 0..shape.layers, tensors)
+    }
+
+    /// The `B`, the `A` and the scale of `W += scale · B · A`.
+    fn change(&self, name: &str, factors: &Factors, alpha: f32) -> Result<(Tensor, Tensor, f32)> {
+        let Factors { a: Some(a), b: Some(b) } = factors else {
+            return Err(invalid!("it has only one of lora_A and lora_B for {name:?}"));
+        };
+        let rank = a.desc().shape.first().map_or(1., |&rank| rank as f32);
+        let scale = if self.use_rslora { alpha / rank.sqrt() } else { alpha / rank };
+        let a = if self.use_nora { with_unit_columns(a.whole()?)? } else { a.whole()? };
+        Ok((b.whole()?, a, scale))
     }
 }
 

@@ -29,7 +29,7 @@ use std::sync::{Arc, OnceLock};
 use bytes::Bytes;
 
 use crate::error::invalid;
-use crate::{DType, Result, Shape, Tensor, TensorDesc, Version, Weights};
+use crate::{Adapter, DType, Result, Shape, Tensor, TensorDesc, Version, Weights};
 pub use file::read_tensors;
 pub(crate) use file::read_text;
 pub(crate) use folder::{file_name, list};
@@ -52,6 +52,8 @@ pub struct Checkpoint {
     source: Source,
     initial_state: Option<Arc<[Tensor]>>,
     fingerprint: Arc<OnceLock<Result<[u8; 32]>>>,
+    /// The hash of the adapter that runs beside these weights.
+    adapter: Option<[u8; 32]>,
 }
 
 /// Where a model came from, which is where to look for its tokenizer.
@@ -100,6 +102,7 @@ impl Checkpoint {
             source,
             initial_state: None,
             fingerprint: Arc::default(),
+            adapter: None,
         }
     }
 
@@ -165,6 +168,11 @@ impl Checkpoint {
         Ok(Self { fingerprint: Arc::default(), ..self })
     }
 
+    /// The same tensors, under the fingerprint that they have together with an adapter.
+    pub fn with_adapter(self, adapter: &Adapter) -> Self {
+        Self { adapter: Some(adapter.hash()), ..self }
+    }
+
     pub fn named(self, name: String) -> Self {
         if matches!(self.source, Source::Random(_)) {
             // It follows from the name that is about to go.
@@ -179,7 +187,8 @@ impl Checkpoint {
             Source::Stored(_) => fingerprint::of(self, self.initial_state().map_or(&[], |state| state)),
             Source::Random(_) => Ok(fingerprint::of_random(&self.name, &self.shape)),
         };
-        self.fingerprint.get_or_init(compute).clone()
+        let weights = self.fingerprint.get_or_init(compute).clone()?;
+        Ok(self.adapter.map_or(weights, |adapter| blake3::keyed_hash(&weights, &adapter).into()))
     }
 
     /// The file's name, or the name that the model was opened by.

@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use super::{Buffer, Capacity, Field, LogitRow, Plan, Sampled, Step};
+use super::{AdapterKey, Buffer, Capacity, Field, LogitRow, Per, Plan, Sampled, Step};
 use crate::sampling::Sampler;
-use crate::{MatrixSource, Quant, Result, Tensor};
+use crate::{Factors, MatrixSource, Quant, Result, Tensor};
 
 /// Slots, ids and sizes are checked before they reach a back end.
 pub trait Backend: Sized + 'static {
@@ -27,6 +27,12 @@ pub trait Backend: Sized + 'static {
     /// memory is freed first.
     fn with_slots(self, plan: &Plan) -> Result<Self>;
 
+    /// Has the factors for each of the stage's [`crate::Adapter::targets`], by its index there. After a failure, the
+    /// back end is as it was.
+    fn load_adapter(&mut self, key: AdapterKey, factors: &[Option<&Factors>]) -> Result<()>;
+    /// It is loaded, and no later batch uses it.
+    fn unload_adapter(&mut self, key: AdapterKey) -> Result<()>;
+
     // These act on a slot after every batch that was started, and before the next.
     fn reset(&mut self, slot: usize) -> Result<()>;
     /// Copies the state, and not the sampler. The two slots differ.
@@ -36,7 +42,8 @@ pub trait Backend: Sized + 'static {
     fn write_field(&mut self, slot: usize, field: Field, values: &[f32]) -> Result<()>;
 
     /// Starts a batch. `pass` calls the operations below: the same ones for every batch of the same [`Batch::tap`],
-    /// but for the head, which a batch without logit rows skips. So a back end may record them once and replay them.
+    /// but for the head, which a batch without logit rows skips, and for what [`Self::is_adapted`] says. So a back end
+    /// may record them once and replay them.
     fn start(&mut self, batch: &Batch<'_>, pass: &Pass<'_, Self>) -> Result<()>;
 
     /// The oldest batch's results, if it has finished.
@@ -63,6 +70,12 @@ pub trait Backend: Sized + 'static {
     /// Up to seven matmuls that do not depend on each other, and that have the same number of rows. Some may be
     /// quantised and others not.
     fn multiply(&mut self, matmuls: &[Matmul<'_, Self>]) -> Result<()>;
+
+    /// Whether a row of this batch may have an adapter that changes that target. It is false if no row has any.
+    fn is_adapted(&self, target: usize) -> bool;
+
+    /// Finishes up to four matmuls of one group, which were run without their activations.
+    fn adapt(&mut self, adaptations: &[Adaptation]) -> Result<()>;
 
     fn wkv4(&mut self, wkv: &Wkv4<'_, Self>) -> Result<()>;
     fn wkv6(&mut self, wkv: &Wkv6<'_, Self>) -> Result<()>;
@@ -98,6 +111,30 @@ pub struct Batch<'a> {
     pub outputs: &'a [(Buffer, Range<usize>)],
     /// The layer after which the pass copies the residual stream aside.
     pub tap: Option<usize>,
+    /// Each slot's adapter. It is empty if no row has one, and the adapter of a slot that has a row is loaded.
+    pub adapters: &'a [Option<AdapterKey>],
+}
+
+impl Batch<'_> {
+    /// The adapter of each token, or of each logit row. It is empty if no row has one.
+    pub fn row_adapters(&self, per: Per) -> Vec<Option<AdapterKey>> {
+        let of = |slot: u32| self.adapters[slot as usize];
+        match per {
+            _ if self.adapters.is_empty() => Vec::new(),
+            Per::Token => {
+                self.step.rows.iter().flat_map(|row| std::iter::repeat_n(of(row.slot), row.len as usize)).collect()
+            }
+            Per::LogitRow => self.logit_rows.iter().map(|row| of(row.slot)).collect(),
+        }
+    }
+
+    /// The adapters that its rows have, each once.
+    pub fn adapters_in_use(&self) -> Vec<AdapterKey> {
+        let mut keys: Vec<_> = self.step.rows.iter().filter_map(|row| *self.adapters.get(row.slot as usize)?).collect();
+        keys.sort_unstable();
+        keys.dedup();
+        keys
+    }
 }
 
 pub struct Finished {
@@ -165,6 +202,16 @@ pub struct DeepEmbed {
 /// `output = activation(input · matrixᵀ)`, with f32 sums.
 pub struct Matmul<'a, B: Backend> {
     pub matrix: &'a B::Matrix,
+    pub input: Buffer,
+    pub activation: Activation,
+    pub output: Buffer,
+}
+
+/// `output = activation(output + (input · downᵀ) · up)`, with the factors of each row's own adapter. A row without any
+/// for this target gets only the activation. An output that is kept as partial sums has no activation.
+#[derive(Clone, Copy)]
+pub struct Adaptation {
+    pub target: usize,
     pub input: Buffer,
     pub activation: Activation,
     pub output: Buffer,

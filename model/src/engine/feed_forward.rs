@@ -91,6 +91,7 @@ impl<B: Backend> ChannelMix<B> {
         };
         let value = Linear {
             matrix: loader.matrix("ffn.value.weight", value_use)?,
+            target: loader.target("ffn.value.weight"),
             path: Path { input: key.output, output: s.delta },
             activation: Activation::None,
         };

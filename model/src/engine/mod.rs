@@ -22,8 +22,8 @@ mod step;
 mod timing;
 
 pub use backend::{
-    Activation, Backend, Batch, Blend, DeepEmbed, Finished, Gla, Matmul, MatrixUse, Norm, NormKind, NormOutput, Pass,
-    Wkv4, Wkv6, Wkv7, head_windows,
+    Activation, Adaptation, Backend, Batch, Blend, DeepEmbed, Finished, Gla, Matmul, MatrixUse, Norm, NormKind,
+    NormOutput, Pass, Wkv4, Wkv6, Wkv7, head_windows,
 };
 pub use layout::{Buffer, Capacity, Field, Layout, Per, Phase, Precision};
 pub use output::{Logprobs, MAX_TOP_LOGPROBS, Output, OutputKind, RowOutput};
@@ -31,10 +31,10 @@ pub use plan::{Costs, Footprint, Plan};
 pub use processor::{Processor, ShapeLimits};
 pub use sampled::Sampled;
 pub use stage::Stage;
-pub use step::{Command, LogitRow, Mask, Row, Step};
+pub use step::{AdapterKey, Command, LogitRow, Mask, Row, Step};
 pub use timing::StepTime;
 
-use crate::{Result, Tensor};
+use crate::{Adapter, Result, Tensor};
 
 /// A loaded stage on some device. Steps finish in the order in which they were submitted.
 pub trait Engine {
@@ -58,10 +58,19 @@ pub trait Engine {
         }
     }
 
-    /// Empties every slot.
+    /// Takes the stage's share of an adapter for its model's shape. If this fails, the engine is as it was.
+    fn load_adapter(&mut self, key: AdapterKey, adapter: &Adapter) -> Result<()>;
+
+    /// Frees an adapter, if it is loaded. A later row of a slot that still has it is invalid.
+    fn unload_adapter(&mut self, key: AdapterKey) -> Result<()>;
+
+    /// What the loaded adapters take of the device's memory, at most.
+    fn adapter_bytes(&self) -> u64;
+
+    /// Empties every slot, and frees every adapter.
     fn clear(&mut self) -> Result<()>;
 
-    /// The same weights with another number of slots, all of them empty. The engine must be idle.
+    /// The same weights with another number of slots, all of them empty, and no adapter. The engine must be idle.
     fn with_slots(self: Box<Self>, slots: usize) -> Result<Box<dyn Engine>>;
 
     /// One layer of a slot's state after every submitted step, as [`crate::Shape::state_tensors`] lists it. State moves a

@@ -1,7 +1,7 @@
 //! The weights that layers are made of, and how they reach a back end.
 
 use super::scratch::{LowRankPath, Path};
-use super::{Activation, Backend, Buffer, Matmul, MatrixUse, Norm, NormKind, NormOutput};
+use super::{Activation, Adaptation, Backend, Buffer, Matmul, MatrixUse, Norm, NormKind, NormOutput};
 use crate::{Mixer, Quant, Result, Weights};
 
 /// Moves named weights onto a back end.
@@ -9,6 +9,8 @@ pub(super) struct Loader<'a, B> {
     pub(super) backend: &'a mut B,
     pub(super) weights: &'a dyn Weights,
     pub(super) quant: Option<Quant>,
+    /// The names of the stage's matrices that an adapter can change.
+    pub(super) targets: &'a [String],
     /// What every name begins with, such as `blocks.3.`.
     pub(super) prefix: String,
 }
@@ -58,7 +60,12 @@ impl<B: Backend> Loader<'_, B> {
     }
 
     pub(super) fn linear(&mut self, name: &str, path: Path, activation: Activation) -> Result<Linear<B>> {
-        Ok(Linear { matrix: self.matrix(name, MatrixUse::Dense)?, path, activation })
+        Ok(Linear { matrix: self.matrix(name, MatrixUse::Dense)?, target: self.target(name), path, activation })
+    }
+
+    pub(super) fn target(&self, name: &str) -> Option<usize> {
+        let name = self.name(name);
+        self.targets.iter().position(|target| *target == name)
     }
 
     /// A block's matrix whose input comes from the token shift. The mix, named by its initial, is added to `mixes`.
@@ -85,7 +92,7 @@ impl<B: Backend> Loader<'_, B> {
         let mut half = |number: u8, input, output, activation| -> Result<_> {
             let source = self.weights.matrix(&self.name(&format!("{name}{number}")))?.part(index, count);
             let matrix = self.backend.load_matrix(&source, MatrixUse::Dense, None)?;
-            Ok(Linear { matrix, path: Path { input, output }, activation })
+            Ok(Linear { matrix, target: None, path: Path { input, output }, activation })
         };
         Ok((half(1, input, middle, between)?, half(2, middle, output, Activation::None)?))
     }
@@ -98,6 +105,8 @@ impl<B: Backend> Loader<'_, B> {
 /// A matrix, wired to its buffers.
 pub(super) struct Linear<B: Backend> {
     pub(super) matrix: B::Matrix,
+    /// Its index among the matrices that an adapter can change.
+    pub(super) target: Option<usize>,
     pub(super) path: Path,
     pub(super) activation: Activation,
 }
@@ -106,11 +115,20 @@ pub(super) fn multiply<'a, B: Backend + 'a>(
     backend: &mut B,
     linears: impl IntoIterator<Item = &'a Linear<B>>,
 ) -> Result<()> {
-    let matmul = |linear: &'a Linear<B>| {
-        let &Linear { ref matrix, path: Path { input, output }, activation } = linear;
-        Matmul { matrix, input, activation, output }
-    };
-    backend.multiply(&linears.into_iter().map(matmul).collect::<Vec<_>>())
+    let mut matmuls = Vec::new();
+    let mut adaptations = Vec::new();
+    for &Linear { ref matrix, target, path: Path { input, output }, activation } in linears {
+        match target.filter(|&target| backend.is_adapted(target)) {
+            // An adapter's term is added before the activation.
+            Some(target) => {
+                matmuls.push(Matmul { matrix, input, activation: Activation::None, output });
+                adaptations.push(Adaptation { target, input, activation, output });
+            }
+            None => matmuls.push(Matmul { matrix, input, activation, output }),
+        }
+    }
+    backend.multiply(&matmuls)?;
+    if adaptations.is_empty() { Ok(()) } else { backend.adapt(&adaptations) }
 }
 
 /// A norm over all channels, with its weights.

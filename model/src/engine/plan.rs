@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::scratch::Scratch;
 use super::{Capacity, Field, Layout};
 use crate::error::{ensure, invalid};
-use crate::{Quant, Result, Shape, Tensor};
+use crate::{AdapterSize, Quant, Result, Shape, Tensor};
 
 #[derive(Clone)]
 pub struct Plan {
@@ -136,6 +136,11 @@ impl Footprint {
             sampler: costs.sampler as u64,
             scratch: (costs.scratch)(&layout) as u64,
         })
+    }
+
+    /// The model together with adapters of that size in all.
+    pub fn with_adapters(self, size: AdapterSize) -> Self {
+        Self { layer: self.layer.saturating_add(size.layer), head: self.head.saturating_add(size.head), ..self }
     }
 
     /// The bytes of a stage that holds `layers` of a model that has `total`.

@@ -1,14 +1,16 @@
 //! A range of layers on a back end. Everything that comes from outside is checked here.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 use super::layer::{Embedding, Head, Layer};
 use super::parts::Loader;
 use super::sampled::row_outputs;
-use super::{Backend, Batch, Command, Engine, Field, Finished, Output, OutputKind, Plan, Row, RowOutput, Step};
+use super::{
+    AdapterKey, Backend, Batch, Command, Engine, Field, Finished, Output, OutputKind, Plan, Row, RowOutput, Step,
+};
 use crate::error::{ensure, invalid};
 use crate::sampling::Sampler;
-use crate::{DType, Result, Shape, Tensor, Weights};
+use crate::{Adapter, DType, Result, Shape, Tensor, Weights};
 
 pub struct Stage<B: Backend> {
     plan: Plan,
@@ -16,6 +18,9 @@ pub struct Stage<B: Backend> {
     layers: Vec<Layer<B>>,
     head: Option<Head<B>>,
     backend: B,
+    /// The bytes of each adapter that is loaded.
+    adapters: BTreeMap<AdapterKey, u64>,
+    slot_adapters: Vec<Option<AdapterKey>>,
     in_flight: VecDeque<Submitted>,
 }
 
@@ -34,13 +39,46 @@ struct Submitted {
 impl<B: Backend> Stage<B> {
     /// Loads the planned layers into a back end that was made for the plan's layout.
     pub fn load(plan: Plan, mut backend: B, weights: &dyn Weights) -> Result<Self> {
-        let loader = &mut Loader { backend: &mut backend, weights, quant: plan.quant, prefix: String::new() };
+        let targets: Vec<_> = Adapter::targets(&plan.shape, plan.layers()).into_iter().map(|(name, _)| name).collect();
+        let loader =
+            &mut Loader { backend: &mut backend, weights, quant: plan.quant, targets: &targets, prefix: String::new() };
         let embedding = Embedding::load(loader, &plan)?;
         let layers = (plan.layers.clone().zip(&plan.states))
             .map(|(index, state)| Layer::load(loader, index, &plan.scratch, state))
             .collect::<Result<_>>()?;
         let head = plan.scratch.head.map(|path| Head::load(loader, path)).transpose()?;
-        Ok(Self { plan, embedding, layers, head, backend, in_flight: VecDeque::new() })
+        let slot_adapters = vec![None; plan.layout.capacity.slots];
+        Ok(Self {
+            plan,
+            embedding,
+            layers,
+            head,
+            backend,
+            adapters: BTreeMap::new(),
+            slot_adapters,
+            in_flight: VecDeque::new(),
+        })
+    }
+
+    /// Each row's adapter, as the step's commands will leave it, must be loaded.
+    fn check_adapters(&self, step: &Step) -> Result<()> {
+        let mut changed = BTreeMap::new();
+        for command in &step.commands {
+            if let Command::SetAdapter { slot, adapter } = *command {
+                changed.insert(slot, adapter);
+            }
+        }
+        for &Row { slot, .. } in &step.rows {
+            if let Some(key) = changed.get(&slot).unwrap_or(&self.slot_adapters[slot as usize]) {
+                ensure!(self.adapters.contains_key(key), "slot {slot} has the adapter {key:x}, which is not loaded");
+            }
+        }
+        Ok(())
+    }
+
+    fn unload_adapters(&mut self) -> Result<()> {
+        self.slot_adapters.fill(None);
+        std::mem::take(&mut self.adapters).into_keys().try_for_each(|key| self.backend.unload_adapter(key))
     }
 
     fn check_inputs(&self, step: &Step, inputs: &[Tensor]) -> Result<()> {
@@ -63,6 +101,10 @@ impl<B: Backend> Stage<B> {
                 self.backend.set_sampler(*slot as usize, sampler)
             }
             Command::SetSampler { .. } => Ok(()),
+            Command::SetAdapter { slot, adapter } => {
+                self.slot_adapters[*slot as usize] = *adapter;
+                Ok(())
+            }
         }
     }
 
@@ -109,7 +151,10 @@ impl<B: Backend> Stage<B> {
                 None => backend.add(scratch.x, scratch.delta, scratch.x_between),
             }
         };
-        self.backend.start(&Batch { step, logit_rows: &logit_rows, inputs: &inputs, outputs: &outputs, tap }, &pass)?;
+        let has_adapters = step.rows.iter().any(|row| self.slot_adapters[row.slot as usize].is_some());
+        let adapters = if has_adapters { &self.slot_adapters[..] } else { &[] };
+        let batch = Batch { step, logit_rows: &logit_rows, inputs: &inputs, outputs: &outputs, tap, adapters };
+        self.backend.start(&batch, &pass)?;
         Ok(submitted)
     }
 
@@ -147,6 +192,7 @@ impl<B: Backend> Engine for Stage<B> {
         let whole_model = self.plan.is_first() && self.plan.is_last();
         step.validate(&self.plan.layout.capacity, self.plan.shape.vocab, whole_model)?;
         self.check_inputs(step, inputs)?;
+        self.check_adapters(step)?;
         step.commands.iter().try_for_each(|command| self.apply(command))?;
 
         let submitted = self.start(step, inputs)?;
@@ -166,14 +212,43 @@ impl<B: Backend> Engine for Stage<B> {
         self.in_flight.pop_front().map(|step| self.unpack(step, finished)).transpose()
     }
 
+    fn load_adapter(&mut self, key: AdapterKey, adapter: &Adapter) -> Result<()> {
+        ensure!(!self.adapters.contains_key(&key), "the adapter {key:x} is loaded already");
+        let mut factors = Vec::new();
+        for (name, [outputs, inputs]) in Adapter::targets(&self.plan.shape, self.plan.layers()) {
+            let own = adapter.factors(&name);
+            if let Some(own) = own {
+                own.down.expect_shape(&[own.rank(), inputs])?;
+                own.up.expect_shape(&[own.rank(), outputs])?;
+            }
+            factors.push(own);
+        }
+        self.backend.load_adapter(key, &factors)?;
+        self.adapters.insert(key, factors.iter().flatten().map(|own| own.bytes()).sum());
+        Ok(())
+    }
+
+    fn unload_adapter(&mut self, key: AdapterKey) -> Result<()> {
+        match self.adapters.remove(&key) {
+            Some(_) => self.backend.unload_adapter(key),
+            None => Ok(()),
+        }
+    }
+
+    fn adapter_bytes(&self) -> u64 {
+        self.adapters.values().sum()
+    }
+
     fn clear(&mut self) -> Result<()> {
+        self.unload_adapters()?;
         (0..self.plan.layout.capacity.slots).try_for_each(|slot| self.backend.reset(slot))
     }
 
-    fn with_slots(self: Box<Self>, slots: usize) -> Result<Box<dyn Engine>> {
+    fn with_slots(mut self: Box<Self>, slots: usize) -> Result<Box<dyn Engine>> {
         let plan = self.plan.with_slots(slots)?;
+        self.unload_adapters()?;
         let backend = self.backend.with_slots(&plan)?;
-        Ok(Box::new(Self { plan, backend, ..*self }))
+        Ok(Box::new(Self { plan, backend, slot_adapters: vec![None; slots], ..*self }))
     }
 
     fn read_state(&mut self, slot: u32, layer: usize) -> Result<Vec<Tensor>> {

@@ -26,6 +26,9 @@ pub struct Step {
 /// Bit `id % 32` of word `id / 32` says whether that id may be sampled.
 pub type Mask = Arc<[u32]>;
 
+/// The number under which an adapter was loaded into a stage.
+pub type AdapterKey = u64;
+
 #[derive(Debug, Clone, PartialEq)]
 pub enum Command {
     /// Empties the slot's state.
@@ -35,6 +38,8 @@ pub enum Command {
     /// Makes the slot sample as if it had already generated `history`. `prompt_ids` are the prompt's
     /// [`Sampling::penalised_ids`].
     SetSampler { slot: u32, sampling: Sampling, biases: Biases, prompt_ids: Vec<u32>, history: Vec<u32> },
+    /// Makes the slot's rows run with that adapter, or with none. No other command changes this.
+    SetAdapter { slot: u32, adapter: Option<AdapterKey> },
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -139,10 +144,13 @@ impl Step {
 
 impl Command {
     fn validate(&self, capacity: &Capacity, vocab: usize) -> Result<()> {
-        let (Self::Reset { slot } | Self::Copy { slot, .. } | Self::SetSampler { slot, .. }) = self;
+        let (Self::Reset { slot }
+        | Self::Copy { slot, .. }
+        | Self::SetSampler { slot, .. }
+        | Self::SetAdapter { slot, .. }) = self;
         capacity.check_slot(*slot)?;
         match self {
-            Self::Reset { .. } => Ok(()),
+            Self::Reset { .. } | Self::SetAdapter { .. } => Ok(()),
             Self::Copy { from, .. } => {
                 ensure!(from != slot, "slot {slot} cannot be copied to itself");
                 capacity.check_slot(*from)

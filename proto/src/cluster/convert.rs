@@ -9,7 +9,8 @@ use tonic::Status;
 
 use super::command::Action;
 use super::{
-    Command, DType, Footprint, Mask, ModelShape, ModelSwitches, Quant, Reset, RowResult, SetSampler, Step, StepResult,
+    Command, DType, Footprint, Mask, ModelShape, ModelSwitches, Quant, Reset, RowResult, SetAdapter, SetSampler, Step,
+    StepResult,
 };
 
 pub fn status_of(error: model::Error) -> Status {
@@ -188,6 +189,9 @@ impl From<engine::Command> for Command {
         match command {
             engine::Command::Reset { slot } => Self { slot, action: Some(Action::Reset(Reset {})) },
             engine::Command::Copy { slot, from } => Self { slot, action: Some(Action::CopyFrom(from)) },
+            engine::Command::SetAdapter { slot, adapter } => {
+                Self { slot, action: Some(Action::SetAdapter(SetAdapter { adapter })) }
+            }
             engine::Command::SetSampler { slot, sampling, biases, prompt_ids, history } => {
                 let sampler = SetSampler { prompt_ids, history, ..SetSampler::new(sampling, &biases) };
                 Self { slot, action: Some(Action::SetSampler(sampler)) }
@@ -203,6 +207,7 @@ impl TryFrom<Command> for engine::Command {
         match action.ok_or_else(|| Status::invalid_argument(format!("slot {slot} has an unknown command")))? {
             Action::Reset(_) => Ok(Self::Reset { slot }),
             Action::CopyFrom(from) => Ok(Self::Copy { slot, from }),
+            Action::SetAdapter(SetAdapter { adapter }) => Ok(Self::SetAdapter { slot, adapter }),
             Action::SetSampler(sampler) => {
                 let (sampling, biases) = (sampler.sampling(), sampler.biases());
                 Ok(Self::SetSampler {

@@ -75,15 +75,7 @@ fn fetch_transposed(part: Part, input: u32, row_octet: u32) -> vec4u {
     return weights[part.start + row_octet / OCTETS * BAND * part.stride + input * OCTETS + row_octet % OCTETS];
 }
 
-fn activate(x: vec4f, activation: u32) -> vec4f {
-    switch activation {
-        case TANH: { return select(tanh(clamp(x, vec4f(-10), vec4f(10))), x, is_nan(x)); }
-        case SIGMOID: { return 1 / (1 + exp(-x)); }
-        case RELU_SQUARED: { return select(max(x, vec4f()) * max(x, vec4f()), x, is_nan(x)); }
-        case SILU: { return x / (1 + exp(-x)); }
-        default: { return x; }
-    }
-}
+#include activation
 
 fn finish(part: Part, token: u32, octet: u32, sums: Eight) {
     if token < token_count() && octet < part.output.octets {

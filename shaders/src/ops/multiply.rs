@@ -1,10 +1,11 @@
 //! Chooses the shader for a group of matmuls, and gathers their pieces into as few dispatches as it can.
 
 use bytemuck::{Pod, Zeroable};
-use skein_model::engine::{Activation, Matmul, Per, Precision};
+use skein_model::engine::{Matmul, Per, Precision};
 use skein_model::quant::NF4_LEVELS;
 use skein_model::{Quant, Result};
 
+use super::ACTIVATIONS;
 use crate::Wgpu;
 use crate::features::Features;
 use crate::recorder::Bound;
@@ -130,12 +131,8 @@ pub(crate) fn choose(features: &Features, format: Format, work: Work) -> (Shader
         ("QUANTISED", matches!(format, Format::Quantised(_)).into()),
         ("INT8", (format == Format::Quantised(Quant::Int8)).into()),
         ("NF4", (format == Format::Quantised(Quant::Nf4)).into()),
-        ("TANH", Activation::Tanh as usize),
-        ("SIGMOID", Activation::Sigmoid as usize),
-        ("RELU_SQUARED", Activation::ReluSquared as usize),
-        ("SILU", Activation::Silu as usize),
     ]);
-    (shader, group)
+    (shader.with(ACTIVATIONS), group)
 }
 
 fn tiled(features: &Features, work: Work) -> (Shader, Tile) {

@@ -143,7 +143,8 @@ impl Operands {
                 })
             })
         };
-        cuda.start(&Batch { step, logit_rows: &[], inputs: &[], outputs: &[], tap: None }, &pass).unwrap();
+        cuda.start(&Batch { step, logit_rows: &[], inputs: &[], outputs: &[], tap: None, adapters: &[] }, &pass)
+            .unwrap();
         while cuda.poll().unwrap().is_none() {}
     }
 }

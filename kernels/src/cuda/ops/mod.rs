@@ -2,6 +2,7 @@
 //! name launches it. Their `#[repr(C)]` structs mirror the kernels' parameters, field for field.
 
 mod activate;
+mod adapt;
 mod blas;
 mod blend;
 mod choice;
@@ -25,6 +26,7 @@ mod wkv6;
 mod wkv7;
 mod wkv7_merge;
 
+pub(super) use adapt::adapt;
 pub(super) use blas::blas_error;
 pub(super) use blend::blend;
 pub(super) use convert::Uploader;

@@ -35,6 +35,7 @@ const EVERY_FORMAT: &[Option<Quant>] = &[None, Some(Quant::Int8), Some(Quant::Nf
 
 pub(in crate::cuda) static SOURCES: &[Source] = &[
     source!("activate.cu", activate::Activate: activate_in_place),
+    source!("adapt.cu", adapt::Adapt: adapt_down adapt_up),
     source!("blend.cu", blend::Blend: blend),
     source!("convert.cu", convert::Convert: convert),
     source!("embed.cu", embed::Embed: embed),
