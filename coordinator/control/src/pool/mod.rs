@@ -1,9 +1,10 @@
 //! The pipelines' life cycle: each is planned, loads, serves, and then retires or fails.
 //!
-//! `members` knows the workers, and `memory` how the models share them. `replan` decides whether a model is to get a
-//! pipeline and of whom, and `planning` forms it. `watchdog` finds those that are stuck, and `blame` remembers who may
-//! have caused a failure.
+//! `members` knows the workers, and `memory` and `adapters` how the models share them. `replan` decides whether a model
+//! is to get a pipeline and of whom, and `planning` forms it. `watchdog` finds those that are stuck, and `blame`
+//! remembers who may have caused a failure.
 
+mod adapters;
 mod blame;
 mod members;
 mod memory;

@@ -1,7 +1,11 @@
 //! What the pool knows of one model, apart from its pipelines.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use skein_model::AdapterSize;
+
+use crate::planner::Offer;
 use crate::{Commitment, ModelId, ModelSettings, Trial};
 
 /// The wait after a load that failed doubles from the first of these up to the second.
@@ -10,12 +14,18 @@ const LONGEST_BACKOFF: Duration = Duration::from_secs(10);
 
 pub(crate) struct Model {
     pub(crate) settings: ModelSettings,
+    pub(crate) adapters: BTreeMap<ModelId, Adapter>,
     pub(super) record: Record,
     /// Why its last pipeline ended, or why none could be formed.
     pub(super) last_failure: String,
     /// How many loads have failed in a row, and when the next may begin.
     failed_loads: u32,
     pub(super) retry_at: Option<Instant>,
+}
+
+pub(crate) struct Adapter {
+    pub(crate) name: String,
+    pub(super) size: AdapterSize,
 }
 
 /// What the pool has shown of its ability to run the model.
@@ -30,7 +40,23 @@ pub(super) enum Record {
 impl Model {
     pub(super) fn new(settings: ModelSettings, commitment: Commitment) -> Self {
         let record = Record::Untried(commitment);
-        Self { settings, record, last_failure: "starting".into(), failed_loads: 0, retry_at: None }
+        Self {
+            settings,
+            adapters: BTreeMap::new(),
+            record,
+            last_failure: "starting".into(),
+            failed_loads: 0,
+            retry_at: None,
+        }
+    }
+
+    pub(super) fn adapter_size(&self) -> AdapterSize {
+        self.adapters.values().map(|adapter| adapter.size).sum()
+    }
+
+    /// A worker's offer, for the model together with its adapters.
+    pub(crate) fn with_adapters(&self, offer: Offer) -> Offer {
+        Offer { footprint: offer.footprint.with_adapters(self.adapter_size()), ..offer }
     }
 
     /// The models that it is to replace, if it is on trial.

@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::time::Instant;
 
+use skein_model::AdapterSize;
 use skein_model::engine::{Capacity, StepTime};
 
 use crate::{ModelId, Progress, Stages, WorkerId};
@@ -10,8 +11,9 @@ use crate::{ModelId, Progress, Stages, WorkerId};
 pub(crate) struct Pipeline {
     model: ModelId,
     stages: Stages,
-    /// What each stage takes of its worker's memory.
+    /// What each stage takes of its worker's memory, without the model's adapters.
     bytes: Vec<u64>,
+    adapters: AdapterSize,
     /// Whether it is a spare copy of its model, and must give its memory to another.
     is_evicted: bool,
     capacity: Capacity,
@@ -38,6 +40,7 @@ impl Pipeline {
             model,
             stages,
             bytes,
+            adapters: AdapterSize::default(),
             is_evicted: false,
             capacity,
             last_progress: now,
@@ -83,7 +86,17 @@ impl Pipeline {
 
     /// What it takes of the worker's memory, once it is assigned there.
     pub(super) fn bytes_on(&self, worker: WorkerId) -> u64 {
-        self.stage_of(worker).map_or(0, |stage| self.bytes[stage])
+        let total = self.stages.last().map_or(0, |(_, layers)| layers.end);
+        self.stage_of(worker).map_or(0, |stage| self.bytes[stage] + self.adapters.stage(&self.stages[stage].1, total))
+    }
+
+    /// What a stage takes before any adapter is loaded.
+    pub(super) fn bare_bytes(&self, stage: usize) -> u64 {
+        self.bytes[stage]
+    }
+
+    pub(super) fn set_adapters(&mut self, size: AdapterSize) {
+        self.adapters = size;
     }
 
     pub(super) fn is_assigned_on(&self, worker: WorkerId) -> bool {

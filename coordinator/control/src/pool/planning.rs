@@ -54,7 +54,7 @@ impl Pool {
             out.push(Action::Assign {
                 pipeline: id,
                 model: pipeline.model(),
-                bytes: pipeline.bytes_on(worker),
+                bytes: pipeline.bare_bytes(stage),
                 stages: pipeline.stages().clone(),
                 stage,
                 capacity: pipeline.capacity(),
@@ -105,7 +105,9 @@ impl Pool {
         let offers: Vec<_> = self.members.iter().filter_map(|(worker, member)| member.offer(worker, id)).collect();
         let bytes = planner::stage_bytes(&offers, &placement.stages, settings.layers, placement.slots);
         let capacity = self.members.capacity(id, &placement);
-        self.pipelines.insert(out.new_id(), Pipeline::new(id, placement.stages.into(), bytes, capacity, now));
+        let mut pipeline = Pipeline::new(id, placement.stages.into(), bytes, capacity, now);
+        pipeline.set_adapters(self.models[&id].adapter_size());
+        self.pipelines.insert(out.new_id(), pipeline);
         self.is_handing_over = true;
 
         while let Some(spare) = self.memory().spare_in_the_way() {
@@ -134,7 +136,7 @@ impl Pool {
         Replanner { settings, id, model: &self.models[&id], members, blame, pipelines }
     }
 
-    fn memory(&self) -> Memory<'_> {
+    pub(super) fn memory(&self) -> Memory<'_> {
         Memory { members: &self.members, pipelines: &self.pipelines }
     }
 }

@@ -173,7 +173,7 @@ impl Replanner<'_> {
         for (worker, member) in self.members.iter().filter(|&(id, _)| !self.members.is_draining(id) && is_chosen(id)) {
             let Some(offer) = member.offer(worker, self.id) else { continue };
             let memory = self.memory().left(worker, |id, other| other.model() != self.id && counts(id, other));
-            offers.push(Offer { memory, blame: self.blame.of(worker), ..offer });
+            offers.push(Offer { memory, blame: self.blame.of(worker), ..self.model.with_adapters(offer) });
         }
         offers
     }

@@ -3,6 +3,7 @@
 //! A sequence is in exactly one place: in the `queue`, or running in the `replica` that schedules one pipeline. Tokens
 //! are the truth and state is a cache, so a sequence that loses its slot simply goes back to the queue.
 
+mod adapters;
 mod backups;
 mod batch;
 mod models;
@@ -18,10 +19,10 @@ mod steps;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use skein_model::engine::{Capacity, RowOutput, StepTime};
+use skein_model::engine::{AdapterKey, Capacity, RowOutput, StepTime};
 
 use crate::action::Outbox;
 use crate::pool::Duty;
@@ -44,15 +45,30 @@ const PREEMPT_AFTER: Duration = Duration::from_secs(1);
 pub(crate) struct Scheduler {
     settings: Settings,
     model: ModelSettings,
+    adapters: BTreeSet<ModelId>,
     queue: Queue,
     replicas: BTreeMap<PipelineId, Replica>,
     /// When a replica was last seen to take sequences.
     last_open: Instant,
 }
 
+/// Sequences that hold a slot, and sequences that wait for one.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Load {
+    pub(crate) running: usize,
+    pub(crate) waiting: usize,
+}
+
 impl Scheduler {
     pub(crate) fn new(settings: Settings, model: ModelSettings, now: Instant) -> Self {
-        Self { settings, model, queue: Queue::default(), replicas: BTreeMap::new(), last_open: now }
+        Self {
+            settings,
+            model,
+            adapters: BTreeSet::new(),
+            queue: Queue::default(),
+            replicas: BTreeMap::new(),
+            last_open: now,
+        }
     }
 
     /// Gives out the free slots, starts the moves that are due, and fills each pipeline with steps.
@@ -79,7 +95,8 @@ impl Scheduler {
     }
 
     pub(crate) fn submit(&mut self, id: SequenceId, submission: Submission, now: Instant, out: &mut Outbox) {
-        self.queue.push(Sequence::new(id, submission, &self.settings, now), now);
+        let adapter = self.adapters.get(&submission.job.model).copied();
+        self.queue.push(Sequence::new(id, submission, adapter, &self.settings, now), now);
         self.give_out_slots(now, out);
     }
 
@@ -145,7 +162,44 @@ impl Scheduler {
         step_time: StepTime,
         now: Instant,
     ) {
-        self.replicas.insert(id, Replica::new(id, stages, capacity, step_time, &self.settings, &self.model, now));
+        let mut replica = Replica::new(id, stages, capacity, step_time, &self.settings, &self.model, now);
+        for &adapter in &self.adapters {
+            replica.add_adapter(adapter);
+        }
+        self.replicas.insert(id, replica);
+    }
+
+    pub(crate) fn add_adapter(&mut self, adapter: ModelId) {
+        self.adapters.insert(adapter);
+        for replica in self.replicas.values_mut() {
+            replica.add_adapter(adapter);
+        }
+    }
+
+    /// Any sequences that it still has fail.
+    pub(crate) fn remove_adapter(&mut self, adapter: ModelId, out: &mut Outbox) {
+        self.adapters.remove(&adapter);
+        let own = self.sequences().filter(|sequence| sequence.adapter() == Some(adapter));
+        self.fail(own.map(Sequence::id).collect(), Failure::ModelGone, out);
+        for replica in self.replicas.values_mut() {
+            replica.remove_adapter(adapter);
+        }
+    }
+
+    /// Gives the adapter of that load, if it is still wanted.
+    pub(crate) fn finish_adapter_load(
+        &mut self,
+        pipeline: PipelineId,
+        key: AdapterKey,
+        refusal: Option<&str>,
+        out: &mut Outbox,
+    ) -> Option<ModelId> {
+        self.replicas.get_mut(&pipeline)?.finish_adapter_load(key, refusal, out)
+    }
+
+    /// Whether every replica that takes sequences has the adapter.
+    pub(crate) fn has_loaded(&self, adapter: ModelId) -> bool {
+        self.replicas.values().all(|replica| !replica.is_open() || replica.has_adapter(adapter))
     }
 
     /// Puts the replica's sequences back in the queue. `cause` is why its pipeline failed, if it had any left.
@@ -218,12 +272,16 @@ impl Scheduler {
         self.replicas.values().map(Replica::room).sum()
     }
 
-    pub(crate) fn running(&self) -> usize {
-        self.replicas.values().map(Replica::len).sum()
-    }
-
-    pub(crate) fn waiting(&self) -> usize {
-        self.queue.len()
+    /// By the sequences' adapter.
+    pub(crate) fn loads(&self) -> BTreeMap<Option<ModelId>, Load> {
+        let mut loads = BTreeMap::<_, Load>::new();
+        for sequence in self.replicas.values().flat_map(Replica::sequences) {
+            loads.entry(sequence.adapter()).or_default().running += 1;
+        }
+        for sequence in self.queue.iter() {
+            loads.entry(sequence.adapter()).or_default().waiting += 1;
+        }
+        loads
     }
 
     pub(crate) fn queued(&self, owner: Owner) -> Queued {
@@ -233,7 +291,7 @@ impl Scheduler {
     /// Whether every slot is free or cached, and nothing is kept for any sequence.
     #[cfg(test)]
     pub(crate) fn is_idle(&self) -> bool {
-        self.queue.len() == 0 && self.replicas.values().all(Replica::is_idle)
+        self.queue.iter().next().is_none() && self.replicas.values().all(Replica::is_idle)
     }
 
     /// Each free slot goes to the next in the queue, on the replica that would be quickest with it.

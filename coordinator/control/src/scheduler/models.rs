@@ -49,9 +49,11 @@ impl Schedulers {
     }
 
     pub(crate) fn submit(&mut self, id: SequenceId, submission: Submission, now: Instant, out: &mut Outbox) {
-        match self.of(submission.job.model) {
+        let model = submission.job.model;
+        let own = self.by_model.iter_mut().find(|(id, scheduler)| **id == model || scheduler.adapters.contains(&model));
+        match own {
             _ if submission.job.is_finished() => out.push(Action::Deliver(id, Update::Finished)),
-            Some(scheduler) => scheduler.submit(id, submission, now, out),
+            Some((_, scheduler)) => scheduler.submit(id, submission, now, out),
             None => out.push(Action::Deliver(id, Update::Failed(Failure::ModelGone))),
         }
     }

@@ -6,12 +6,13 @@ use std::collections::BTreeMap;
 use std::ops::Bound::{Excluded, Included, Unbounded};
 use std::sync::Arc;
 
-use crate::{Owner, SequenceId};
+use crate::{ModelId, Owner, SequenceId};
 
 /// Nothing is shared between scopes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Scope {
     pub(super) owner: Owner,
+    pub(super) adapter: Option<ModelId>,
     /// The id of the state that the prefixes follow.
     pub(super) initial_state: Option<u128>,
 }
@@ -110,7 +111,7 @@ fn common(a: &[u32], b: &[u32]) -> usize {
 mod tests {
     use super::*;
 
-    const SCOPE: Scope = Scope { owner: Owner(0), initial_state: None };
+    const SCOPE: Scope = Scope { owner: Owner(0), adapter: None, initial_state: None };
 
     #[test]
     fn finds_what_a_search_of_all_checkpoints_finds() {
@@ -126,6 +127,7 @@ mod tests {
             let nearest = kept.iter().map(|prefix| common(prefix, &asked)).max();
             assert_eq!(index.nearest(SCOPE, &asked).map(|hit| hit.0), nearest);
             assert_eq!(index.longest(Scope { owner: Owner(1), ..SCOPE }, &asked), None);
+            assert_eq!(index.longest(Scope { adapter: Some(1), ..SCOPE }, &asked), None);
             assert_eq!(index.longest(Scope { initial_state: Some(1), ..SCOPE }, &asked), None);
         }
     }

@@ -75,10 +75,6 @@ impl Queue {
         self.0.values().flat_map(|share| share.waiting.values())
     }
 
-    pub(super) fn len(&self) -> usize {
-        self.0.values().map(|share| share.waiting.len()).sum()
-    }
-
     pub(super) fn of(&self, owner: Owner) -> Queued {
         self.0
             .get(&owner)

@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use skein_model::engine::{Capacity, RowOutput, StepTime};
+use skein_model::engine::{AdapterKey, Capacity, RowOutput, StepTime};
 
 use super::Sequence;
+use super::adapters::Adapters;
 use super::batch::{Batcher, Draft};
 use super::moves::{Move, Moves};
 use super::prefix_cache::{PrefixCache, Start};
@@ -16,7 +17,8 @@ use crate::action::Outbox;
 #[cfg(test)]
 use crate::simulation::{Bug, is_planted};
 use crate::{
-    Action, Failure, ModelSettings, Outcome, Owner, Parked, PipelineId, SequenceId, Settings, Stages, Transfer, Update,
+    Action, Failure, ModelId, ModelSettings, Outcome, Owner, Parked, PipelineId, SequenceId, Settings, Stages,
+    Transfer, Update,
 };
 
 /// When replicas are compared, a job's reply counts as this many tokens on top of its prompt. Otherwise any cached prefix
@@ -36,6 +38,7 @@ pub(super) struct Replica {
     slots: SlotTable,
     cache: PrefixCache,
     moves: Moves,
+    adapters: Adapters,
     batcher: Batcher,
     steps: StepsInFlight,
 }
@@ -59,13 +62,14 @@ impl Replica {
             slots: SlotTable::new(capacity.slots),
             cache: PrefixCache::new(model.cache_slots > 0),
             moves: Moves::default(),
+            adapters: Adapters::default(),
             batcher: Batcher::new(stages.len(), capacity, settings.prefill_chunk),
             steps: StepsInFlight::new(step_time, model, now),
             stages,
         }
     }
 
-    /// Sends as many steps as the pipeline has room for, and begins the moves that are due.
+    /// Sends as many steps as the pipeline has room for, and begins the moves and loads that are due.
     pub(super) fn schedule(&mut self, now: Instant, out: &mut Outbox) {
         loop {
             while let Some(follower) = self.cache.pop_released() {
@@ -78,6 +82,12 @@ impl Replica {
         }
         for Move { id, slot, kind, .. } in self.moves.begin_due(self.steps.finished()) {
             out.push(Action::Transfer { pipeline: self.pipeline, stages: self.stages.clone(), id, slot, kind });
+        }
+        for key in self.adapters.take_unused(self.steps.finished()) {
+            out.push(Action::UnloadAdapter { pipeline: self.pipeline, stages: self.stages.clone(), key });
+        }
+        if let Some((adapter, key)) = self.adapters.begin_load(out) {
+            out.push(Action::LoadAdapter { pipeline: self.pipeline, stages: self.stages.clone(), adapter, key });
         }
     }
 
@@ -146,6 +156,11 @@ impl Replica {
     fn start(&mut self, id: SequenceId, out: &mut Outbox) {
         let Some(running) = self.running.get(&id) else { return };
         let sequence = &running.sequence;
+        if let Some(adapter) = sequence.adapter().filter(|&adapter| !self.has_adapter(adapter)) {
+            self.adapters.hurry(adapter);
+            self.running.entry(id).and_modify(Running::await_adapter);
+            return;
+        }
         if let Some(transfer) = sequence.backups.newest() {
             return self.begin_move(id, transfer, out);
         }
@@ -174,6 +189,8 @@ impl Replica {
     fn start_at(&mut self, id: SequenceId, position: usize, out: &mut Outbox) {
         let Some(running) = self.running.get_mut(&id) else { return };
         running.start(position, out);
+        let adapter = running.sequence.adapter().and_then(|adapter| self.adapters.key_of(adapter));
+        self.slots.set_adapter(running.slot(), adapter);
         self.cache.pass(running, &mut self.slots);
         if running.sequence.is_ready_to_save() {
             self.begin_move(id, Transfer::Snapshot, out);
@@ -249,6 +266,38 @@ impl Replica {
             },
         }
         None
+    }
+
+    pub(super) fn add_adapter(&mut self, adapter: ModelId) {
+        self.adapters.add(adapter);
+    }
+
+    /// Its sequences must have ended.
+    pub(super) fn remove_adapter(&mut self, adapter: ModelId) {
+        self.adapters.remove(adapter, self.steps.next_number());
+    }
+
+    pub(super) fn has_adapter(&self, adapter: ModelId) -> bool {
+        self.adapters.key_of(adapter).is_some()
+    }
+
+    /// Starts the sequences that waited for that load, or fails them if it has a `refusal`. Gives its adapter, if that
+    /// is still wanted.
+    pub(super) fn finish_adapter_load(
+        &mut self,
+        key: AdapterKey,
+        refusal: Option<&str>,
+        out: &mut Outbox,
+    ) -> Option<ModelId> {
+        let adapter = self.adapters.finish_load(key, refusal.is_none())?;
+        let waiting = self.running.iter().filter(|(_, running)| running.awaits(adapter));
+        for id in waiting.map(|(&id, _)| id).collect::<Vec<_>>() {
+            match refusal {
+                Some(reason) => self.end(id, Update::Failed(Failure::AdapterRefused(reason.into())), out),
+                None => self.start(id, out),
+            }
+        }
+        Some(adapter)
     }
 
     /// For a move that was refused, and that the sequence cannot do without.
@@ -343,10 +392,6 @@ impl Replica {
 
     pub(super) fn is_open(&self) -> bool {
         self.is_open
-    }
-
-    pub(super) fn len(&self) -> usize {
-        self.running.len()
     }
 
     pub(super) fn is_empty(&self) -> bool {

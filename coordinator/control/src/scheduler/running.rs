@@ -4,7 +4,7 @@ use skein_model::engine::{Command, OutputKind, Row, RowOutput, Step};
 
 use super::Sequence;
 use crate::action::Outbox;
-use crate::{Task, Update};
+use crate::{ModelId, Task, Update};
 
 /// The hidden vectors of a step travel in one message, so a step has no more rows than this that want one.
 const MAX_HIDDEN_ROWS: usize = 32;
@@ -13,6 +13,8 @@ const MAX_AWAITED: usize = 2;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Phase {
+    /// It waits for the pipeline to load its adapter.
+    AwaitingAdapter,
     /// It waits for another sequence to reach the prefix that they share, and will start from the cache's copy.
     Following,
     /// A state is on its way into its slot.
@@ -54,6 +56,14 @@ impl Running {
         self.sequence.start(position, out);
         self.sent = position;
         self.phase = Phase::Prefill;
+    }
+
+    pub(super) fn await_adapter(&mut self) {
+        self.phase = Phase::AwaitingAdapter;
+    }
+
+    pub(super) fn awaits(&self, adapter: ModelId) -> bool {
+        self.phase == Phase::AwaitingAdapter && self.sequence.adapter() == Some(adapter)
     }
 
     pub(super) fn follow(&mut self) {

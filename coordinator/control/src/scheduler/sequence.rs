@@ -18,6 +18,7 @@ const SUSPECT_AFTER: u32 = 2;
 pub(super) struct Sequence {
     id: SequenceId,
     owner: Owner,
+    adapter: Option<ModelId>,
     submitted: Instant,
     task: Task,
     initial_state: Option<InitialState>,
@@ -51,7 +52,13 @@ struct Suspicion {
 }
 
 impl Sequence {
-    pub(super) fn new(id: SequenceId, submission: Submission, settings: &Settings, now: Instant) -> Self {
+    pub(super) fn new(
+        id: SequenceId,
+        submission: Submission,
+        adapter: Option<ModelId>,
+        settings: &Settings,
+        now: Instant,
+    ) -> Self {
         let Submission { owner, job, has_started, unread, .. } = submission;
         let prompt_len = job.prompt.len();
         // Its last slot had taken in all but the last token that it sampled.
@@ -61,6 +68,7 @@ impl Sequence {
         let mut sequence = Self {
             id,
             owner,
+            adapter,
             submitted: now,
             reader: Reader { window: settings.reader_window(&job.task), unread: 0, paused_since: None },
             task: job.task,
@@ -79,6 +87,7 @@ impl Sequence {
 
     pub(super) fn into_submission(self, model: ModelId) -> Submission {
         let has_started = self.has_started();
+        let model = self.adapter.unwrap_or(model);
         let Self { owner, task, initial_state, tokens: mut prompt, prompt_len, checkpoint, reader, .. } = self;
         let generated = prompt.split_off(prompt_len);
         let job = Job { model, initial_state, prompt, generated, checkpoint, task };
@@ -192,7 +201,11 @@ impl Sequence {
     }
 
     pub(super) fn scope(&self) -> Scope {
-        Scope { owner: self.owner, initial_state: self.initial_state.as_ref().map(|state| state.id) }
+        Scope {
+            owner: self.owner,
+            adapter: self.adapter,
+            initial_state: self.initial_state.as_ref().map(|state| state.id),
+        }
     }
 
     /// Whether its slot holds the state that it was to save.
@@ -210,6 +223,10 @@ impl Sequence {
 
     pub(super) fn owner(&self) -> Owner {
         self.owner
+    }
+
+    pub(super) fn adapter(&self) -> Option<ModelId> {
+        self.adapter
     }
 
     pub(super) fn submitted(&self) -> Instant {

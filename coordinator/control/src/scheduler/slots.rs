@@ -4,18 +4,20 @@
 
 use std::collections::VecDeque;
 
-use skein_model::engine::Command;
+use skein_model::engine::{AdapterKey, Command};
 
 pub(super) struct SlotTable {
     total: usize,
     free: VecDeque<u32>,
+    /// Each slot's adapter, as the stages will have it after the commands below.
+    adapters: Vec<Option<AdapterKey>>,
     /// The next step begins with these.
     commands: Vec<Command>,
 }
 
 impl SlotTable {
     pub(super) fn new(total: usize) -> Self {
-        Self { total, free: (0..total as u32).collect(), commands: Vec::new() }
+        Self { total, free: (0..total as u32).collect(), adapters: vec![None; total], commands: Vec::new() }
     }
 
     pub(super) fn take(&mut self) -> Option<u32> {
@@ -37,6 +39,13 @@ impl SlotTable {
 
     pub(super) fn copy(&mut self, slot: u32, from: u32) {
         self.commands.push(Command::Copy { slot, from });
+    }
+
+    pub(super) fn set_adapter(&mut self, slot: u32, adapter: Option<AdapterKey>) {
+        if self.adapters[slot as usize] != adapter {
+            self.adapters[slot as usize] = adapter;
+            self.commands.push(Command::SetAdapter { slot, adapter });
+        }
     }
 
     pub(super) fn has_commands(&self) -> bool {

@@ -102,7 +102,7 @@ fn a_job_goes_to_the_replica_that_has_its_prefix_and_a_bad_one_leaves_none() {
     (0..9).for_each(|_| drop(rig.tick()));
     rig.scheduler.add_replica(1, vec![(1, 0..1)].into(), CAPACITY, StepTime::new(0., 0.), Instant::now());
     let second = rig.submit(0, job.clone());
-    assert_eq!(rig.scheduler.replicas[&0].len(), 2);
+    assert_eq!(rig.scheduler.replicas[&0].sequences().count(), 2);
 
     rig.answer(9, vec![RowOutput::NotFinite]).unwrap();
     rig.scheduler.replicas.remove(&1);
