@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use skein_model::engine::{Capacity, Step};
+use skein_model::engine::{AdapterKey, Capacity, Step};
 
 use crate::status::Totals;
 use crate::{
@@ -47,6 +47,18 @@ pub enum Action {
         kind: Transfer,
     },
     Discard(Parked),
+    /// Gives each stage its share. The answer is [`crate::Event::AdapterLoaded`]. A pipeline has one load at a time.
+    LoadAdapter {
+        pipeline: PipelineId,
+        stages: Stages,
+        adapter: ModelId,
+        key: AdapterKey,
+    },
+    UnloadAdapter {
+        pipeline: PipelineId,
+        stages: Stages,
+        key: AdapterKey,
+    },
     /// Ends a membership. A worker that is released exits, and any other joins again if it can.
     Dismiss {
         worker: WorkerId,
@@ -129,7 +141,7 @@ impl Outbox {
         self.actions.is_empty()
     }
 
-    /// An id for a pipeline or a transfer.
+    /// An id for a pipeline, a transfer or the load of an adapter.
     pub(crate) fn new_id(&mut self) -> u64 {
         self.next_id = self.next_id.wrapping_add(1);
         self.next_id

@@ -121,6 +121,9 @@ impl Control {
             Event::Transferred { pipeline, transfer, outcome } => {
                 serving.handle_transferred(pipeline, transfer, outcome, now, out);
             }
+            Event::AdapterLoaded { pipeline, key, outcome } => {
+                serving.handle_adapter_loaded(pipeline, key, outcome, now, out)
+            }
             Event::AddModel(model, settings, commitment) => serving.add_model(model, settings, commitment, now, out),
             Event::RemoveModel(model) => serving.remove_model(model, now, out),
 

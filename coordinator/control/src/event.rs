@@ -1,6 +1,6 @@
 //! What the control plane is told.
 
-use skein_model::engine::{RowOutput, StepTime};
+use skein_model::engine::{AdapterKey, RowOutput, StepTime};
 
 use crate::{
     CallId, Fit, FollowerId, LinkEnd, Member, ModelId, ModelSettings, Permit, PipelineId, Reading, SequenceId, State,
@@ -32,6 +32,11 @@ pub enum Event {
         pipeline: PipelineId,
         transfer: u64,
         outcome: Outcome,
+    },
+    AdapterLoaded {
+        pipeline: PipelineId,
+        key: AdapterKey,
+        outcome: AdapterOutcome,
     },
     /// Nobody reads the sequence's updates any more.
     Cancel(SequenceId),
@@ -108,6 +113,16 @@ pub enum Fault {
     LinkAfter,
     /// The worker no longer answers.
     Gone,
+}
+
+/// How the load of an adapter into a pipeline ended.
+#[derive(Debug)]
+pub enum AdapterOutcome {
+    Loaded,
+    /// A stage said no, and serves on. Others may have loaded it.
+    Refused(String),
+    /// A stage has gone, or has lost its assignment.
+    Broken,
 }
 
 /// How a [`crate::Transfer`] ended.

@@ -10,6 +10,7 @@ use crate::{ModelId, Refusal, State};
 /// One sequence's work. The front end has validated it, and its prompt has a token at least unless it is to be saved.
 #[derive(Debug, Clone)]
 pub struct Job {
+    /// A model, or an adapter.
     pub model: ModelId,
     /// The state that the prompt follows. Holding it here lets a job outlive that state's deletion.
     pub initial_state: Option<InitialState>,
@@ -113,6 +114,8 @@ pub enum Failure {
     SlowReader(Duration),
     #[error("the weights that this request began with are no longer served; try again")]
     ModelGone,
+    #[error("the workers cannot load the adapter: {0}")]
+    AdapterRefused(Box<str>),
     #[error(transparent)]
     Refused(Refusal),
     /// The leader's own words for any of the others, and how a client is to take them.

@@ -31,11 +31,11 @@ use skein_model::Tensor;
 pub use action::{Action, Parked, Transfer, Trial};
 pub use admission::Refusal;
 pub use coordinator::{Control, Health, Submitted};
-pub use event::{Commitment, Event, Fault, Outcome, Progress, Report};
+pub use event::{AdapterOutcome, Commitment, Event, Fault, Outcome, Progress, Report};
 pub use job::{Failure, InitialState, Job, Permit, SamplingParams, Task, Update};
 pub use peers::{LinkEnd, Pulse, Reading, Role, Standing, StoreCall, Submission, Term, ToFollower, ToLeader};
 pub use pool::{Fit, Member};
-pub use settings::{ModelSettings, Settings};
+pub use settings::{AdapterSettings, ModelSettings, Settings};
 pub use skein_model::engine::Logprobs;
 
 /// New at each start of a coordinator.
@@ -43,7 +43,8 @@ pub type CoordinatorId = u64;
 /// One link from a follower to this leader.
 pub type FollowerId = u64;
 pub type WorkerId = u64;
-/// One set of weights with its settings. A model that is replaced gets another, and all coordinators agree on it.
+/// One set of weights with its settings, or an adapter on one. A model that is replaced gets another, and all
+/// coordinators agree on it.
 pub type ModelId = u64;
 /// The workers know it as their assignment's id.
 pub type PipelineId = u64;

@@ -1,24 +1,34 @@
 //! The leader's work: it keeps the pool's pipelines and the models' schedulers in step.
 
+use std::collections::BTreeSet;
 use std::time::Instant;
+
+use skein_model::engine::AdapterKey;
 
 use crate::action::Outbox;
 use crate::pool::{Culprit, Departure, Pool};
 use crate::scheduler::Schedulers;
 use crate::{
-    Action, Commitment, Fault, ModelId, ModelSettings, Outcome, PipelineId, Report, SequenceId, Settings, Standing,
-    Submission, WorkerId,
+    Action, AdapterOutcome, AdapterSettings, Commitment, Fault, ModelId, ModelSettings, Outcome, PipelineId, Report,
+    SequenceId, Settings, Standing, Submission, Trial, WorkerId,
 };
 
 pub(crate) struct Serving {
     settings: Settings,
     pub(crate) pool: Pool,
     pub(crate) schedulers: Schedulers,
+    /// The adapters that are kept only if their first load works.
+    adapter_trials: BTreeSet<ModelId>,
 }
 
 impl Serving {
     pub(crate) fn new(settings: Settings, now: Instant) -> Self {
-        Self { pool: Pool::new(settings.clone(), now), schedulers: Schedulers::new(settings.clone()), settings }
+        Self {
+            pool: Pool::new(settings.clone(), now),
+            schedulers: Schedulers::new(settings.clone()),
+            adapter_trials: BTreeSet::new(),
+            settings,
+        }
     }
 
     pub(crate) fn schedule(&mut self, now: Instant, out: &mut Outbox) {
@@ -45,15 +55,41 @@ impl Serving {
         now: Instant,
         out: &mut Outbox,
     ) {
-        if self.pool.model(model).is_none() {
+        if let Some(adapter) = settings.adapter {
+            self.add_adapter(model, settings.name, adapter, &commitment, out);
+        } else if self.pool.model(model).is_none() {
             self.schedulers.add(model, settings.clone(), now);
             self.pool.add_model(model, settings, commitment, now, out);
         }
     }
 
     pub(crate) fn remove_model(&mut self, model: ModelId, now: Instant, out: &mut Outbox) {
+        if self.pool.base_of(model).is_some() {
+            return self.remove_adapter(model, out);
+        }
         self.pool.remove_model(model, now, out);
         self.schedulers.remove(model, out);
+    }
+
+    pub(crate) fn handle_adapter_loaded(
+        &mut self,
+        pipeline: PipelineId,
+        key: AdapterKey,
+        outcome: AdapterOutcome,
+        now: Instant,
+        out: &mut Outbox,
+    ) {
+        let Some(scheduler) = self.schedulers.with_replica(pipeline) else { return };
+        match outcome {
+            AdapterOutcome::Loaded => _ = scheduler.finish_adapter_load(pipeline, key, None, out),
+            AdapterOutcome::Refused(reason) => {
+                if let Some(adapter) = scheduler.finish_adapter_load(pipeline, key, Some(&reason), out) {
+                    self.end_adapter_trial(adapter, Trial::Failed(reason), out);
+                }
+            }
+            AdapterOutcome::Broken => self.fail(pipeline, None, "a stage was lost while an adapter loaded", now, out),
+        }
+        self.end_adapter_trials(out);
     }
 
     pub(crate) fn handle_left(&mut self, worker: WorkerId, now: Instant, out: &mut Outbox) {
@@ -115,6 +151,7 @@ impl Serving {
         }
         self.pool.plan_if_due(now, out);
         self.end_failed_trials(now, out);
+        self.end_adapter_trials(out);
         self.schedulers.handle_tick(|model| self.pool.detail_of(model), now, out);
     }
 
@@ -123,6 +160,7 @@ impl Serving {
         self.pool.resign(out);
         let jobs = self.schedulers.take_all(now);
         self.end_failed_trials(now, out);
+        self.end_adapter_trials(out);
         jobs
     }
 
@@ -161,6 +199,60 @@ impl Serving {
             self.remove_worker(worker, Departure::Lost, now, out);
         }
         self.end_failed_trials(now, out);
+    }
+
+    /// It joins the pipelines that its base has. None is planned anew for it.
+    fn add_adapter(
+        &mut self,
+        id: ModelId,
+        name: String,
+        adapter: AdapterSettings,
+        commitment: &Commitment,
+        out: &mut Outbox,
+    ) {
+        if self.pool.base_of(id).is_some() {
+            return;
+        }
+        if let Commitment::Trial { replaces } = commitment {
+            if let Err(trial) = self.pool.check_adapter(adapter, replaces) {
+                return out.push(Action::Tried(id, trial));
+            }
+            self.adapter_trials.insert(id);
+        }
+        if let Some(scheduler) = self.schedulers.of(adapter.base) {
+            scheduler.add_adapter(id);
+            self.pool.add_adapter(id, name, adapter);
+        }
+    }
+
+    fn remove_adapter(&mut self, id: ModelId, out: &mut Outbox) {
+        if let Some(scheduler) = self.pool.remove_adapter(id).and_then(|base| self.schedulers.of(base)) {
+            scheduler.remove_adapter(id, out);
+        }
+    }
+
+    /// An adapter is ready when every pipeline that takes sequences has it.
+    fn end_adapter_trials(&mut self, out: &mut Outbox) {
+        for id in self.adapter_trials.clone() {
+            match self.pool.base_of(id).and_then(|base| self.schedulers.get(base)) {
+                Some(scheduler) if scheduler.is_open() => {
+                    if scheduler.has_loaded(id) {
+                        self.end_adapter_trial(id, Trial::Ready, out);
+                    }
+                }
+                _ => self.end_adapter_trial(id, Trial::Failed("no pipeline serves its base; try again".into()), out),
+            }
+        }
+    }
+
+    /// This does nothing to an adapter that is not on trial.
+    fn end_adapter_trial(&mut self, id: ModelId, trial: Trial, out: &mut Outbox) {
+        if self.adapter_trials.remove(&id) {
+            if trial != Trial::Ready {
+                self.remove_adapter(id, out);
+            }
+            out.push(Action::Tried(id, trial));
+        }
     }
 
     fn end_failed_trials(&mut self, now: Instant, out: &mut Outbox) {

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
+use skein_model::AdapterSize;
 use skein_model::engine::Logprobs;
 
-use crate::{SamplingParams, Task, Update};
+use crate::{ModelId, SamplingParams, Task, Update};
 
 /// A field with no comment is the command-line setting of the same name, where it is documented.
 #[derive(Debug, Clone)]
@@ -51,6 +52,14 @@ pub struct ModelSettings {
     /// The slots that a pipeline should have, with those of the prefix cache.
     pub slots: usize,
     pub cache_slots: usize,
+    /// An adapter runs in the pipelines of its base, whose other settings it has.
+    pub adapter: Option<AdapterSettings>,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct AdapterSettings {
+    pub base: ModelId,
+    pub size: AdapterSize,
 }
 
 impl ModelSettings {

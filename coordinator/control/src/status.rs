@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::planner::{self, Offer};
-use crate::pool::{Duty, Pipeline};
+use crate::pool::{Duty, Model, Pipeline};
 use crate::{Control, Member, ModelId, ModelSettings, WorkerId};
 
 pub struct Status {
@@ -15,6 +15,7 @@ pub struct Status {
     pub totals: Totals,
 }
 
+/// Of a model, or of an adapter.
 pub struct ModelStatus {
     pub id: ModelId,
     pub name: String,
@@ -81,7 +82,7 @@ impl Control {
         Status {
             workers,
             pipelines: pool.pipelines().filter_map(|pipeline| self.pipeline_status(pipeline)).collect(),
-            models: pool.models().filter_map(|(id, model)| self.model_status(id, &model.settings)).collect(),
+            models: pool.models().flat_map(|(id, model)| self.model_status(id, model)).collect(),
             loaded: loads.iter().fold(0., |sum, share| sum + share) / loads.len().max(1) as f32,
             totals: self.out.totals,
         }
@@ -94,28 +95,36 @@ impl Control {
         for (id, model) in self.serving.pool.models() {
             let staying = members.iter().filter(|(worker, _)| !members.is_draining(*worker));
             let offers = staying.filter_map(|(worker, member)| Some(Offer { held: None, ..member.offer(worker, id)? }));
-            models.push((model.settings.clone(), offers.collect()));
+            models.push((model.settings.clone(), offers.map(|offer| model.with_adapters(offer)).collect()));
         }
         describe(models, |id| members.name(id).to_owned())
     }
 
-    fn model_status(&self, id: ModelId, settings: &ModelSettings) -> Option<ModelStatus> {
-        let scheduler = self.serving.schedulers.get(id)?;
-        Some(ModelStatus {
-            id,
-            name: settings.name.clone(),
-            trouble: (!scheduler.is_open()).then(|| self.serving.pool.detail_of(id).to_owned()),
-            running: scheduler.running(),
-            waiting: scheduler.waiting(),
-        })
+    /// The model, and then its adapters. Each sequence counts for one of them.
+    fn model_status(&self, id: ModelId, model: &Model) -> Vec<ModelStatus> {
+        let Some(scheduler) = self.serving.schedulers.get(id) else { return Vec::new() };
+        let loads = scheduler.loads();
+        let status = |adapter: Option<ModelId>, name: &String| {
+            let load = loads.get(&adapter).copied().unwrap_or_default();
+            ModelStatus {
+                id: adapter.unwrap_or(id),
+                name: name.clone(),
+                trouble: (!scheduler.is_open()).then(|| self.serving.pool.detail_of(id).to_owned()),
+                running: load.running,
+                waiting: load.waiting,
+            }
+        };
+        let adapters = model.adapters.iter().map(|(&id, adapter)| status(Some(id), &adapter.name));
+        [status(None, &model.settings.name)].into_iter().chain(adapters).collect()
     }
 
     fn pipeline_status(&self, pipeline: &Pipeline) -> Option<PipelineStatus> {
         let pool = &self.serving.pool;
-        let model = pipeline.model();
-        let offers: Vec<_> = pool.members().iter().filter_map(|(worker, member)| member.offer(worker, model)).collect();
+        let model = pool.model(pipeline.model())?;
+        let offers = pool.members().iter().filter_map(|(worker, member)| member.offer(worker, pipeline.model()));
+        let offers: Vec<_> = offers.map(|offer| model.with_adapters(offer)).collect();
         let name = |id| pool.members().name(id).to_owned();
-        let settings = &pool.model(model)?.settings;
+        let settings = &model.settings;
         let mut status = explain(&offers, pipeline.stages(), pipeline.capacity().slots, settings, name);
         for (stage, progress) in status.stages.iter_mut().zip(pipeline.progress()) {
             stage.busy = progress.busy;

@@ -274,6 +274,7 @@ impl Clients {
             Failure::Refused(_) => {
                 ("queue full", request.may_be_refused && self.is_full(self.calls[request.call].owner, &request.job))
             }
+            Failure::AdapterRefused(_) => ("no adapter", workers.seen.contains_key("refused adapter")),
             Failure::NotFinite | Failure::ModelGone | Failure::AtLeader { .. } => ("", false),
         };
         assert!(has_cause, "request {index} failed for no reason: {failure}");

@@ -1,10 +1,10 @@
 //! Runs the real state machine against simulated workers and clients on a virtual clock, through seeded schedules of
 //! faults.
 //!
-//! A stage's "state" is a hash of the tokens that it has taken in. So a token that is lost, repeated, or sent to the
-//! wrong slot changes all that follows, and so does a state that was moved too early or too late. Whatever goes wrong
-//! must have a cause in the schedule: each refusal, each failed request and each failed pipeline is held against what
-//! the world really did.
+//! A stage's "state" is a hash of the tokens that it has taken in, and of the slot's adapter at each. So a token that is
+//! lost, repeated, or sent to the wrong slot changes all that follows, and so does a state that was moved too early or
+//! too late. Whatever goes wrong must have a cause in the schedule: each refusal, each failed request and each failed
+//! pipeline is held against what the world really did.
 
 mod clients;
 mod network;
@@ -37,6 +37,7 @@ pub(crate) enum Bug {
     // These are in the workers.
     SkipsResets,
     SkipsCopies,
+    KeepsASlotsAdapter,
     RestoresAStaleState,
     KeepsParkedStates,
     ObeysOldEpochs,
@@ -60,6 +61,7 @@ pub(crate) fn model() -> ModelSettings {
         stages: None,
         slots: 8,
         cache_slots: 0,
+        adapter: None,
     }
 }
 
@@ -143,6 +145,7 @@ fn run_schedule(seed: u64) -> World {
     let mut rng = Rng::with_seed(seed);
     let mut world = World::new(random_settings(&mut rng), random_model("a", &mut rng), seed);
     let changes_models = rng.bool();
+    let has_adapters = seed.is_multiple_of(3);
     world.workers.has_bad_loads = true;
     for _ in 0..rng.usize(1..6) {
         world.join(rng.u64(300..900), 0.001);
@@ -168,6 +171,13 @@ fn run_schedule(seed: u64) -> World {
             (14..=15, _) => world.stall_reader(request, Duration::from_secs(rng.u64(..14))),
             (16, _) if rng.u8(..4) == 0 => call(vec![plain(vec![1, POISON, 2], generate(5))]),
             (17..=20, _) => call((0..3).map(|_| random_job(&mut rng)).collect()),
+            (25..=28, _) if has_adapters => {
+                let name = ["x", "y"][rng.usize(..2)];
+                match model.filter(|_| rng.u8(..6) > 0) {
+                    Some(base) => world.operator.load_adapter(name, base, rng.u64(1..30)),
+                    None => world.operator.unload(name),
+                }
+            }
             (21..=23, _) if changes_models => world.operator.load(random_model(name, &mut rng)),
             (24, _) if changes_models => world.operator.unload(name),
             _ => call(vec![random_job(&mut rng)]),
@@ -240,6 +250,9 @@ fn every_call_ends_once_and_rightly_under_any_schedule() {
         "swap",
         "swap in place",
         "unload",
+        "adapter",
+        "adapter row",
+        "refused adapter",
     ];
     for (kinds, least) in [(&common[..], schedules / 2), (&rare[..], schedules / 100)] {
         for kind in kinds {
@@ -251,9 +264,15 @@ fn every_call_ends_once_and_rightly_under_any_schedule() {
 #[test]
 fn the_simulation_catches_planted_bugs() {
     use Bug::*;
-    for bug in
-        [MovesOvertakeSteps, SnapshotsAreOffByOne, SkipsResets, SkipsCopies, RestoresAStaleState, KeepsParkedStates]
-    {
+    for bug in [
+        MovesOvertakeSteps,
+        SnapshotsAreOffByOne,
+        SkipsResets,
+        SkipsCopies,
+        KeepsASlotsAdapter,
+        RestoresAStaleState,
+        KeepsParkedStates,
+    ] {
         PLANTED.set(Some(bug));
         let is_caught = (0..100).any(|seed| std::panic::catch_unwind(|| run_schedule(seed)).is_err());
         PLANTED.set(None);

@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use skein_model::AdapterSize;
+
 use super::clients::Clients;
-use crate::{Commitment, Event, ModelId, ModelSettings, Trial};
+use crate::{AdapterSettings, Commitment, Event, ModelId, ModelSettings, Trial};
 
 pub(super) struct Operator {
     /// Every model that there has been, by its id.
@@ -26,6 +28,8 @@ enum Phase {
     /// The old model's calls are ending, and it gets no new ones.
     Pausing(ModelId),
     InPlaceOf(ModelId),
+    /// That has failed, and the old model gets calls again once the coordinator has it back.
+    Restoring(ModelId),
 }
 
 impl Operator {
@@ -44,9 +48,9 @@ impl Operator {
         self.settings[0].clone()
     }
 
-    /// It does nothing while another load is under way.
+    /// It does nothing while another load is under way, or to a model that has adapters.
     pub(super) fn load(&mut self, settings: ModelSettings) {
-        if self.load.is_none() {
+        if self.load.is_none() && !self.has_adapters(&settings.name) {
             let new = self.settings.len() as ModelId;
             let replaces = self.served.get(&settings.name).into_iter().chain(&self.retiring).copied().collect();
             self.events.push(Event::AddModel(new, settings.clone(), Commitment::Trial { replaces }));
@@ -55,8 +59,22 @@ impl Operator {
         }
     }
 
+    /// It has the base of `beside`, if that is an adapter itself.
+    pub(super) fn load_adapter(&mut self, name: &str, beside: ModelId, layer: u64) {
+        let settings = self.settings[beside as usize].clone();
+        let base = settings.adapter.map_or(beside, |adapter| adapter.base);
+        let adapter = Some(AdapterSettings { base, size: AdapterSize { layer, head: 0 } });
+        self.load(ModelSettings { name: name.into(), adapter, ..settings });
+    }
+
+    fn has_adapters(&self, name: &str) -> bool {
+        let all = self.served.values().chain(&self.retiring);
+        let mut adapters = all.filter_map(|&id| self.settings[id as usize].adapter);
+        adapters.any(|adapter| self.served.get(name) == Some(&adapter.base))
+    }
+
     pub(super) fn unload(&mut self, name: &str) {
-        if self.load.is_none() && self.served.len() > 1 {
+        if self.load.is_none() && self.served.len() > 1 && !self.has_adapters(name) {
             self.retiring.extend(self.served.remove(name));
             self.note("unload");
         }
@@ -75,6 +93,7 @@ impl Operator {
                 let old = self.served.insert(name, new);
                 self.retiring.extend(old);
                 self.note(match (phase, old) {
+                    _ if self.settings[new as usize].adapter.is_some() => "adapter",
                     (Phase::Beside, None) => "load",
                     (Phase::Beside, Some(_)) => "swap",
                     _ => "swap in place",
@@ -83,10 +102,7 @@ impl Operator {
             (Trial::NeedsRoom, Phase::Beside) => {
                 self.load = self.served.remove(&name).map(|old| Load { new, phase: Phase::Pausing(old) });
             }
-            (Trial::Failed(_), Phase::InPlaceOf(old)) => {
-                self.events.push(Event::AddModel(old, self.settings[old as usize].clone(), Commitment::Kept));
-                self.served.insert(name, old);
-            }
+            (Trial::Failed(_), Phase::InPlaceOf(old)) => self.load = Some(Load { new, phase: Phase::Restoring(old) }),
             (Trial::Failed(_), _) => self.note("refused load"),
             (Trial::NeedsRoom, _) => panic!("a model needs the room of one that has gone"),
         }
@@ -104,6 +120,12 @@ impl Operator {
             self.events.push(Event::RemoveModel(old));
             self.events.push(Event::AddModel(*new, self.settings[*new as usize].clone(), trial));
             *phase = Phase::InPlaceOf(old);
+        }
+        if let Some(Load { phase: Phase::Restoring(old), .. }) = self.load {
+            let settings = self.settings[old as usize].clone();
+            self.served.insert(settings.name.clone(), old);
+            self.events.push(Event::AddModel(old, settings, Commitment::Kept));
+            self.load = None;
         }
         std::mem::take(&mut self.events)
     }

@@ -5,14 +5,14 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use skein_model::engine::{Capacity, Command, Footprint, OutputKind, RowOutput, Step, StepTime};
+use skein_model::engine::{AdapterKey, Capacity, Command, Footprint, OutputKind, RowOutput, Step, StepTime};
 
 use super::solo::{advance, logprobs, sample, state_of, value_of};
 use super::world::{Agenda, Happening, Node, node_of};
 use super::{Bug, is_planted};
 use crate::{
-    Action, Event, Fault, Fit, Member, ModelId, Outcome, Parked, PipelineId, Progress, Report, SequenceId, Settings,
-    Stages, Transfer, WorkerId,
+    Action, AdapterOutcome, Event, Fault, Fit, Member, ModelId, Outcome, Parked, PipelineId, Progress, Report,
+    SequenceId, Settings, Stages, Transfer, WorkerId,
 };
 
 /// A token that crashes the first worker that it reaches.
@@ -58,6 +58,8 @@ pub(super) struct Workers {
     pub(super) refusals: u64,
     /// When each model last had an open pipeline with no worker that drains.
     last_usable: BTreeMap<ModelId, Instant>,
+    /// The base of each adapter that has been sent to a pipeline.
+    bases: BTreeMap<ModelId, ModelId>,
     started: Instant,
     pub(super) seen: BTreeMap<&'static str, u64>,
 }
@@ -93,6 +95,7 @@ struct Stage {
     layers: Range<usize>,
     bytes: u64,
     slots: BTreeMap<u32, Slot>,
+    adapters: BTreeMap<AdapterKey, ModelId>,
 }
 
 #[derive(Clone, Copy)]
@@ -100,10 +103,11 @@ struct Slot {
     state: u32,
     samples: usize,
     last: u32,
+    adapter: Option<AdapterKey>,
 }
 
 /// A slot that was never written.
-const UNKNOWN: Slot = Slot { state: 77, samples: 77, last: 77 };
+const UNKNOWN: Slot = Slot { state: 77, samples: 77, last: 77, adapter: None };
 
 struct Pipeline {
     model: ModelId,
@@ -134,6 +138,7 @@ impl Workers {
             loads: 0,
             refusals: 0,
             last_usable: BTreeMap::new(),
+            bases: BTreeMap::new(),
             started: now,
             seen: BTreeMap::new(),
         }
@@ -188,7 +193,7 @@ impl Workers {
     }
 
     pub(super) fn last_usable(&self, model: ModelId) -> Instant {
-        self.last_usable.get(&model).copied().unwrap_or(self.started)
+        self.last_usable.get(self.bases.get(&model).unwrap_or(&model)).copied().unwrap_or(self.started)
     }
 
     pub(super) fn living(&self) -> Vec<WorkerId> {
@@ -325,6 +330,21 @@ impl Workers {
             Action::Transfer { pipeline, id, slot, kind, .. } => {
                 agenda.soon(Happening::Transfer { pipeline, id, slot, kind })
             }
+            Action::LoadAdapter { pipeline, adapter, key, .. } => {
+                self.bases.insert(adapter, self.pipelines[&pipeline].model);
+                let time = Duration::from_millis(agenda.rng.u64(..200));
+                agenda.after(time, Happening::LoadAdapter(pipeline, adapter, key));
+            }
+            Action::UnloadAdapter { pipeline, key, .. } => {
+                for worker in self.working_stages(pipeline).unwrap_or_default() {
+                    self.workers[worker]
+                        .stages
+                        .get_mut(&self.pipelines[&pipeline].model)
+                        .unwrap()
+                        .adapters
+                        .remove(&key);
+                }
+            }
             Action::Discard(_) if is_planted(Bug::KeepsParkedStates) => {}
             Action::Discard(Parked { key, stages }) => {
                 for (id, _) in stages.iter() {
@@ -379,7 +399,10 @@ impl Workers {
         let used: u64 = worker.stages.values().filter(is_in_use).map(|stage| stage.bytes).sum();
         assert!(used + bytes <= worker.member.memory, "a worker was given more than its memory holds");
         let must_load = before.is_none_or(|before| before.layers != layers);
-        worker.stages.insert(model, Stage { assignment: Some(id), layers, bytes, slots: BTreeMap::new() });
+        worker.stages.insert(
+            model,
+            Stage { assignment: Some(id), layers, bytes, slots: BTreeMap::new(), adapters: BTreeMap::new() },
+        );
         let is_down = worker.is_down;
         self.loads += usize::from(must_load);
 
@@ -432,6 +455,10 @@ impl Workers {
             worker.step_epoch = epoch;
             outputs.push(worker.stages.get_mut(&model)?.compute(model, number, step));
         }
+        let slots = &self.workers[stages[0]].stages[&model].slots;
+        if step.rows.iter().any(|row| slots[&row.slot].adapter.is_some()) {
+            self.note("adapter row");
+        }
         outputs.dedup();
         assert_eq!(outputs.len(), 1, "the stages disagree");
         let report = Report::Result { number, rows: outputs.pop()? };
@@ -475,6 +502,31 @@ impl Workers {
         let snapshot = matches!(kind, Transfer::Snapshot).then(|| state_of(current));
         let outcome = if is_refused { Outcome::Refused } else { Outcome::Done(snapshot) };
         Event::Transferred { pipeline, transfer, outcome }
+    }
+
+    /// A refusal may come after some of the stages have loaded it.
+    pub(super) fn load_adapter(
+        &mut self,
+        pipeline: PipelineId,
+        adapter: ModelId,
+        key: AdapterKey,
+        rng: &mut Rng,
+    ) -> AdapterOutcome {
+        let Some(stages) = self.working_stages(pipeline) else { return AdapterOutcome::Broken };
+        let is_refused = rng.u8(..15) == 0;
+        for worker in stages.into_iter().skip(usize::from(is_refused)) {
+            self.workers[worker]
+                .stages
+                .get_mut(&self.pipelines[&pipeline].model)
+                .unwrap()
+                .adapters
+                .insert(key, adapter);
+        }
+        if is_refused {
+            self.note("refused adapter");
+            return AdapterOutcome::Refused("it is out of memory".into());
+        }
+        AdapterOutcome::Loaded
     }
 
     /// The workers of a pipeline that has not been closed, if they are all up and still hold its assignment.
@@ -530,6 +582,8 @@ impl Stage {
             match command {
                 Command::Reset { .. } if is_planted(Bug::SkipsResets) && number > 9 => {}
                 Command::Copy { .. } if is_planted(Bug::SkipsCopies) => {}
+                Command::SetAdapter { adapter: None, .. } if is_planted(Bug::KeepsASlotsAdapter) => {}
+                Command::SetAdapter { slot, adapter } => self.slot(*slot).adapter = *adapter,
                 Command::Reset { slot } => self.slot(*slot).state = 0,
                 Command::Copy { slot, from } => self.slot(*slot).state = self.slot(*from).state,
                 Command::SetSampler { slot, history, .. } => self.slot(*slot).samples = history.len(),
@@ -539,6 +593,7 @@ impl Stage {
         let mut targets = step.targets.iter();
         let mut outputs = Vec::new();
         for row in &step.rows {
+            let model = self.slot(row.slot).adapter.map_or(model, |key| self.adapters[&key]);
             let slot = self.slot(row.slot);
             let top = row.output.top_logprobs();
             let mut scores = Vec::new();

@@ -4,15 +4,15 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use skein_model::engine::Step;
+use skein_model::engine::{AdapterKey, Step};
 
 use super::clients::Clients;
 use super::network::Network;
 use super::operator::Operator;
 use super::workers::{LinkFault, Workers};
 use crate::{
-    Action, Commitment, Control, Event, Health, Job, ModelSettings, Owner, PipelineId, Role, Settings, StoreCall,
-    Transfer, WorkerId,
+    Action, Commitment, Control, Event, Health, Job, ModelId, ModelSettings, Owner, PipelineId, Role, Settings,
+    StoreCall, Transfer, WorkerId,
 };
 
 const TICK: Duration = Duration::from_millis(50);
@@ -57,6 +57,7 @@ pub(super) enum Happening {
         slot: u32,
         kind: Transfer,
     },
+    LoadAdapter(PipelineId, ModelId, AdapterKey),
     /// That call has its next job ready.
     NextJob(Node, usize),
     /// That request has a reader again.
@@ -244,6 +245,10 @@ impl World {
             Happening::Transfer { pipeline, id, slot, kind } => {
                 let event = self.workers.run_transfer(pipeline, id, slot, kind, &mut self.agenda.rng);
                 self.send(node_of(pipeline), event);
+            }
+            Happening::LoadAdapter(pipeline, adapter, key) => {
+                let outcome = self.workers.load_adapter(pipeline, adapter, key, &mut self.agenda.rng);
+                self.send(node_of(pipeline), Event::AdapterLoaded { pipeline, key, outcome });
             }
             Happening::NextJob(node, call) => {
                 self.clients.next_job(call, &self.workers, &mut self.coordinators[node].control, now);
