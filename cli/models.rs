@@ -1,12 +1,12 @@
-//! Opens a model: fetches its files, and settles all that its spec leaves open.
+//! Opens a model or an adapter: fetches its files, and settles all that its spec leaves open.
 
 use std::path::{self, Path};
 use std::sync::Arc;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::ValueEnum;
-use skein_coordinator::{Model, ModelSpec};
-use skein_model::{Checkpoint, DType, Lora, Quant, Tokenizer};
+use skein_coordinator::{Model, ModelSpec, OpenedAdapter};
+use skein_model::{Checkpoint, DType, Lora, Quant, Shape, Tokenizer};
 
 use crate::args::DEFAULT_SLOTS;
 use crate::hub::{self, Wanted};
@@ -54,9 +54,7 @@ pub(crate) fn open(spec: &ModelSpec, defaults: &ModelSpec) -> Result<Model> {
         let lora = Lora::open(&on_this_machine(source, Wanted::Weights)?)?;
         let alpha = spec.lora_alpha.or(lora.alpha());
         checkpoint = checkpoint.merged(&lora, alpha.unwrap_or(USUAL_ALPHA))?;
-        if alpha.is_none() {
-            output::note(format_args!("The LoRA does not store its alpha. Using {USUAL_ALPHA}; see --lora-alpha."));
-        }
+        note_missing_alpha(alpha);
     }
     let tokenizer = spec.tokenizer.as_mut().map(|source| on_this_machine(source, Wanted::Tokenizer)).transpose()?;
     let tokenizer = Tokenizer::for_model(&checkpoint, tokenizer.as_deref())?.map(Arc::new);
@@ -79,6 +77,35 @@ pub(crate) fn open(spec: &ModelSpec, defaults: &ModelSpec) -> Result<Model> {
     };
     model.validate().map_err(anyhow::Error::msg)?;
     Ok(model)
+}
+
+/// Blocks while files are downloaded. `shape` is that of its base.
+pub(crate) fn open_adapter(spec: &ModelSpec, shape: &Shape) -> Result<OpenedAdapter> {
+    let of_its_base = [
+        ("tokenizer", spec.tokenizer.is_some()),
+        ("lora", spec.lora.is_some()),
+        ("quant", spec.quant.is_some()),
+        ("state-dtype", spec.state_dtype.is_some()),
+        ("stages", spec.stages.is_some()),
+        ("slots", spec.slots.is_some()),
+        ("cache-slots", spec.cache_slots.is_some()),
+    ];
+    for (option, is_set) in of_its_base {
+        ensure!(!is_set, "an adapter takes no --{option}, since it has that of its base");
+    }
+    let mut spec = spec.clone();
+    let lora = Lora::open(&on_this_machine(&mut spec.source, Wanted::Weights)?)?;
+    let alpha = spec.lora_alpha.or(lora.alpha());
+    let adapter = lora.adapter(shape, alpha.unwrap_or(USUAL_ALPHA));
+    let adapter = adapter.with_context(|| format!("{:?} cannot be an adapter", spec.source))?;
+    note_missing_alpha(alpha);
+    Ok(OpenedAdapter { spec, adapter: Arc::new(adapter) })
+}
+
+fn note_missing_alpha(alpha: Option<f32>) {
+    if alpha.is_none() {
+        output::note(format_args!("The LoRA does not store its alpha. Using {USUAL_ALPHA}; see --lora-alpha."));
+    }
 }
 
 /// Gives the path to open, and turns `source` into what will mean the same file later, and from any folder.

@@ -3,10 +3,10 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
-use skein_coordinator::{Model, ModelSpec};
-use skein_model::{Checkpoint, Tokenizer};
+use skein_coordinator::{Model, ModelSpec, OpenedAdapter};
+use skein_model::{Checkpoint, Tokenizer, Weights};
 
 use crate::hub::Wanted;
 use crate::models::{self, QuantFormat, StateDtype, spelling};
@@ -19,6 +19,11 @@ pub(crate) struct ModelArgs {
     /// --server, it is the name of one of the server's models [default: tiny]
     #[arg(long, value_name = "[NAME=]SOURCE")]
     pub(crate) model: Vec<String>,
+
+    /// For `serve`: a LoRA that runs beside the first model, for the requests that send NAME as their model. It can be
+    /// given several times
+    #[arg(long, value_name = "NAME=SOURCE", value_parser = adapter)]
+    adapter: Vec<ModelSpec>,
 
     /// The `[[models]]` of the settings file, each as JSON
     #[arg(long, hide = true, value_parser = listed)]
@@ -96,6 +101,26 @@ impl ModelArgs {
         Ok(opened)
     }
 
+    /// Blocks while files are downloaded.
+    pub(crate) fn open_adapters(&self, bases: &[Model]) -> Result<Vec<OpenedAdapter>> {
+        let mut opened = Vec::<OpenedAdapter>::new();
+        for spec in self.adapter.iter().chain(self.models.iter().filter(|spec| spec.base.is_some())) {
+            let name = spec.name.as_deref().context("an adapter has no `name`")?;
+            let is_taken = bases.iter().any(|model| model.checkpoint.name() == name)
+                || opened.iter().any(|other| other.spec.name == spec.name);
+            ensure!(!is_taken, "two models or adapters are named {name:?}");
+            let base = match &spec.base {
+                Some(wanted) => (bases.iter().find(|model| model.checkpoint.name() == wanted)).with_context(|| {
+                    format!("the base of the adapter {name} is {wanted:?}, and no model has that name")
+                })?,
+                None => &bases[0],
+            };
+            let spec = ModelSpec { base: Some(base.checkpoint.name().to_owned()), ..spec.clone() };
+            opened.push(models::open_adapter(&spec, base.checkpoint.shape())?);
+        }
+        Ok(opened)
+    }
+
     /// For a command that takes one model, and holds none.
     pub(crate) fn open(&self) -> Result<(Arc<Checkpoint>, Option<Arc<Tokenizer>>)> {
         self.check_one()?;
@@ -122,6 +147,7 @@ impl ModelArgs {
 
     pub(crate) fn check_one(&self) -> Result<()> {
         ensure!(self.model.len() <= 1, "only `skein serve` and `skein plan` take several models");
+        ensure!(self.adapter.is_empty(), "only `skein serve` and `skein plan` take --adapter; --lora merges one here");
         Ok(())
     }
 
@@ -132,7 +158,8 @@ impl ModelArgs {
 
     /// There is one at least.
     fn specs(&self) -> Vec<ModelSpec> {
-        let mut specs: Vec<_> = self.model.iter().map(|text| named(text)).chain(self.models.iter().cloned()).collect();
+        let listed = self.models.iter().filter(|spec| spec.base.is_none()).cloned();
+        let mut specs: Vec<_> = self.model.iter().map(|text| named(text)).chain(listed).collect();
         if specs.is_empty() {
             specs.push(named(Checkpoint::BUILT_IN));
         }
@@ -151,6 +178,13 @@ fn named(text: &str) -> ModelSpec {
             ModelSpec { name: Some(name.into()), source: source.into(), ..ModelSpec::default() }
         }
         _ => ModelSpec { source: text.into(), ..ModelSpec::default() },
+    }
+}
+
+fn adapter(text: &str) -> Result<ModelSpec> {
+    match named(text) {
+        spec if spec.name.is_some() && !spec.source.is_empty() => Ok(spec),
+        _ => bail!("expected NAME=SOURCE, where NAME has letters, digits, `.`, `_` and `-`"),
     }
 }
 

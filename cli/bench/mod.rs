@@ -1,6 +1,7 @@
 //! `skein bench`: tokens a second through the public API, with the engine's own speed beside it, and a check of each
 //! path that was timed. `docs/performance.md` gives the method.
 
+mod adapters;
 mod api;
 mod client;
 mod engine;
@@ -52,6 +53,14 @@ pub(crate) struct Args {
     /// Measure the longest pause of 64 streams with 2,000 tokens of context, when one worker is taken away
     #[arg(long, value_enum, value_name = "HOW")]
     disrupt: Option<Disruption>,
+
+    /// Also time the engine with this many random adapters: loaded and unused, and then spread over the streams
+    #[arg(long, value_name = "N", conflicts_with = "api", value_parser = clap::value_parser!(u16).range(1..=256))]
+    adapters: Option<u16>,
+
+    /// The rank of those adapters
+    #[arg(long, value_name = "RANK", default_value_t = 16, value_parser = clap::value_parser!(u16).range(1..=256))]
+    adapter_rank: u16,
 
     /// Run the workers as processes of their own, as --disrupt does
     #[arg(long)]
@@ -112,6 +121,10 @@ pub(crate) async fn run(args: Args) -> Result<()> {
 
     // One engine says nothing about a simulated device, or about replicas.
     let has_one_engine = workers.device.backend() != "simulated" && model.stages == Some(workers.count);
+    ensure!(
+        args.adapters.is_none() || (has_one_engine && !cases.is_empty()),
+        "--adapters times the engine alone, so it needs --decode or --prefill, a real device and no replicas"
+    );
     if !args.engine_only {
         args.time_served(config, workers, &rig, &mut report).await?;
     }
@@ -120,6 +133,12 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         let mut engine = rig.load()?;
         for Measurement { case, alone, .. } in &mut report.cases {
             *alone = Some(median(rig.time(&mut *engine, *case, args.runs)?));
+        }
+        if let Some(count) = args.adapters {
+            output::note("Timing the engine with adapters");
+            let without: Vec<_> = report.cases.iter().filter_map(|timed| Some((timed.case, timed.alone?))).collect();
+            let adapters = (count.into(), args.adapter_rank.into());
+            report.adapters = Some(rig.time_adapters(&mut *engine, adapters, &without, args.runs)?);
         }
     }
     if rig.device.backend() != "simulated" && !args.no_verify && !cases.is_empty() {

@@ -15,6 +15,7 @@ pub(super) struct Report {
     pub(super) cases: Vec<Measurement>,
     pub(super) mixed: Option<Latencies>,
     pub(super) api: Option<super::api::Costs>,
+    pub(super) adapters: Option<super::adapters::Costs>,
     pub(super) longest_pause: Option<f64>,
     /// Of this whole process, whose own clients make the load.
     pub(super) host_peak: Option<u64>,
@@ -43,6 +44,7 @@ impl Report {
                 .collect(),
             mixed: None,
             api: None,
+            adapters: None,
             longest_pause: None,
             host_peak: None,
             zero_share: None,
@@ -72,6 +74,7 @@ impl Report {
                 "first_token_median_seconds": mixed.first_token_median,
             })),
             "api": self.api.as_ref().map(super::api::Costs::to_json),
+            "adapters": self.adapters.as_ref().map(super::adapters::Costs::to_json),
             "longest_pause_seconds": self.longest_pause,
             "serving_host_peak_bytes": self.host_peak,
             "zero_share": self.zero_share,
@@ -101,6 +104,7 @@ impl fmt::Display for Report {
             }
         }
         self.api.iter().try_for_each(|costs| write!(f, "{costs}"))?;
+        self.adapters.iter().try_for_each(|costs| write!(f, "{costs}"))?;
         if let Some(mixed) = &self.mixed {
             let [median, p99, first] =
                 [mixed.between_tokens_median, mixed.between_tokens_p99, mixed.first_token_median]

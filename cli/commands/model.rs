@@ -40,6 +40,10 @@ pub(crate) struct Args {
 /// The settings of the model that is loaded. What is not given is as the coordinator's own options have it.
 #[derive(clap::Args)]
 pub(crate) struct LoadArgs {
+    /// Load SOURCE as an adapter on this model, with no copy of its weights
+    #[arg(long, value_name = "MODEL", help_heading = "Model")]
+    base: Option<String>,
+
     #[command(flatten)]
     parts: PartArgs,
 
@@ -56,7 +60,8 @@ pub(crate) struct LoadArgs {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Action {
-    /// `load NAME SOURCE` adds a model to a coordinator, or replaces the one of that name, and returns when it serves
+    /// `load NAME SOURCE` adds a model, or with --base an adapter, and returns when it serves. It replaces any of
+    /// that name
     Load,
     /// `unload NAME` takes one away, once its requests have finished
     Unload,
@@ -84,7 +89,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
 }
 
 async fn load(args: &Args, name: &str, source: &str) -> Result<()> {
-    let LoadArgs { parts, holding, slots, sampling } = &args.settings;
+    let LoadArgs { base, parts, holding, slots, sampling } = &args.settings;
     // The coordinator runs in another folder.
     let pinned = |source: Option<&str>| {
         let mut source = source.unwrap_or_default().to_owned();
@@ -95,6 +100,7 @@ async fn load(args: &Args, name: &str, source: &str) -> Result<()> {
     let request = LoadModelRequest {
         name: name.to_owned(),
         source: pinned(Some(source)),
+        base: base.clone().unwrap_or_default(),
         tokenizer: pinned(parts.tokenizer.as_deref()),
         lora: pinned(parts.lora.as_deref()),
         lora_alpha: parts.lora_alpha,
@@ -154,11 +160,20 @@ async fn list_served(args: &Args) -> Result<()> {
 }
 
 fn served_json(model: &GetModelResponse) -> Value {
-    json!({ "name": model.name, "kind": family(model), "parameters": model.parameters, "fingerprint": model.fingerprint })
+    let mut entry = json!({
+        "name": model.name, "kind": family(model), "parameters": model.parameters, "fingerprint": model.fingerprint,
+    });
+    if !model.base.is_empty() {
+        entry["base"] = json!(model.base);
+    }
+    entry
 }
 
 fn served_line(model: &GetModelResponse, width: usize) -> String {
-    let GetModelResponse { name, parameters, fingerprint, .. } = model;
+    let GetModelResponse { name, parameters, fingerprint, base, .. } = model;
+    if !base.is_empty() {
+        return format!("{name:<width$}  adapter on {base}  {fingerprint}");
+    }
     format!("{name:<width$}  {}  {} parameters  {fingerprint}", family(model), indicatif::HumanCount(*parameters))
 }
 

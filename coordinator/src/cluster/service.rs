@@ -40,7 +40,7 @@ impl Service {
             link.connect_lazy(address, Keepalive { interval: limits.heartbeat, timeout: limits.eviction_timeout })?;
         let mut fits = BTreeMap::new();
         let mut answer = Err(Status::unavailable("it has no model that it can open"));
-        for (model, _) in catalog.all() {
+        for (model, _) in catalog.all().into_iter().filter(|(model, _)| model.adapted.is_none()) {
             match describe(connection.clone(), &model, &self.config).await {
                 Ok((description, fit)) => {
                     fits.insert(model.id, Ok(fit));

@@ -4,14 +4,14 @@ use std::collections::HashMap;
 use std::error::Error;
 use std::sync::Arc;
 
-use skein_model::engine::{Capacity, StepTime};
+use skein_model::engine::{AdapterKey, Capacity, StepTime};
 use skein_model::{Shape, Weights};
 use skein_proto::cluster::assign_response::Event as Answer;
 use skein_proto::cluster::run_steps_request::Part;
 use skein_proto::cluster::worker_service_client::WorkerServiceClient;
 use skein_proto::cluster::{
     self, AssignRequest, DType, DiscardParkedRequest, KeepWeightsRequest, Quant, RegisterResponse, RunStepsRequest,
-    Step,
+    Step, UnloadAdapterRequest,
 };
 use skein_proto::transport::{Connection, cause};
 use tokio::sync::{mpsc, watch};
@@ -21,10 +21,13 @@ use tonic::{Code, Status};
 use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_client::HealthClient;
 
+use super::adapter::AdapterLoad;
 use super::describe::describe;
 use super::transfer::{Move, Peer};
 use crate::Config;
-use crate::control::{Event, Fault, ModelId, Parked, PipelineId, Progress, Report, Stages, Transfer, WorkerId};
+use crate::control::{
+    AdapterOutcome, Event, Fault, ModelId, Parked, PipelineId, Progress, Report, Stages, Transfer, WorkerId,
+};
 use crate::peers::Leadership;
 
 type Membership = mpsc::Sender<Result<RegisterResponse, Status>>;
@@ -204,6 +207,32 @@ impl Wire {
         spawn(&mut streams.tasks, async move {
             let _ = events.send(Event::Transferred { pipeline, transfer: id, outcome: moving.await }).await;
         });
+    }
+
+    pub(crate) fn load_adapter(&mut self, pipeline: PipelineId, stages: &Stages, adapter: ModelId, key: AdapterKey) {
+        let adapter =
+            self.config.catalog.by_id(adapter).and_then(|model| Some(model.adapted.as_ref()?.adapter.clone()));
+        let peers = self.peers(stages);
+        let Some(Streams { shape, tasks, .. }) = self.pipelines.get_mut(&pipeline) else { return };
+        let load = adapter.map(|adapter| AdapterLoad { pipeline, key, adapter, shape: *shape });
+        let events = self.events.clone();
+        spawn(tasks, async move {
+            let outcome = match load {
+                Some(load) => load.run(peers).await,
+                None => AdapterOutcome::Refused("it is no longer served".into()),
+            };
+            let _ = events.send(Event::AdapterLoaded { pipeline, key, outcome }).await;
+        });
+    }
+
+    /// A stage that does not answer has lost its assignment, and the adapter with it.
+    pub(crate) fn unload_adapter(&mut self, pipeline: PipelineId, stages: &Stages, key: AdapterKey) {
+        let request = UnloadAdapterRequest { assignment: pipeline, adapter: key };
+        let peers = self.peers(stages);
+        let Some(streams) = self.pipelines.get_mut(&pipeline) else { return };
+        for mut stage in peers {
+            spawn(&mut streams.tasks, async move { drop(stage.client.unload_adapter(request).await) });
+        }
     }
 
     pub(crate) fn discard(&self, parked: &Parked) {

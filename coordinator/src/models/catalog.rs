@@ -7,7 +7,7 @@ use skein_model::Weights;
 use tokio::sync::watch;
 use tonic::Status;
 
-use super::ServedModel;
+use super::{ModelSpec, ServedModel};
 use crate::control::ModelId;
 pub(crate) use skein_proto::cluster::ModelPhase as Phase;
 
@@ -20,7 +20,7 @@ pub(super) struct Table {
     /// It grows with each change.
     pub(super) version: u64,
     pub(super) entries: Vec<Entry>,
-    /// The names that calls can use, the default first.
+    /// The names that calls can use: the default, the other models, and then the adapters.
     pub(super) names: Vec<String>,
     /// The names that this coordinator cannot open a model for, and why.
     pub(super) missing: BTreeMap<String, String>,
@@ -39,6 +39,8 @@ pub(super) struct Entry {
 #[derive(Clone)]
 pub(crate) struct Held {
     _call: watch::Receiver<()>,
+    /// An adapter needs the pipelines of its base.
+    _base: Option<watch::Receiver<()>>,
 }
 
 impl Catalog {
@@ -55,7 +57,8 @@ impl Catalog {
                 let table = self.0.borrow();
                 let Entry { model, phase } = table.find(name)?;
                 if *phase == Phase::Serving {
-                    return Ok((model.clone(), Held { _call: model.calls.subscribe() }));
+                    let _base = model.base().map(|base| base.calls.subscribe());
+                    return Ok((model.clone(), Held { _call: model.calls.subscribe(), _base }));
                 }
                 model.limits.drain_timeout + model.limits.queue_timeout
             };
@@ -128,6 +131,19 @@ impl Table {
     pub(super) fn current(&self, name: &str) -> Option<&Entry> {
         let is_current = |entry: &&Entry| matches!(entry.phase, Phase::Serving | Phase::Paused);
         self.entries.iter().filter(is_current).find(|entry| entry.model.name() == name)
+    }
+
+    /// The model that the spec is an adapter for, if it is one.
+    pub(super) fn base_for(&self, spec: &ModelSpec) -> Result<Option<Arc<ServedModel>>, Status> {
+        let Some(name) = &spec.base else { return Ok(None) };
+        let base = &self.find(name)?.model;
+        if base.adapted.is_some() {
+            return Err(Status::invalid_argument(format!("{name:?} is an adapter, and so cannot be the base of one")));
+        }
+        if spec.name.as_deref() == Some(base.name()) {
+            return Err(Status::invalid_argument("an adapter cannot have the name of its base"));
+        }
+        Ok(Some(base.clone()))
     }
 
     pub(super) fn entry(&self, id: ModelId) -> Option<&Entry> {

@@ -1,4 +1,4 @@
-//! Loads, replaces and unloads models on the leader, while they serve.
+//! Loads, replaces and unloads models and adapters on the leader, while they serve.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -28,8 +28,10 @@ impl Registry {
             return Err(Status::failed_precondition(format!("the pool already has {MAX_MODELS} models")));
         }
         let load = async move {
-            let model = self.open_model(spec).await?;
+            let base = self.catalog.0.borrow().base_for(&spec)?;
+            let model = self.open_model(spec, base).await?;
             let (_changing, changes) = self.begin_change().await?;
+            self.check_replacement(&model, &changes)?;
             self.put_in_service(&model, changes).await?;
             tracing::info!(
                 "the model {name} is now {:?}, with the fingerprint {}",
@@ -49,6 +51,7 @@ impl Registry {
                 let name: String = name.chars().take(128).collect();
                 return Err(Status::not_found(format!("there is no model {name:?}; the server has {names:?}")));
             }
+            self.check_no_adapters(&name, &changes)?;
             if names.len() == 1 {
                 return Err(Status::failed_precondition("the last model cannot be unloaded; load another first"));
             }
@@ -67,6 +70,30 @@ impl Registry {
         let changing = timeout(limit, self.changing.lock()).await.map_err(busy)?;
         self.check_leading()?;
         Ok((changing, self.catch_up().await?))
+    }
+
+    /// What was true when the model was opened may have changed since.
+    fn check_replacement(&self, model: &ServedModel, changes: &Changes) -> Result<(), Status> {
+        let is_current = |model: &ServedModel| {
+            self.catalog.0.borrow().current(model.name()).is_some_and(|entry| entry.model.id == model.id)
+        };
+        if model.base().is_some_and(|base| !is_current(base)) {
+            return Err(Status::failed_precondition("its base was replaced or unloaded meanwhile"));
+        }
+        if is_current(model) { Ok(()) } else { self.check_no_adapters(model.name(), changes) }
+    }
+
+    /// An adapter was trained for its base's weights, so it is neither moved to others nor dropped in silence.
+    fn check_no_adapters(&self, name: &str, changes: &Changes) -> Result<(), Status> {
+        let served = changes.applied_to(&self.from_options).into_iter();
+        let own = served.filter(|listed| listed.spec.base.as_deref() == Some(name));
+        let adapters: Vec<_> = own.map(|listed| listed.name).collect();
+        if adapters.is_empty() {
+            return Ok(());
+        }
+        Err(Status::failed_precondition(format!(
+            "{name:?} is the base of the adapters {adapters:?}; unload them first"
+        )))
     }
 
     /// If this fails, the catalog is as it was.

@@ -14,6 +14,6 @@ mod spec;
 pub use catalog::Catalog;
 pub(crate) use catalog::{Held, Phase};
 pub(crate) use registry::Registry;
-pub use served::Model;
 pub(crate) use served::ServedModel;
+pub use served::{Model, OpenedAdapter};
 pub use spec::ModelSpec;

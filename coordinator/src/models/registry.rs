@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
+use skein_model::Weights;
 use skein_proto::cluster::FollowModelsRequest;
 use tokio::sync::{Mutex, watch};
 use tonic::Status;
@@ -52,6 +53,13 @@ impl Registry {
             let config = config.clone();
             let served =
                 off_thread(move || ServedModel::new(model, &config).map_err(Status::failed_precondition)).await;
+            from_options.push(Arc::new(served.map_err(|status| Error::Model(status.message().into()))?));
+        }
+        for opened in config.adapters.iter().cloned() {
+            let base = from_options.iter().find(|model| Some(model.name()) == opened.spec.base.as_deref()).cloned();
+            let base = base.ok_or_else(|| Error::Model("an adapter's base is not among the models".into()))?;
+            let served =
+                off_thread(move || ServedModel::adapter(opened, base).map_err(Status::failed_precondition)).await;
             from_options.push(Arc::new(served.map_err(|status| Error::Model(status.message().into()))?));
         }
         let aliases =
@@ -173,9 +181,15 @@ impl Registry {
     }
 
     /// Makes these the catalog's models, and opens those that it lacks. It says why some cannot be opened.
-    pub(super) async fn adopt(&self, wanted: Vec<(Listed, Phase)>, if_changed: IfChanged) -> HashMap<ModelId, String> {
+    pub(super) async fn adopt(
+        &self,
+        mut wanted: Vec<(Listed, Phase)>,
+        if_changed: IfChanged,
+    ) -> HashMap<ModelId, String> {
         let mut next = Table::default();
         let mut troubles = HashMap::new();
+        // An adapter is opened on its base, and the control plane must know that first.
+        wanted.sort_by_key(|(listed, _)| listed.spec.base.is_some());
         for (listed, phase) in wanted {
             let is_current = matches!(phase, Phase::Serving | Phase::Paused | Phase::Missing);
             if is_current {
@@ -183,11 +197,13 @@ impl Registry {
             }
             let known = self.catalog.by_id(listed.id);
             let known = known.or_else(|| self.from_options.iter().find(|model| model.id == listed.id).cloned());
-            let opened = match known {
+            let is_on_its_base =
+                |model: &Arc<ServedModel>| model.base().is_none_or(|base| next.entry(base.id).is_some());
+            let opened = match known.filter(is_on_its_base) {
                 Some(model) => Ok(model),
                 None if phase == Phase::Retiring => continue,
                 None if phase == Phase::Missing => Err("the leader cannot open it".into()),
-                None => self.open_listed(&listed, if_changed).await,
+                None => self.open_listed(&listed, &next, if_changed).await,
             };
             match opened {
                 Ok(model) if next.entry(model.id).is_none() => next.entries.push(Entry { model, phase }),
@@ -227,9 +243,20 @@ impl Registry {
         troubles
     }
 
-    pub(super) async fn open_model(&self, spec: ModelSpec) -> Result<Arc<ServedModel>, Status> {
+    /// An adapter comes with its `base`.
+    pub(super) async fn open_model(
+        &self,
+        spec: ModelSpec,
+        base: Option<Arc<ServedModel>>,
+    ) -> Result<Arc<ServedModel>, Status> {
         let config = self.config.clone();
-        let open = move || (config.opener)(&spec).and_then(|model| ServedModel::new(model, &config));
+        let open = move || match base {
+            Some(base) => {
+                let spec = ModelSpec { base: Some(base.name().to_owned()), ..spec };
+                ServedModel::adapter((config.adapter_opener)(&spec, base.checkpoint.shape())?, base)
+            }
+            None => ServedModel::new((config.opener)(&spec)?, &config),
+        };
         let model = off_thread(move || open().map_err(Status::failed_precondition)).await?;
         Ok(self.catalog.by_id(model.id).unwrap_or_else(|| Arc::new(model)))
     }
@@ -246,8 +273,14 @@ impl Registry {
         self.catalog.change(|table| table.entries.retain(|entry| entry.model.id != id));
     }
 
-    async fn open_listed(&self, listed: &Listed, if_changed: IfChanged) -> Result<Arc<ServedModel>, String> {
-        let model = self.open_model(listed.spec.clone()).await.map_err(|status| status.message().to_owned())?;
+    async fn open_listed(
+        &self,
+        listed: &Listed,
+        table: &Table,
+        if_changed: IfChanged,
+    ) -> Result<Arc<ServedModel>, String> {
+        let open = async { self.open_model(listed.spec.clone(), table.base_for(&listed.spec)?).await };
+        let model = open.await.map_err(|status| status.message().to_owned())?;
         if model.id != listed.id && if_changed == IfChanged::Refuse {
             return Err(format!("{:?} is not the same model here as on the leader", listed.spec.source));
         }

@@ -3,14 +3,14 @@
 use std::sync::{Arc, OnceLock};
 
 use skein_model::sampling::Sampling;
-use skein_model::{Checkpoint, DType, Quant, Tokenizer, Weights};
+use skein_model::{Adapter, Checkpoint, DType, Quant, Tokenizer, Weights};
 use skein_proto::cluster::{self, status_of};
 use skein_proto::v1::{self, GetModelResponse};
 use tokio::sync::watch;
 use tonic::Status;
 
 use super::ModelSpec;
-use crate::control::{ModelId, ModelSettings};
+use crate::control::{AdapterSettings, ModelId, ModelSettings};
 use crate::states::Loaded;
 use crate::text::Compiler;
 use crate::{Config, Limits};
@@ -38,6 +38,14 @@ pub struct Model {
     pub slots: usize,
     /// How many more slots to keep for the prefix cache. With none, there is no cache.
     pub cache_slots: usize,
+}
+
+/// An adapter that has been opened, for the shape of its base.
+#[derive(Clone)]
+pub struct OpenedAdapter {
+    /// It has a name and a base, and opens the same adapter again.
+    pub spec: ModelSpec,
+    pub adapter: Arc<Adapter>,
 }
 
 impl Model {
@@ -68,6 +76,7 @@ impl Model {
             stages: self.stages,
             slots: self.slots + cache_slots,
             cache_slots,
+            adapter: None,
         }
     }
 
@@ -78,11 +87,13 @@ impl Model {
     }
 }
 
+/// To all but the workers, an adapter is one more model.
 pub(crate) struct ServedModel {
     pub(crate) id: ModelId,
     pub(crate) spec: ModelSpec,
     pub(crate) settings: ModelSettings,
     pub(crate) checkpoint: Arc<Checkpoint>,
+    pub(crate) adapted: Option<Adapted>,
     pub(crate) tokenizer: Option<Arc<Tokenizer>>,
     pub(crate) quant: Option<Quant>,
     pub(crate) state_dtype: Option<DType>,
@@ -97,9 +108,15 @@ pub(crate) struct ServedModel {
     /// What a request that names no state starts from, if the model's file has a tuned state in it.
     pub(crate) initial_state: Option<Arc<Loaded>>,
     /// It is made at the first request that has a constraint.
-    pub(crate) compiler: OnceLock<Result<Compiler, String>>,
+    pub(crate) compiler: Arc<OnceLock<Result<Compiler, String>>>,
     /// Each call that uses the model holds a receiver.
     pub(super) calls: watch::Sender<()>,
+}
+
+/// What an adapter is made of.
+pub(crate) struct Adapted {
+    pub(crate) base: Arc<ServedModel>,
+    pub(crate) adapter: Arc<Adapter>,
 }
 
 impl ServedModel {
@@ -112,7 +129,7 @@ impl ServedModel {
             fastrand::fill(&mut weights_key);
         } else {
             weights_key = model.checkpoint.fingerprint().map_err(|error| error.to_string())?;
-            fingerprint = blake3::Hash::from(weights_key).to_hex()[..SHOWN_DIGITS].to_owned();
+            fingerprint = shown(weights_key);
         }
         let vocabulary = vocabulary_hash(&model);
         Ok(Self {
@@ -122,6 +139,7 @@ impl ServedModel {
             initial_state: Loaded::initial(&model.checkpoint).map(Arc::new),
             spec: model.spec,
             checkpoint: model.checkpoint,
+            adapted: None,
             tokenizer: model.tokenizer,
             quant: model.quant,
             state_dtype: model.state_dtype,
@@ -129,9 +147,39 @@ impl ServedModel {
             weights_key,
             fingerprint,
             vocabulary,
-            compiler: OnceLock::new(),
+            compiler: Arc::default(),
             calls: watch::Sender::new(()),
         })
+    }
+
+    /// It has all of its base's but the name, the fingerprint and the sampling defaults that its spec sets.
+    pub(super) fn adapter(OpenedAdapter { spec, adapter }: OpenedAdapter, base: Arc<Self>) -> Result<Self, String> {
+        let name = spec.name.clone().unwrap_or_default();
+        let checkpoint = Checkpoint::clone(&base.checkpoint).named(name.clone()).with_adapter(&adapter);
+        let weights_key = checkpoint.fingerprint().map_err(|error| error.to_string())?;
+        let default_sampling = spec.sampling(base.default_sampling);
+        default_sampling.validate().map_err(|error| error.to_string())?;
+        let settings = AdapterSettings { base: base.id, size: adapter.size() };
+        Ok(Self {
+            id: hash_to_id(&weights_key, serde_json::json!((&name, base.id, sampling_values(default_sampling)))),
+            spec,
+            settings: ModelSettings { name, adapter: Some(settings), ..base.settings.clone() },
+            checkpoint: Arc::new(checkpoint),
+            tokenizer: base.tokenizer.clone(),
+            default_sampling,
+            weights_key,
+            fingerprint: shown(weights_key),
+            vocabulary: base.vocabulary.clone(),
+            initial_state: base.initial_state.clone(),
+            compiler: base.compiler.clone(),
+            calls: watch::Sender::new(()),
+            adapted: Some(Adapted { base: base.clone(), adapter }),
+            ..*base
+        })
+    }
+
+    pub(super) fn base(&self) -> Option<&Self> {
+        self.adapted.as_ref().map(|adapted| &*adapted.base)
     }
 
     pub(crate) fn name(&self) -> &str {
@@ -158,6 +206,7 @@ impl ServedModel {
         GetModelResponse {
             name: self.name().to_owned(),
             fingerprint: self.fingerprint.clone(),
+            base: self.spec.base.clone().unwrap_or_default(),
             version: shape.version.to_string(),
             layers: shape.layers as u32,
             width: shape.width as u32,
@@ -183,6 +232,19 @@ impl ServedModel {
 
 /// Coordinators of different releases must agree on this, so a new setting may count only when it is used.
 fn id_of(model: &Model, weights_key: &[u8; 32], vocabulary: &str) -> ModelId {
+    let sampling = sampling_values(model.default_sampling());
+    let formats = [i32::from(cluster::Quant::from(model.quant)), cluster::DType::from(model.state_dtype).into()];
+    let settings =
+        (model.checkpoint.name(), vocabulary, formats, model.stages, model.slots, model.cache_slots, sampling);
+    hash_to_id(weights_key, serde_json::json!(settings))
+}
+
+fn hash_to_id(weights_key: &[u8; 32], settings: serde_json::Value) -> ModelId {
+    let hash = blake3::keyed_hash(weights_key, settings.to_string().as_bytes());
+    u64::from_le_bytes(hash.as_bytes().as_chunks().0[0])
+}
+
+fn sampling_values(sampling: Sampling) -> [f32; 8] {
     let Sampling {
         temperature,
         top_p,
@@ -193,22 +255,12 @@ fn id_of(model: &Model, weights_key: &[u8; 32], vocabulary: &str) -> ModelId {
         penalty_decay,
         repetition_penalty,
         ..
-    } = model.default_sampling();
-    let sampling = [
-        temperature,
-        top_p,
-        top_k as f32,
-        min_p,
-        presence_penalty,
-        frequency_penalty,
-        penalty_decay,
-        repetition_penalty,
-    ];
-    let formats = [i32::from(cluster::Quant::from(model.quant)), cluster::DType::from(model.state_dtype).into()];
-    let settings =
-        (model.checkpoint.name(), vocabulary, formats, model.stages, model.slots, model.cache_slots, sampling);
-    let hash = blake3::keyed_hash(weights_key, serde_json::json!(settings).to_string().as_bytes());
-    u64::from_le_bytes(hash.as_bytes().as_chunks().0[0])
+    } = sampling;
+    [temperature, top_p, top_k as f32, min_p, presence_penalty, frequency_penalty, penalty_decay, repetition_penalty]
+}
+
+fn shown(fingerprint: [u8; 32]) -> String {
+    blake3::Hash::from(fingerprint).to_hex()[..SHOWN_DIGITS].to_owned()
 }
 
 /// Stored states name their vocabulary by this, so what goes into it can never change.

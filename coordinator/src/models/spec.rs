@@ -14,6 +14,8 @@ const MAX_TEXT_BYTES: usize = 4096;
 pub struct ModelSpec {
     pub name: Option<String>,
     pub source: String,
+    /// The name of a model, if the source is an adapter for that.
+    pub base: Option<String>,
     pub tokenizer: Option<String>,
     pub lora: Option<String>,
     pub lora_alpha: Option<f32>,
@@ -59,8 +61,11 @@ impl TryFrom<LoadModelRequest> for ModelSpec {
     type Error = Status;
 
     fn try_from(request: LoadModelRequest) -> Result<Self, Status> {
-        let LoadModelRequest { name, source, tokenizer, lora, quant, state_dtype, .. } = request;
-        if [&name, &source, &tokenizer, &lora, &quant, &state_dtype].iter().any(|text| text.len() > MAX_TEXT_BYTES) {
+        let LoadModelRequest { name, source, base, tokenizer, lora, quant, state_dtype, .. } = request;
+        if [&name, &source, &base, &tokenizer, &lora, &quant, &state_dtype]
+            .iter()
+            .any(|text| text.len() > MAX_TEXT_BYTES)
+        {
             return Err(Status::invalid_argument(format!("no field may be longer than {MAX_TEXT_BYTES} bytes")));
         }
         if source.is_empty() {
@@ -78,6 +83,7 @@ impl TryFrom<LoadModelRequest> for ModelSpec {
         Ok(Self {
             name: Some(name),
             source,
+            base: text(base),
             tokenizer: text(tokenizer),
             lora: text(lora),
             lora_alpha: request.lora_alpha,
