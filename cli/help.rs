@@ -96,6 +96,7 @@ const PAGES: &[Page] = &[
             ("action", "load, unload, list or pull"),
             ("arguments", "A name; a path, OWNER/REPO, or a size like 1.5b"),
             ("cached", "List this machine's downloads, not a server's models"),
+            ("base", "Load a LoRA as an adapter on this model"),
             QUANT,
             COORDINATOR,
             ("admin_key", "The key for load and unload"),

@@ -78,6 +78,10 @@ fn settle_models(command: &str, typed: &ArgMatches, defaults: &mut Settings) -> 
         defaults.remove("models");
     }
     if !matches!(command, "serve" | "plan") {
+        defaults.remove("adapter");
+        if let Some(models) = defaults.get_mut("models") {
+            models.retain(|json| args::listed(json).is_ok_and(|spec| spec.base.is_none()));
+        }
         if defaults.contains_key("model") {
             defaults.remove("models");
         }

@@ -154,10 +154,13 @@ impl PipelineArgs {
         defaults.stages = defaults.stages.or((workers > 0).then_some(workers));
         let workers = usize::from(workers);
         let models = self.model.open_all(&defaults)?;
+        let adapters = self.model.open_adapters(&models)?;
         let device = (workers > 0).then(|| self.device.open(workers, Some(&models[0].checkpoint))).transpose()?;
         let are_enough = workers > 0 && models.iter().all(|model| model.stages.is_none_or(|stages| stages <= workers));
         let config = Config {
             models,
+            adapters,
+            adapter_opener: |spec, shape| models::open_adapter(spec, shape).map_err(|error| format!("{error:#}")),
             opener: Arc::new(move |spec| models::open(spec, &defaults).map_err(|error| format!("{error:#}"))),
             catalog: Catalog::default(),
             pool: None,

@@ -43,7 +43,9 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         let memories: Vec<_> = args.gpus.iter().flat_map(|&(count, bytes)| vec![bytes as u64; count]).collect();
         let mut models = Vec::new();
         for model in &config.models {
-            models.push((model, Device::card_footprint(*model.checkpoint.shape(), model.quant, model.state_dtype)?));
+            let own = config.adapters.iter().filter(|opened| opened.spec.base == model.spec.name);
+            let footprint = Device::card_footprint(*model.checkpoint.shape(), model.quant, model.state_dtype)?;
+            models.push((model, footprint.with_adapters(own.map(|opened| opened.adapter.size()).sum())));
         }
         skein_coordinator::plan(&models, &memories)?
     };

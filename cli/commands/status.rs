@@ -90,13 +90,12 @@ fn print(status: &GetStatusResponse) -> Result<()> {
         let role = if *leads { format!("leads, in epoch {}", status.epoch) } else { "follows".into() };
         output::line(format_args!("Coordinator {address} {role}"))?;
     }
-    for ModelStatus { name, fingerprint, state, detail, running, waiting } in
+    for ModelStatus { name, fingerprint, state, detail, running, waiting, base } in
         status.models.iter().filter(|_| status.models.len() > 1)
     {
         let detail = if detail.is_empty() { String::new() } else { format!(" ({detail})") };
-        output::line(format_args!(
-            "Model {name}  {fingerprint}  {state}{detail}, {running} running, {waiting} waiting"
-        ))?;
+        let title = if base.is_empty() { format!("Model {name}") } else { format!("Adapter {name} on {base}") };
+        output::line(format_args!("{title}  {fingerprint}  {state}{detail}, {running} running, {waiting} waiting"))?;
     }
     for Worker { id, address, backend, device, memory_bytes, layers, draining, .. } in workers {
         let layers = layers.map_or("spare".into(), plan::describe_layers);

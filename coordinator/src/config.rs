@@ -1,21 +1,27 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use skein_model::Shape;
 use skein_monitor::Monitor;
 use skein_proto::transport::Link;
 use tokio::sync::watch;
 
 use crate::control::Settings;
-use crate::{Catalog, Keys, Model, ModelSpec};
+use crate::{Catalog, Keys, Model, ModelSpec, OpenedAdapter};
 
 /// Opens a model, and may block while its files are downloaded. An error is for the operator.
 pub type Opener = Arc<dyn Fn(&ModelSpec) -> Result<Model, String> + Send + Sync>;
+/// The same for an adapter, on a model of that shape.
+pub type AdapterOpener = fn(&ModelSpec, &Shape) -> Result<OpenedAdapter, String>;
 
 pub struct Config {
     /// Those that the options name. There is one at least, and the first is the default.
     pub models: Vec<Model>,
+    /// Each has one of those as its base.
+    pub adapters: Vec<OpenedAdapter>,
     /// For those that are loaded later.
     pub opener: Opener,
+    pub adapter_opener: AdapterOpener,
     /// It is empty at first. Workers in this process find their weights in it.
     pub catalog: Catalog,
     /// Without one, the coordinator is alone.

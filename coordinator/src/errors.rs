@@ -23,7 +23,9 @@ pub(crate) fn failed(failure: &Failure) -> Status {
     match failure {
         Failure::NotFinite => Status::internal(message),
         Failure::Crashed(_) => do_not_retry(Status::unavailable(message)),
-        Failure::NoPipeline { .. } | Failure::StateRefused | Failure::ModelGone => Status::unavailable(message),
+        Failure::NoPipeline { .. } | Failure::StateRefused | Failure::ModelGone | Failure::AdapterRefused(_) => {
+            Status::unavailable(message)
+        }
         Failure::NoSlot(_) | Failure::SlowReader(_) => Status::resource_exhausted(message),
         Failure::Refused(refusal) => refused(*refusal),
         Failure::AtLeader { code, is_temporary: true, .. } => Status::new((*code).into(), message),

@@ -43,13 +43,13 @@ use tonic::service::interceptor::InterceptedService as Guarded;
 
 use admission::Door;
 use api::Api;
-pub use config::{Config, Limits, Opener, Pool};
+pub use config::{AdapterOpener, Config, Limits, Opener, Pool};
 use control::planner::Offer;
 use driver::Driver;
 use keys::{AdminGuard, ClientGuard};
 pub use keys::{ClientKey, Keys};
 use models::Registry;
-pub use models::{Catalog, Model, ModelSpec};
+pub use models::{Catalog, Model, ModelSpec, OpenedAdapter};
 use operations::Operations;
 use peers::Epochs;
 use states::{States, Store};

@@ -71,8 +71,11 @@ pub fn is_idle(stages: &[Stage]) -> bool {
     stages.iter().all(|stage| stage.busy < IDLE)
 }
 
-fn model(ModelStatus { name, fingerprint, state, detail, running, waiting }: &ModelStatus) -> Value {
-    json!({ "name": name, "fingerprint": fingerprint, "state": state, "detail": detail, "running": running, "waiting": waiting })
+fn model(ModelStatus { name, fingerprint, state, detail, running, waiting, base }: &ModelStatus) -> Value {
+    json!({
+        "name": name, "fingerprint": fingerprint, "state": state, "detail": detail, "running": running,
+        "waiting": waiting, "base": base,
+    })
 }
 
 fn coordinator(Coordinator { address, leads }: &Coordinator) -> Value {

@@ -193,6 +193,10 @@ impl Driver {
                 Action::Transfer { pipeline, stages, id, slot, kind } => {
                     self.wire.transfer(pipeline, &stages, id, slot, kind)
                 }
+                Action::LoadAdapter { pipeline, stages, adapter, key } => {
+                    self.wire.load_adapter(pipeline, &stages, adapter, key)
+                }
+                Action::UnloadAdapter { pipeline, stages, key } => self.wire.unload_adapter(pipeline, &stages, key),
                 Action::Discard(parked) => self.wire.discard(&parked),
                 Action::Dismiss { worker, released } => self.wire.dismiss(worker, released),
                 Action::Tried(model, trial) => {

@@ -80,6 +80,7 @@ fn models(status: &Status, catalog: &Catalog) -> Vec<ModelStatus> {
         models.push(ModelStatus {
             name: model.name().to_owned(),
             fingerprint: model.fingerprint.clone(),
+            base: model.spec.base.clone().unwrap_or_default(),
             state: state.into(),
             detail: trouble.unwrap_or_default(),
             running: known.map_or(0, |known| known.running as u32),
