@@ -60,16 +60,16 @@ pub(crate) fn step(rows: impl IntoIterator<Item = (usize, Vec<u32>, OutputKind)>
     step
 }
 
-fn tolerance(device: &Device) -> f64 {
+pub(crate) fn tolerance(device: &Device) -> f64 {
     if device.backend() == "cpu" { 2e-5 } else { 5e-3 }
 }
 
 /// The reference gives quantised matrices f32 inputs. The CPU gives them 16 bits, and FP8 gives them 8.
-fn quantised_tolerance(device: &Device, quant: Quant) -> f64 {
+pub(crate) fn quantised_tolerance(device: &Device, quant: Quant) -> f64 {
     if quant == Quant::Fp8 { 2e-2 } else { tolerance(device).max(2e-4) }
 }
 
-fn formats(device: &Device) -> Vec<Quant> {
+pub(crate) fn formats(device: &Device) -> Vec<Quant> {
     [Quant::Int8, Quant::Nf4].into_iter().chain(device.has_fp8().then_some(Quant::Fp8)).collect()
 }
 

@@ -3,6 +3,7 @@
 #[macro_use]
 mod support;
 
+mod adapters;
 mod admission;
 mod batch;
 mod chaos;
