@@ -14,6 +14,8 @@ const MAX_TEXT_BYTES: usize = 4096;
 pub struct ModelSpec {
     pub name: Option<String>,
     pub source: String,
+    /// The name of a model, if the source is an adapter for that.
+    pub base: Option<String>,
     pub tokenizer: Option<String>,
     pub chat_template: Option<String>,
     pub lora: Option<String>,
@@ -60,8 +62,8 @@ impl TryFrom<LoadModelRequest> for ModelSpec {
     type Error = Status;
 
     fn try_from(request: LoadModelRequest) -> Result<Self, Status> {
-        let LoadModelRequest { name, source, tokenizer, chat_template, lora, quant, state_dtype, .. } = request;
-        let texts = [&name, &source, &tokenizer, &chat_template, &lora, &quant, &state_dtype];
+        let LoadModelRequest { name, source, base, tokenizer, chat_template, lora, quant, state_dtype, .. } = request;
+        let texts = [&name, &source, &base, &tokenizer, &chat_template, &lora, &quant, &state_dtype];
         if texts.iter().any(|text| text.len() > MAX_TEXT_BYTES) {
             return Err(Status::invalid_argument(format!("no field may be longer than {MAX_TEXT_BYTES} bytes")));
         }
@@ -80,6 +82,7 @@ impl TryFrom<LoadModelRequest> for ModelSpec {
         Ok(Self {
             name: Some(name),
             source,
+            base: text(base),
             tokenizer: text(tokenizer),
             chat_template: text(chat_template),
             lora: text(lora),

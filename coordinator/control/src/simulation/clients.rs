@@ -48,8 +48,9 @@ pub(super) struct Request {
     may_be_refused: bool,
     has_cache_hit: bool,
     submitted: Instant,
-    /// How many moves the workers had refused by then.
+    /// How many moves the workers had refused by then, and how many pipelines had crashed.
     refusals_before: u64,
+    crashes_before: u64,
     is_cancelled: bool,
     /// Since when its reader has taken nothing, and how many updates wait for it.
     stall: Option<(Instant, usize)>,
@@ -130,6 +131,7 @@ impl Clients {
                         has_cache_hit: false,
                         submitted: now,
                         refusals_before: workers.refusals,
+                        crashes_before: workers.crashes,
                         is_cancelled: false,
                         stall: None,
                     });
@@ -258,6 +260,9 @@ impl Clients {
             Failure::SlowReader(timeout) if self.is_pool => ("slow reader", waited > *timeout),
             Failure::NoSlot(timeout) if self.is_pool => ("no slot", request.updates.is_empty() && waited > *timeout),
             Failure::NoPipeline { timeout, .. } if self.is_pool => ("no pipeline", waited > *timeout),
+            Failure::Crashed(_) if self.is_pool => {
+                ("crashed, though innocent", workers.crashes - request.crashes_before >= 3)
+            }
             Failure::Crashed(_) if request.job.prompt.contains(&POISON) => ("crashed", record.crashes >= 3),
             Failure::Crashed(_) => ("crashed, though innocent", record.crashes >= 3 && record.crashed_alone),
             Failure::NoPipeline { .. } => {
@@ -274,6 +279,7 @@ impl Clients {
             Failure::Refused(_) => {
                 ("queue full", request.may_be_refused && self.is_full(self.calls[request.call].owner, &request.job))
             }
+            Failure::AdapterRefused(_) => ("no adapter", workers.seen.contains_key("refused adapter")),
             Failure::NotFinite | Failure::ModelGone | Failure::AtLeader { .. } => ("", false),
         };
         assert!(has_cause, "request {index} failed for no reason: {failure}");
