@@ -20,7 +20,7 @@ model:
   tokenSecret: ""
 
 # Further models, which share the workers and the volumes above. Each has a name, a source, and any other keys of the
-# settings file's [[models]], such as {name: small, source: 1.5b, quant: int8, slots: 64}.
+# settings file's [[models]], such as {name: small, source: 1.5b, quant: int8, slots: 64}. One with a base is an adapter.
 extraModels: []
 
 # Where saved states go.

@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import safetensors.numpy
 import skein
@@ -83,15 +84,27 @@ def test_persona(python, server, tmp_path):
         assert lines == ["Without it: You have not told me.", "As marika: Your name is Marika."]
 
 
-def test_team_pool(python):
+def test_team_pool(python, tmp_path):
+    # One adapter changes nothing, and the other cancels the head: all logits tie, and the end of text wins.
+    head = safetensors.numpy.load_file(TINY)["head.weight"].astype("float32")
+    width = head.shape[1]
+    for name, change in ("same", 0 * head), ("mute", -head):
+        (tmp_path / name).mkdir()
+        config = {"peft_type": "LORA", "r": width, "lora_alpha": width}
+        (tmp_path / name / "adapter_config.json").write_text(json.dumps(config))
+        factors = {"head.lora_A.weight": np.eye(width, dtype="float32"), "head.lora_B.weight": change}
+        safetensors.numpy.save_file(factors, tmp_path / name / "adapter_model.safetensors")
+    adapters = [f"{name}={tmp_path / name}" for name in ("same", "mute")]
     with serve("--api-key=member", "--admin-key=admin") as address:
         keys = {"SKEIN_API_KEY": "member", "SKEIN_ADMIN_KEY": "admin"}
         for _ in range(2):
-            lines = python(example("team_pool.py"), "tiny", SKEIN_SERVER=address, **keys)
+            lines = python(example("team_pool.py"), "tiny", *adapters, SKEIN_SERVER=address, **keys)
             assert [re.sub(r" \([0-9a-f]{16}\)", "", line) for line in lines] == [
                 "tiny: 42",
                 "exact: 42",
                 "compact: 42",
+                "same: 42",
+                "mute: ",
                 "house: Your name is Marika.",
             ]
 

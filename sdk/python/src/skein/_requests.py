@@ -102,7 +102,9 @@ class ChatOptions(Options, total=False):
 class ModelOptions(DefaultSampling, total=False):
     """The keywords of `load_model`, which mean what the options of `skein model load` do."""
 
+    base: str | None
     tokenizer: Source | None
+    chat_template: Source | None
     lora: Source | None
     lora_alpha: float | None
     quant: Literal["none", "int8", "nf4", "fp8"] | None
@@ -153,7 +155,9 @@ def load_model(name: str, source: Source, options: ModelOptions) -> wire.LoadMod
     return wire.LoadModelRequest(
         name=name,
         source=os.fspath(source),
+        base=options.get("base"),
         tokenizer=os.fspath(options.get("tokenizer") or ""),
+        chat_template=os.fspath(options.get("chat_template") or ""),
         lora=os.fspath(options.get("lora") or ""),
         lora_alpha=options.get("lora_alpha"),
         quant=options.get("quant"),

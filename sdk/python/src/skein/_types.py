@@ -178,6 +178,8 @@ class Model:
     """Empty if there is none, in which case only token ids are served."""
     fingerprint: str = ""
     """Names its weights."""
+    base: str = ""
+    """For an adapter, the name of the model that it changes."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -211,3 +213,5 @@ class ModelStatus:
     """Why no pipeline serves it."""
     running: int
     waiting: int
+    base: str = ""
+    """For an adapter, the name of the model that it changes."""
