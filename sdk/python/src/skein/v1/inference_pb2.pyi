@@ -624,7 +624,7 @@ class GetModelRequest(_message.Message):
     def __init__(self, model: _Optional[str] = ...) -> None: ...
 
 class GetModelResponse(_message.Message):
-    __slots__ = ("name", "version", "layers", "width", "head_size", "vocab_size", "parameters", "tokenizer", "built_in", "default_sampling", "fingerprint")
+    __slots__ = ("name", "version", "layers", "width", "head_size", "vocab_size", "parameters", "tokenizer", "built_in", "default_sampling", "fingerprint", "base")
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
@@ -636,6 +636,7 @@ class GetModelResponse(_message.Message):
     BUILT_IN_FIELD_NUMBER: _ClassVar[int]
     DEFAULT_SAMPLING_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    BASE_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: str
     layers: int
@@ -647,7 +648,8 @@ class GetModelResponse(_message.Message):
     built_in: bool
     default_sampling: Sampling
     fingerprint: str
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., layers: _Optional[int] = ..., width: _Optional[int] = ..., head_size: _Optional[int] = ..., vocab_size: _Optional[int] = ..., parameters: _Optional[int] = ..., tokenizer: _Optional[str] = ..., built_in: bool = ..., default_sampling: _Optional[_Union[Sampling, _Mapping]] = ..., fingerprint: _Optional[str] = ...) -> None: ...
+    base: str
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., layers: _Optional[int] = ..., width: _Optional[int] = ..., head_size: _Optional[int] = ..., vocab_size: _Optional[int] = ..., parameters: _Optional[int] = ..., tokenizer: _Optional[str] = ..., built_in: bool = ..., default_sampling: _Optional[_Union[Sampling, _Mapping]] = ..., fingerprint: _Optional[str] = ..., base: _Optional[str] = ...) -> None: ...
 
 class ListModelsRequest(_message.Message):
     __slots__ = ()
@@ -660,7 +662,7 @@ class ListModelsResponse(_message.Message):
     def __init__(self, models: _Optional[_Iterable[_Union[GetModelResponse, _Mapping]]] = ...) -> None: ...
 
 class LoadModelRequest(_message.Message):
-    __slots__ = ("name", "source", "tokenizer", "lora", "lora_alpha", "quant", "state_dtype", "stages", "slots", "cache_slots", "default_sampling")
+    __slots__ = ("name", "source", "tokenizer", "lora", "lora_alpha", "quant", "state_dtype", "stages", "slots", "cache_slots", "default_sampling", "chat_template", "base")
     NAME_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_FIELD_NUMBER: _ClassVar[int]
@@ -672,6 +674,8 @@ class LoadModelRequest(_message.Message):
     SLOTS_FIELD_NUMBER: _ClassVar[int]
     CACHE_SLOTS_FIELD_NUMBER: _ClassVar[int]
     DEFAULT_SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    CHAT_TEMPLATE_FIELD_NUMBER: _ClassVar[int]
+    BASE_FIELD_NUMBER: _ClassVar[int]
     name: str
     source: str
     tokenizer: str
@@ -683,7 +687,9 @@ class LoadModelRequest(_message.Message):
     slots: int
     cache_slots: int
     default_sampling: Sampling
-    def __init__(self, name: _Optional[str] = ..., source: _Optional[str] = ..., tokenizer: _Optional[str] = ..., lora: _Optional[str] = ..., lora_alpha: _Optional[float] = ..., quant: _Optional[str] = ..., state_dtype: _Optional[str] = ..., stages: _Optional[int] = ..., slots: _Optional[int] = ..., cache_slots: _Optional[int] = ..., default_sampling: _Optional[_Union[Sampling, _Mapping]] = ...) -> None: ...
+    chat_template: str
+    base: str
+    def __init__(self, name: _Optional[str] = ..., source: _Optional[str] = ..., tokenizer: _Optional[str] = ..., lora: _Optional[str] = ..., lora_alpha: _Optional[float] = ..., quant: _Optional[str] = ..., state_dtype: _Optional[str] = ..., stages: _Optional[int] = ..., slots: _Optional[int] = ..., cache_slots: _Optional[int] = ..., default_sampling: _Optional[_Union[Sampling, _Mapping]] = ..., chat_template: _Optional[str] = ..., base: _Optional[str] = ...) -> None: ...
 
 class LoadModelResponse(_message.Message):
     __slots__ = ("model",)
@@ -756,20 +762,22 @@ class GetStatusResponse(_message.Message):
     def __init__(self, ready: bool = ..., detail: _Optional[str] = ..., workers: _Optional[_Iterable[_Union[Worker, _Mapping]]] = ..., slots: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., loaded: _Optional[float] = ..., pipelines: _Optional[_Iterable[_Union[Pipeline, _Mapping]]] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., events: _Optional[_Iterable[_Union[PoolEvent, _Mapping]]] = ..., models: _Optional[_Iterable[_Union[ModelStatus, _Mapping]]] = ..., coordinators: _Optional[_Iterable[_Union[Coordinator, _Mapping]]] = ..., epoch: _Optional[int] = ...) -> None: ...
 
 class ModelStatus(_message.Message):
-    __slots__ = ("name", "fingerprint", "state", "detail", "running", "waiting")
+    __slots__ = ("name", "fingerprint", "state", "detail", "running", "waiting", "base")
     NAME_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     DETAIL_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
+    BASE_FIELD_NUMBER: _ClassVar[int]
     name: str
     fingerprint: str
     state: str
     detail: str
     running: int
     waiting: int
-    def __init__(self, name: _Optional[str] = ..., fingerprint: _Optional[str] = ..., state: _Optional[str] = ..., detail: _Optional[str] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ...) -> None: ...
+    base: str
+    def __init__(self, name: _Optional[str] = ..., fingerprint: _Optional[str] = ..., state: _Optional[str] = ..., detail: _Optional[str] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., base: _Optional[str] = ...) -> None: ...
 
 class Coordinator(_message.Message):
     __slots__ = ("address", "leads")
