@@ -31,11 +31,12 @@ pub(super) struct Costs {
     http: f64,
     responses: f64,
     messages: f64,
-    schema: f64,
+    /// A simulated device obeys no mask.
+    schema: Option<f64>,
 }
 
 impl Load {
-    pub(super) async fn api_costs(&self, cluster: &Cluster, runs: usize) -> Result<Costs> {
+    pub(super) async fn api_costs(&self, cluster: &Cluster, runs: usize, has_masks: bool) -> Result<Costs> {
         let grpc = |constraint: Option<Constraint>| {
             move |index| {
                 let request =
@@ -67,7 +68,11 @@ impl Load {
             http: rate(runs, completion).await?,
             responses: rate(runs, response).await?,
             messages: rate(runs, message).await?,
-            schema: rate(runs, grpc(Some(Constraint::JsonSchema(SCHEMA.into())))).await?,
+            schema: if has_masks {
+                Some(rate(runs, grpc(Some(Constraint::JsonSchema(SCHEMA.into())))).await?)
+            } else {
+                None
+            },
         })
     }
 
@@ -135,12 +140,9 @@ impl fmt::Display for Costs {
             "A question on {DOCUMENT_TOKENS} stored tokens: {:.1} ms to the first token",
             1e3 * question_seconds
         )?;
-        let [http, responses, messages, schema] =
-            [http, responses, messages, schema].map(|rate| format!("{rate:.0} ({:.0}%)", 100. * rate / grpc));
-        writeln!(
-            f,
-            "{STREAMS} streams: {grpc:.0} tokens a second by gRPC, {http} by HTTP, {schema} with a JSON schema"
-        )?;
-        writeln!(f, "The same by /v1/responses: {responses}, and by /v1/messages: {messages}")
+        let shown = |rate: &f64| format!("{rate:.0} ({:.0}%)", 100. * rate / grpc);
+        let schema = schema.map(|rate| format!(", {} with a JSON schema", shown(&rate))).unwrap_or_default();
+        writeln!(f, "{STREAMS} streams: {grpc:.0} tokens a second by gRPC, {} by HTTP{schema}", shown(http))?;
+        writeln!(f, "The same by /v1/responses: {}, and by /v1/messages: {}", shown(responses), shown(messages))
     }
 }

@@ -162,7 +162,7 @@ impl Args {
             (*served, *least_busy) = (Some(median(rates)), busy);
         }
         if self.api {
-            report.api = Some(load.api_costs(&cluster, self.runs).await?);
+            report.api = Some(load.api_costs(&cluster, self.runs, rig.device.backend() != "simulated").await?);
         }
         if self.mixed {
             report.mixed = Some(load.mixed().await?);
