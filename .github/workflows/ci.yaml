@@ -39,4 +39,5 @@ jobs:
       - run: rustup default 1.95
       - uses: Swatinem/rust-cache@v2
       - run: cargo test --locked --lib -- --skip 'cuda::'
-      - run: cargo test --locked --test system -- conformance:: formats::templates:: generation:: sampling::
+      - run: |
+          cargo test --locked --test system -- conformance:: formats::templates:: generation:: sampling::
