@@ -146,7 +146,7 @@ async fn a_request_that_cannot_be_served_says_why() {
         (constrained(Constraint::Regex("(a".into())), "cannot be used"),
         (constrained(Constraint::Choices(Choices::default())), "must be choices"),
         (chat("Hi", |chat| chat.tool_name = "f".into()), "no such tool"),
-        (chat("Hi", |chat| chat.tools = vec![weather(); 2]), "two tools"),
+        (chat("Hi", |chat| chat.tools = vec![weather(), Tool { strict: true, ..weather() }]), "two tools"),
         (GenerateRequest { n: Some(65), ..ask("Hi") }, "--max-replies"),
         (GenerateRequest { top_logprobs: Some(21), ..ask("Hi") }, "--max-top-logprobs"),
         (GenerateRequest { sampling: Some(biased), ..ask("Hi") }, "id 260"),
