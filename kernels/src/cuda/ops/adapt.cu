@@ -70,7 +70,8 @@ KERNEL __launch_bounds__(32 * WARPS) adapt_down(const __grid_constant__ Adapt p)
                 mma(sums[half], make_uint4(a.z, b.z, a.w, b.w), weights.z, weights.w);
             }
         }
-        EACH(half, 2) EACH(i, 4) parts[warp][g + i / 2 * 8][8 * half + 2 * t + i % 2] = sums[half][i];
+        EACH(half, 2)
+            EACH(i, 4) parts[warp][g + i / 2 * 8][8 * half + 2 * t + i % 2] = sums[half][i];
         __syncthreads();
         u32 row = threadIdx.x / 16, r = threadIdx.x % 16;
         float total = 0.f;
