@@ -168,6 +168,8 @@ const PAGES: &[Page] = &[
             MODEL,
             ("decode", "Time these numbers of streams"),
             ("prefill", "Time prompts of these lengths"),
+            ("jobs", "Time jobs, such as chat or score"),
+            ("against", "Time a pool that is running"),
             BACKEND,
             QUANT,
             JSON,

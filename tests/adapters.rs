@@ -313,7 +313,7 @@ fn a_plan_counts_the_adapters_of_a_settings_file() {
 
 #[test]
 fn the_benchmark_times_adapters() {
-    let flags = ["--engine-only", "--no-verify", "--decode", "4", "--runs", "1", "--adapters", "2", "--json"];
+    let flags = ["--engine-only", "--no-verify", "--decode", "4", "--run-time", "0.05", "--adapters", "2", "--json"];
     let report = run(&[&["bench"], &flags[..]].concat()).json();
     for rate in ["unused_tokens_per_second", "used_tokens_per_second"] {
         assert!(report["adapters"]["cases"][0][rate].as_f64().unwrap() > 0., "{report}");

@@ -3,8 +3,8 @@
 use serde_json::json;
 
 use crate::support::models::{file_with, ids, path};
-use crate::support::process::{run, run_with, serve, skein};
-use crate::support::{assert_mentions, counting};
+use crate::support::process::{Server, run, run_with, serve, skein};
+use crate::support::{assert_mentions, counting, until};
 
 const V7: &str = "tests/fixtures/shapes/v7.pth";
 
@@ -122,17 +122,40 @@ fn failures_name_their_cause() {
 
 #[test]
 fn bench_times_and_checks_each_case() {
-    let report = run(&["bench", "--decode", "3", "--prefill", "40", "--runs", "1", "--json"]).json();
+    let report = run(&["bench", "--decode", "3", "--prefill", "40", "--run-time", "0.1", "--json"]).json();
     let cases = report["cases"].as_array().unwrap();
     assert_eq!(
         cases.iter().map(|case| json!([case["kind"], case["size"]])).collect::<Vec<_>>(),
         [json!(["decode", 3]), json!(["prefill", 40])]
     );
     for case in cases {
-        assert!(
-            ["tokens_per_second", "engine_tokens_per_second", "error"].iter().all(|key| case[key].as_f64() > Some(0.))
-        );
+        for key in ["tokens_per_second", "engine_tokens_per_second", "error", "layer_error", "state_error"] {
+            assert!(case[key].as_f64() > Some(0.), "{key}: {case}");
+        }
     }
+}
+
+#[test]
+fn bench_runs_jobs() {
+    let flags = ["--simulate", "layer=0", "--runs", "1", "--run-time", "0.01", "--json"];
+    let report = run(&[&["bench", "--jobs", "rollouts-logprobs,score,save"], &flags[..]].concat()).json();
+    let jobs = report["jobs"].as_array().unwrap();
+    assert_eq!(jobs.iter().map(|job| &job["unit"]).collect::<Vec<_>>(), ["reply tokens", "prompt tokens", "states"]);
+    assert!(jobs.iter().all(|job| job["per_second"].as_f64() > Some(0.)), "{report}");
+    assert_eq!(report["cases"], json!([]));
+}
+
+#[tokio::test]
+async fn bench_times_a_running_pool() {
+    let server = Server::start(&["serve", "--workers", "1", "--slots", "4"]);
+    let client = server.client().await;
+    until("it is ready", async || client.status().await.unwrap().ready).await;
+    let bench = |cases: &[&str]| run(&[&["bench", "--against", &server.address, "--run-time", "0.05"], cases].concat());
+    let report = bench(&["--decode", "2", "--context", "300", "--prefill", "300", "--json"]).json();
+    assert!(report["cases"][0]["longest_pause_seconds"].as_f64() > Some(0.), "{report}");
+    assert!(report["cases"][1]["tokens_per_second"].as_f64() > Some(0.), "{report}");
+    assert!(client.status().await.unwrap().totals.unwrap().generated_tokens > 0);
+    assert_mentions(bench(&["--decode", "5"]).error(), &["slots for 4 streams"]);
 }
 
 #[test]

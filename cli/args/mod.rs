@@ -178,6 +178,10 @@ impl PipelineArgs {
         Ok((config, device.map(|(device, memory)| Workers { count: workers, device, memory })))
     }
 
+    pub(crate) fn name_on_server(&self) -> Result<&str> {
+        self.model.name_on_server()
+    }
+
     pub(crate) fn has_store(&self) -> bool {
         self.state_store.is_some()
     }
@@ -251,7 +255,7 @@ impl TargetArgs {
     pub(crate) async fn connect(&self, slots: usize) -> Result<(Client, Option<Cluster>)> {
         let (client, cluster) = match &self.server {
             Some(address) => {
-                (self.access.client(address).await?.with_model(self.pipeline.model.name_on_server()?), None)
+                (self.access.client(address).await?.with_model(self.pipeline.name_on_server()?), None)
             }
             None => {
                 let (config, workers) =

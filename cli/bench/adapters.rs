@@ -9,7 +9,8 @@ use serde_json::{Value, json};
 use skein_model::engine::{Command, Engine, Step};
 use skein_model::{Adapter, Weights};
 
-use super::{Case, Rig, median};
+use super::runs::{Runs, median};
+use super::{Case, Rig};
 
 pub(super) struct Costs {
     count: usize,
@@ -34,7 +35,7 @@ impl Rig {
         engine: &mut dyn Engine,
         (count, rank): (usize, usize),
         cases: &[(Case, f64)],
-        runs: usize,
+        runs: Runs,
     ) -> Result<Costs> {
         let mut load_times = Vec::new();
         for key in 0..count {
@@ -45,12 +46,12 @@ impl Rig {
         }
         let mut rates = Vec::new();
         for &(case, without) in cases {
-            rates.push(Rates { case, without, unused: median(self.time(engine, case, runs)?), used: f64::NAN });
+            rates.push(Rates { case, without, unused: self.time(engine, case, runs)?.median, used: f64::NAN });
         }
         let set = |slot: usize| Command::SetAdapter { slot: slot as u32, adapter: Some((slot % count) as u64) };
         engine.run(&Step { commands: (0..self.slots).map(set).collect(), ..Step::default() }, &[])?;
         for rates in &mut rates {
-            rates.used = median(self.time(engine, rates.case, runs)?);
+            rates.used = self.time(engine, rates.case, runs)?.median;
         }
         Ok(Costs { count, rank, load_seconds: median(load_times), cases: rates })
     }

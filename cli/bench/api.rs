@@ -10,8 +10,9 @@ use skein_sdk::v1::generate_request::Constraint;
 use skein_sdk::v1::{CreateStateRequest, GenerateRequest, TokenIds, create_state_request};
 use tokio::task::JoinSet;
 
-use super::client::Load;
-use super::{SAMPLING, median, prompt};
+use super::client::{Load, SHORT_CONTEXT};
+use super::SAMPLING;
+use super::runs::{Runs, median};
 use crate::local::Cluster;
 
 pub(super) const STREAMS: usize = 128;
@@ -24,6 +25,8 @@ const SCHEMA: &str = r#"{"type": "array", "minItems": 512, "items": {"type": "ob
     "additionalProperties": false}}"#;
 
 pub(super) struct Costs {
+    /// The first question brings the state from the store to the workers. Later ones find it in the prefix cache.
+    first_question_seconds: f64,
     question_seconds: f64,
     /// Tokens a second, from the first request to the last token.
     grpc: f64,
@@ -36,11 +39,11 @@ pub(super) struct Costs {
 }
 
 impl Load {
-    pub(super) async fn api_costs(&self, cluster: &Cluster, runs: usize, has_masks: bool) -> Result<Costs> {
+    pub(super) async fn api_costs(&self, cluster: &Cluster, runs: Runs, has_masks: bool) -> Result<Costs> {
         let grpc = |constraint: Option<Constraint>| {
             move |index| {
                 let request =
-                    GenerateRequest { constraint: constraint.clone(), ..self.request(index, 8, REPLY_TOKENS) };
+                    GenerateRequest { constraint: constraint.clone(), ..self.request(index, SHORT_CONTEXT, REPLY_TOKENS) };
                 read_grpc(self.client(index).clone(), request)
             }
         };
@@ -55,15 +58,17 @@ impl Load {
             read_http(http.post(url).bearer_auth(cluster.key()).json(&body), cut_off)
         };
         let completion = |index| {
-            post("completions", index, json!({ "prompt": prompt(index, 8, self.vocab) }), r#""finish_reason":"length""#)
+            post("completions", index, json!({ "prompt": self.prompt(SHORT_CONTEXT) }), r#""finish_reason":"length""#)
         };
         let response = |index| post("responses", index, json!({ "input": "Hi" }), "event: response.incomplete");
         let message = |index| {
             let body = json!({ "messages": [{ "role": "user", "content": "Hi" }] });
             post("messages", index, body, r#""stop_reason":"max_tokens""#)
         };
+        let mut questions = self.questions(runs.count + 1).await?;
         Ok(Costs {
-            question_seconds: self.question(runs).await?,
+            first_question_seconds: questions[0],
+            question_seconds: median(questions.split_off(1)),
             grpc: rate(runs, grpc(None)).await?,
             http: rate(runs, completion).await?,
             responses: rate(runs, response).await?,
@@ -76,35 +81,29 @@ impl Load {
         })
     }
 
-    /// The first question brings the state from the store to the workers, and is not counted.
-    async fn question(&self, runs: usize) -> Result<f64> {
+    /// The seconds to the first token of each.
+    async fn questions(&self, count: usize) -> Result<Vec<f64>> {
         let document =
-            create_state_request::Prompt::Tokens(TokenIds { ids: prompt(STREAMS, DOCUMENT_TOKENS, self.vocab) });
+            create_state_request::Prompt::Tokens(TokenIds { ids: self.prompt(DOCUMENT_TOKENS) });
         let created = self.client(0).create_state(CreateStateRequest { prompt: Some(document), ..Default::default() });
         let (state, mut times) = (created.await?.state.unwrap_or_default().id, Vec::new());
-        for run in 0..=runs {
+        for run in 0..count {
             let request = GenerateRequest { state: state.clone(), ..self.request(run, QUESTION_TOKENS, 1) };
             let started = Instant::now();
             self.client(0).generate(request).await?;
             times.push(started.elapsed().as_secs_f64());
         }
         self.client(0).delete_state(&state).await?;
-        Ok(median(times.split_off(1)))
+        Ok(times)
     }
 }
 
-/// The median of the runs, after one to warm up.
-async fn rate<F: Future<Output = Result<()>> + Send + 'static>(
-    runs: usize,
-    stream: impl Fn(usize) -> F,
-) -> Result<f64> {
-    let mut rates = Vec::new();
-    for _ in 0..=runs {
-        let started = Instant::now();
+async fn rate<F: Future<Output = Result<()>> + Send + 'static>(runs: Runs, stream: impl Fn(usize) -> F) -> Result<f64> {
+    let all_streams = || async {
         JoinSet::from_iter((0..STREAMS).map(&stream)).join_all().await.into_iter().collect::<Result<()>>()?;
-        rates.push(STREAMS as f64 * f64::from(REPLY_TOKENS) / started.elapsed().as_secs_f64());
-    }
-    Ok(median(rates.split_off(1)))
+        Ok(STREAMS * REPLY_TOKENS as usize)
+    };
+    Ok(runs.repeat(all_streams).await?.median)
 }
 
 async fn read_grpc(client: Client, request: GenerateRequest) -> Result<()> {
@@ -126,6 +125,7 @@ async fn read_http(request: reqwest::RequestBuilder, cut_off: &str) -> Result<()
 impl Costs {
     pub(super) fn to_json(&self) -> Value {
         json!({
+            "first_question_seconds": self.first_question_seconds,
             "question_seconds": self.question_seconds, "grpc": self.grpc, "http": self.http,
             "responses": self.responses, "messages": self.messages, "schema": self.schema,
         })
@@ -134,10 +134,11 @@ impl Costs {
 
 impl fmt::Display for Costs {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { question_seconds, grpc, http, responses, messages, schema } = self;
+        let Self { first_question_seconds, question_seconds, grpc, http, responses, messages, schema } = self;
         writeln!(
             f,
-            "A question on {DOCUMENT_TOKENS} stored tokens: {:.1} ms to the first token",
+            "A question on {DOCUMENT_TOKENS} stored tokens: {:.1} ms to the first token, and {:.1} ms once they are cached",
+            1e3 * first_question_seconds,
             1e3 * question_seconds
         )?;
         let shown = |rate: &f64| format!("{rate:.0} ({:.0}%)", 100. * rate / grpc);

@@ -10,20 +10,34 @@ use skein_sdk::v1::{GenerateRequest, Sampling, TokenIds};
 use skein_sdk::{Client, ReplyStream};
 use tokio::task::JoinSet;
 
-use super::{Case, RUN_TIME, SAMPLING, median, prompt, quantile};
-use crate::local::Cluster;
+use super::runs::{Figure, Meter, Runs, median, quantile};
+use super::{Case, SAMPLING, prompt};
 
 pub(super) const MIXED_STREAMS: usize = 64;
+pub(super) const SHORT_CONTEXT: usize = 8;
 const MIXED_PROMPT_TOKENS: usize = 4096;
 const DISRUPTED_CONTEXT: usize = 2000;
 const MIXED_PROMPTS: usize = 16;
 /// One connection is served by one task, which could not keep up with a thousand streams.
 const CONNECTIONS: usize = 8;
 const STREAM_TOKENS: u32 = 65_536;
+/// How long a case waits for the streams of the last to end. A pool with other users may never be idle.
+const SETTLE_TIME: Duration = Duration::from_secs(5);
 
 pub(super) struct Load {
     clients: Vec<Client>,
-    pub(super) vocab: usize,
+    vocab: usize,
+    /// No prompt is sent twice, so none is in the prefix cache.
+    next_seed: AtomicUsize,
+}
+
+pub(super) struct Timing {
+    /// Tokens a second.
+    pub(super) rate: Figure,
+    /// The most seconds between two tokens of a stream.
+    pub(super) longest_pause: Option<f64>,
+    /// When several workers decode, the busy share of the idlest.
+    pub(super) least_busy: Option<f32>,
 }
 
 /// In seconds.
@@ -33,49 +47,58 @@ pub(super) struct Latencies {
     pub(super) first_token_median: f64,
 }
 
-/// When each piece of a stream arrived, and how many tokens it had.
-type Arrivals = Vec<(Instant, usize)>;
+/// What one stream saw, from the moment when the last had begun.
+struct Followed {
+    meter: Meter,
+    /// The seconds between its pieces.
+    gaps: Vec<f64>,
+}
 
 impl Load {
-    pub(super) async fn connect(cluster: &Cluster, vocab: usize, slots: usize) -> Result<Self> {
+    pub(super) async fn connect(connect: impl AsyncFn() -> Result<Client>, streams: usize) -> Result<Self> {
         let mut clients = Vec::new();
         for _ in 0..CONNECTIONS {
-            clients.push(cluster.client().await?);
+            clients.push(connect().await?);
         }
-        let available = clients[0].status().await?.slots;
+        let status = clients[0].status().await?;
+        ensure!(status.ready, "the server is not ready: {}", status.detail);
         ensure!(
-            available as usize >= slots,
-            "the memory holds {available} streams, not {slots}; pass fewer to --decode"
+            status.slots as usize >= streams,
+            "the pool has slots for {} streams, and {streams} are to be timed at once",
+            status.slots
         );
-        Ok(Self { clients, vocab })
+        let vocab = clients[0].model().await?.vocab_size as usize;
+        ensure!(vocab > 0, "the server's model has no vocabulary");
+        let first_seed = getrandom::u32().ok().context("cannot make a seed")?;
+        Ok(Self { clients, vocab, next_seed: AtomicUsize::new(first_seed as usize) })
     }
 
-    /// The tokens a second of each run; and when several workers decode, the busy share of the idlest.
-    pub(super) async fn time(&self, case: Case, runs: usize) -> Result<(Vec<f64>, Option<f32>)> {
+    /// Each stream that decodes has a prompt of `context` tokens.
+    pub(super) async fn time(&self, case: Case, context: usize, runs: Runs) -> Result<Timing> {
         let streams = match case {
             Case::Decode(streams) => streams,
             Case::Prefill(tokens) => {
-                return Ok((self.prefill(tokens, runs).await?.iter().map(|time| tokens as f64 / time).collect(), None));
+                let rate = runs.repeat(|| async { self.prefill(tokens).await.map(|_| tokens) }).await?;
+                return Ok(Timing { rate, longest_pause: None, least_busy: None });
             }
         };
-        let least_busy = async {
-            if self.clients[0].status().await?.workers.len() == 1 {
-                return Ok(None);
-            }
-            // The share is a moving mean, which needs a while to forget the idle time before.
-            tokio::time::sleep(Duration::from_secs(4)).await;
-            let pipelines = self.clients[0].status().await?.pipelines;
-            Ok(pipelines.iter().flat_map(|pipeline| &pipeline.stages).map(|stage| stage.busy).reduce(f32::min))
-        };
-        let (arrivals, least_busy) = self.while_decoding(streams, 8, runs, least_busy).await?;
-        let rates: Vec<_> = arrivals.iter().map(|arrivals| rates(arrivals)).collect();
-        Ok(((1..=runs).map(|run| rates.iter().map(|rates| rates[run]).sum()).collect(), least_busy))
+        let (followed, least_busy) = self.while_decoding(streams, context, runs, self.least_busy()).await?;
+        let of_run = |run: usize| followed.iter().map(|stream| stream.meter.rates()[run]).sum();
+        let rates: Vec<f64> = (0..runs.count).map(of_run).collect();
+        Ok(Timing { rate: Figure::of(&rates), longest_pause: Some(longest_gap(&followed)), least_busy })
     }
 
     pub(super) async fn mixed(&self) -> Result<Latencies> {
-        let prompts = self.prefill(MIXED_PROMPT_TOKENS, MIXED_PROMPTS);
-        let (arrivals, first_tokens) = self.while_decoding(MIXED_STREAMS, 8, 0, prompts).await?;
-        let gaps = gaps(&arrivals);
+        let prompts = async {
+            self.prefill(MIXED_PROMPT_TOKENS).await?;
+            let mut times = Vec::new();
+            for _ in 0..MIXED_PROMPTS {
+                times.push(self.prefill(MIXED_PROMPT_TOKENS).await?);
+            }
+            Ok(times)
+        };
+        let (followed, first_tokens) = self.while_decoding(MIXED_STREAMS, SHORT_CONTEXT, Runs::NONE, prompts).await?;
+        let gaps: Vec<f64> = followed.into_iter().flat_map(|stream| stream.gaps).collect();
         Ok(Latencies {
             between_tokens_median: median(gaps.clone()),
             between_tokens_p99: quantile(gaps, 0.99),
@@ -85,30 +108,36 @@ impl Load {
 
     /// The most seconds between two tokens of any stream while `disruption` runs.
     pub(super) async fn longest_pause(&self, disruption: impl Future<Output = Result<()>>) -> Result<f64> {
-        let (arrivals, ()) = self.while_decoding(MIXED_STREAMS, DISRUPTED_CONTEXT, 0, disruption).await?;
-        Ok(gaps(&arrivals).into_iter().fold(0., f64::max))
+        let (followed, ()) = self.while_decoding(MIXED_STREAMS, DISRUPTED_CONTEXT, Runs::NONE, disruption).await?;
+        Ok(longest_gap(&followed))
     }
 
-    /// The seconds to the first token of each prompt, after one to warm up.
-    async fn prefill(&self, tokens: usize, runs: usize) -> Result<Vec<f64>> {
-        let mut times = Vec::new();
-        for run in 0..=runs {
-            let (request, started) = (self.request(run, tokens, 1), Instant::now());
-            self.clients[0].generate(request).await?;
-            times.push(started.elapsed().as_secs_f64());
+    async fn least_busy(&self) -> Result<Option<f32>> {
+        if self.clients[0].status().await?.workers.len() == 1 {
+            return Ok(None);
         }
-        Ok(times.split_off(1))
+        // The share is a moving mean, which needs a while to forget the idle time before.
+        tokio::time::sleep(Duration::from_secs(4)).await;
+        let pipelines = self.clients[0].status().await?.pipelines;
+        Ok(pipelines.iter().flat_map(|pipeline| &pipeline.stages).map(|stage| stage.busy).reduce(f32::min))
     }
 
-    /// Keeps streams decoding for `runs` after a warm-up, and until `work` is done. Arrivals are recorded from the
-    /// moment when the last stream has begun.
+    /// The seconds to a prompt's first token.
+    async fn prefill(&self, tokens: usize) -> Result<f64> {
+        let request = self.request(0, tokens, 1);
+        let started = Instant::now();
+        self.clients[0].generate(request).await?;
+        Ok(started.elapsed().as_secs_f64())
+    }
+
+    /// Keeps streams decoding for the runs, and until `work` is done. Both start when the last stream has begun.
     async fn while_decoding<T>(
         &self,
         streams: usize,
         context: usize,
-        runs: usize,
+        runs: Runs,
         work: impl Future<Output = Result<T>>,
-    ) -> Result<(Vec<Arrivals>, T)> {
+    ) -> Result<(Vec<Followed>, T)> {
         let progress = Arc::new(Progress { starting: streams.into(), unfinished: (streams + 1).into() });
         let mut tasks = JoinSet::new();
         for index in 0..streams {
@@ -125,14 +154,15 @@ impl Load {
             done
         };
         let collect = async {
-            let mut arrivals = Vec::new();
+            let mut followed = Vec::new();
             while let Some(stream) = tasks.join_next().await {
-                arrivals.push(stream??);
+                followed.push(stream??);
             }
-            Ok(arrivals)
+            Ok(followed)
         };
         let outcome = tokio::try_join!(collect, work)?;
-        while self.clients[0].status().await?.running > 0 {
+        let ended = Instant::now();
+        while self.clients[0].status().await?.running > 0 && ended.elapsed() < SETTLE_TIME {
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
         Ok(outcome)
@@ -142,9 +172,13 @@ impl Load {
         &self.clients[index % CONNECTIONS]
     }
 
+    pub(super) fn prompt(&self, tokens: usize) -> Vec<u32> {
+        prompt(self.next_seed.fetch_add(1, Relaxed), tokens, self.vocab)
+    }
+
     pub(super) fn request(&self, seed: usize, prompt_tokens: usize, max_tokens: u32) -> GenerateRequest {
         GenerateRequest {
-            prompt: Some(Prompt::Tokens(TokenIds { ids: prompt(seed, prompt_tokens, self.vocab) })),
+            prompt: Some(Prompt::Tokens(TokenIds { ids: self.prompt(prompt_tokens) })),
             max_tokens: Some(max_tokens),
             sampling: Some(Sampling {
                 temperature: Some(SAMPLING.temperature),
@@ -167,40 +201,31 @@ struct Progress {
 }
 
 impl Progress {
-    async fn follow(&self, mut stream: ReplyStream, runs: usize) -> Result<Arrivals> {
-        let mut next = async || stream.next().await?.context("a stream ran out of tokens; pass fewer --runs");
+    async fn follow(&self, mut stream: ReplyStream, runs: Runs) -> Result<Followed> {
+        let mut next = async || stream.next().await?.context("a stream ran out of tokens; pass fewer or shorter runs");
         next().await?;
         self.starting.fetch_sub(1, Relaxed);
         while self.starting.load(Relaxed) > 0 {
             next().await?;
         }
-        let (mut arrivals, mut run_began, mut runs_left) = (Arrivals::new(), None, runs + 1);
+        let mut followed = Followed { meter: Meter::start(runs), gaps: Vec::new() };
+        let mut last_piece = Instant::now();
         while self.unfinished.load(Relaxed) > 0 {
-            let (tokens, now) = (next().await?.tokens.len(), Instant::now());
-            arrivals.push((now, tokens));
-            if runs_left > 0 && now - *run_began.get_or_insert(now) >= RUN_TIME {
-                (run_began, runs_left) = (Some(now), runs_left - 1);
-                self.unfinished.fetch_sub(usize::from(runs_left == 0), Relaxed);
+            let tokens = next().await?.tokens.len();
+            let gap = last_piece.elapsed();
+            last_piece += gap;
+            followed.gaps.push(gap.as_secs_f64());
+            if !followed.meter.is_done() {
+                followed.meter.count(tokens);
+                if followed.meter.is_done() {
+                    self.unfinished.fetch_sub(1, Relaxed);
+                }
             }
         }
-        Ok(arrivals)
+        Ok(followed)
     }
 }
 
-fn gaps(streams: &[Arrivals]) -> Vec<f64> {
-    let pairs = streams.iter().flat_map(|arrivals| arrivals.windows(2));
-    pairs.map(|pair| (pair[1].0 - pair[0].0).as_secs_f64()).collect()
-}
-
-/// One stream's tokens a second in each run. A run begins and ends at an arrival, so no step is counted in part.
-fn rates(arrivals: &[(Instant, usize)]) -> Vec<f64> {
-    let (mut rates, mut began, mut count) = (Vec::new(), arrivals[0].0, 0);
-    for &(time, tokens) in &arrivals[1..] {
-        count += tokens;
-        if time - began >= RUN_TIME {
-            rates.push(count as f64 / (time - began).as_secs_f64());
-            (began, count) = (time, 0);
-        }
-    }
-    rates
+fn longest_gap(streams: &[Followed]) -> f64 {
+    streams.iter().flat_map(|stream| &stream.gaps).copied().fold(0., f64::max)
 }

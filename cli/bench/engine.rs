@@ -1,14 +1,13 @@
 //! The engine alone: the steps that the scheduler would send, with no coordinator and no network.
 
-use std::time::Instant;
-
 use anyhow::{Result, ensure};
-use skein_model::engine::{Capacity, Command, Engine, OutputKind, Plan, Row, RowOutput, Step};
+use skein_model::engine::{Capacity, Command, Engine, Output, OutputKind, Plan, Row, RowOutput, Step};
 use skein_model::sampling::Sampling;
 use skein_model::{Checkpoint, DType, Quant, Weights};
 use skein_worker::Device;
 
-use super::{Case, RUN_TIME, SAMPLING, prompt};
+use super::runs::{Figure, Meter, Runs};
+use super::{Case, SAMPLING, prompt};
 
 /// A whole model on one device.
 #[derive(Clone)]
@@ -21,31 +20,51 @@ pub(crate) struct Rig {
 }
 
 impl Rig {
-    pub(super) fn load(&self) -> Result<Box<dyn Engine>> {
+    /// The weights have the model's shape.
+    pub(super) fn load(&self, weights: &dyn Weights) -> Result<Box<dyn Engine>> {
         let shape = *self.model.shape();
         let plan = Plan::new(shape, 0..shape.layers, Capacity { slots: self.slots, ..self.device.max_step() })?;
-        Ok(self.device.load(plan.with_quant(self.quant), self.state_dtype, &self.model)?)
+        Ok(self.device.load(plan.with_quant(self.quant), self.state_dtype, weights)?)
     }
 
-    /// The tokens a second of each run, after one to warm up.
-    pub(super) fn time(&self, engine: &mut dyn Engine, case: Case, runs: usize) -> Result<Vec<f64>> {
-        let vocab = self.model.shape().vocab;
-        let (steps, least_time) = match case {
-            Case::Decode(streams) => {
-                let mut first = self.decode_steps(streams, |slot| prompt(slot, 1, vocab)[0], |_| OutputKind::Sample);
-                first[0].commands = (0..streams).flat_map(begin).collect();
-                run(engine, &first, |_| false)?;
-                (self.decode_steps(streams, |_| Step::LAST_SAMPLED, |_| OutputKind::Sample), RUN_TIME)
-            }
-            Case::Prefill(tokens) => (self.prefill_steps(&prompt(0, tokens, vocab)), Default::default()),
+    /// In tokens a second.
+    pub(super) fn time(&self, engine: &mut dyn Engine, case: Case, runs: Runs) -> Result<Figure> {
+        let meter = match case {
+            Case::Decode(streams) => self.time_decode(engine, streams, runs)?,
+            Case::Prefill(tokens) => self.time_prefill(engine, tokens, runs)?,
         };
-        let mut rates = Vec::new();
-        for _ in 0..=runs {
-            let started = Instant::now();
-            let tokens = run(engine, &steps, |now| now - started < least_time)?;
-            rates.push(tokens as f64 / started.elapsed().as_secs_f64());
+        Ok(Figure::of(meter.rates()))
+    }
+
+    /// The engine stays full from one run to the next, so the clock covers neither filling it nor draining it.
+    fn time_decode(&self, engine: &mut dyn Engine, streams: usize, runs: Runs) -> Result<Meter> {
+        run(engine, &self.first_decode_steps(streams), |_| false)?;
+        let steps = self.decode_steps(streams, |_| Step::LAST_SAMPLED, |_| OutputKind::Sample);
+        let mut meter = Meter::start(runs);
+        run(engine, &steps, |output| {
+            meter.count(output.rows.len());
+            !meter.is_done()
+        })?;
+        Ok(meter)
+    }
+
+    /// Each prompt is finished before the next begins.
+    fn time_prefill(&self, engine: &mut dyn Engine, tokens: usize, runs: Runs) -> Result<Meter> {
+        let steps = self.prefill_steps(&prompt(0, tokens, self.model.shape().vocab));
+        let mut meter = Meter::start(runs);
+        while !meter.is_done() {
+            run(engine, &steps, |_| false)?;
+            meter.count(tokens);
         }
-        Ok(rates.split_off(1))
+        Ok(meter)
+    }
+
+    /// Each stream begins with a token of its own.
+    pub(super) fn first_decode_steps(&self, streams: usize) -> Vec<Step> {
+        let vocab = self.model.shape().vocab;
+        let mut steps = self.decode_steps(streams, |slot| prompt(slot, 1, vocab)[0], |_| OutputKind::Sample);
+        steps[0].commands = (0..streams).flat_map(begin).collect();
+        steps
     }
 
     /// One token for each stream, in as few steps as hold them.
@@ -80,28 +99,35 @@ impl Rig {
     }
 }
 
+pub(super) fn sampling(slot: usize) -> Sampling {
+    Sampling { seed: slot as u64, ..SAMPLING }
+}
+
 pub(super) fn begin(slot: usize) -> [Command; 2] {
-    let (slot, sampling) = (slot as u32, Sampling { seed: slot as u64, ..SAMPLING });
+    let sampling = sampling(slot);
+    let slot = slot as u32;
     [
         Command::Reset { slot },
         Command::SetSampler { slot, sampling, biases: Default::default(), prompt_ids: Vec::new(), history: Vec::new() },
     ]
 }
 
-/// Runs the steps once, and again while `again` holds, keeping the engine full. Returns how many tokens that was.
-fn run(engine: &mut dyn Engine, steps: &[Step], again: impl Fn(Instant) -> bool) -> Result<usize> {
-    let (mut submitted, mut finished, mut tokens) = (0, 0, 0);
+/// Runs the steps, and keeps the engine full. `take` gets each output, and says whether to go round the steps again.
+pub(super) fn run(engine: &mut dyn Engine, steps: &[Step], mut take: impl FnMut(Output) -> bool) -> Result<()> {
+    let mut submitted = 0;
+    let mut finished = 0;
+    let mut again = false;
     loop {
-        let more = submitted == 0 || submitted % steps.len() != 0 || again(Instant::now());
-        if more && engine.has_room() {
-            let step = &steps[submitted % steps.len()];
-            engine.submit(step, &[])?;
-            (submitted, tokens) = (submitted + 1, tokens + step.tokens.len());
+        let has_more = again || submitted == 0 || submitted % steps.len() != 0;
+        if has_more && engine.has_room() {
+            engine.submit(&steps[submitted % steps.len()], &[])?;
+            submitted += 1;
         } else if finished == submitted {
-            return Ok(tokens);
+            return Ok(());
         } else if let Some(output) = engine.poll()? {
             ensure!(!output.rows.contains(&RowOutput::NotFinite), "the model's logits are not finite");
             finished += 1;
+            again = take(output);
         }
     }
 }

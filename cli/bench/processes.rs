@@ -29,10 +29,11 @@ impl Processes {
         device_flags: &[String],
     ) -> Result<Self> {
         let (mut processes, client) = (Self(Vec::new()), cluster.client().await?);
-        for _ in 0..workers.count {
+        for index in 0..workers.count {
             let mut command = Command::new(std::env::current_exe()?);
             command
                 .args(["worker", "--log=error", "--listen=127.0.0.1:0", "--coordinator", cluster.address()])
+                .args(["--worker-name", &name(index)])
                 .args(device_flags);
             command.arg(format!("--memory={}", workers.memory)).env("SKEIN_CLUSTER_TOKEN", token).stdout(Stdio::null());
             processes.0.push(command.spawn().context("cannot start a worker")?);
@@ -45,18 +46,27 @@ impl Processes {
         Ok(processes)
     }
 
-    /// Takes one worker away, and gives the streams time to settle.
+    /// Takes away a worker that serves, and gives the streams time to settle.
     pub(super) async fn disrupt(&mut self, disruption: Disruption, client: &Client) -> Result<()> {
         tokio::time::sleep(Duration::from_secs(1)).await;
+        let pipelines = client.status().await?.pipelines;
+        let serving = pipelines.iter().find(|pipeline| pipeline.state == "serving");
+        let id = &serving.and_then(|pipeline| pipeline.stages.first()).context("no worker serves")?.worker_id;
         match disruption {
-            Disruption::Kill => self.0[0].kill()?,
-            Disruption::Drain => {
-                client.drain(&client.status().await?.workers.first().context("no worker is left")?.id).await?
+            Disruption::Kill => {
+                let index = (0..self.0.len()).find(|&index| id.starts_with(&name(index)));
+                self.0[index.context("a worker that the benchmark did not start has joined")?].kill()?;
             }
+            Disruption::Drain => client.drain(id).await?,
         }
         tokio::time::sleep(Duration::from_secs(3)).await;
         Ok(())
     }
+}
+
+/// A worker's id begins with this.
+fn name(index: usize) -> String {
+    format!("bench-{index}-worker")
 }
 
 impl Drop for Processes {

@@ -2,17 +2,22 @@
 
 use std::fmt;
 
-use indicatif::{HumanBytes, HumanCount};
+use indicatif::HumanBytes;
 use serde_json::{Value, json};
 
-use super::client::Latencies;
+use super::Case;
+use super::client::{Latencies, Timing};
+use super::jobs::Job;
 use super::memory::{DeviceMemory, Loading};
-use super::{Case, Rig};
+use super::runs::Figure;
+use super::verify::Errors;
 
+#[derive(Default)]
 pub(super) struct Report {
     model: String,
     device: String,
     pub(super) cases: Vec<Measurement>,
+    pub(super) jobs: Vec<JobMeasurement>,
     pub(super) mixed: Option<Latencies>,
     pub(super) api: Option<super::api::Costs>,
     pub(super) adapters: Option<super::adapters::Costs>,
@@ -26,48 +31,52 @@ pub(super) struct Report {
 
 pub(super) struct Measurement {
     pub(super) case: Case,
-    /// Tokens a second through gRPC, and of the engine alone.
-    pub(super) served: Option<f64>,
-    pub(super) alone: Option<f64>,
-    pub(super) least_busy: Option<f32>,
-    pub(super) error: Option<f64>,
+    /// Through gRPC.
+    pub(super) served: Option<Timing>,
+    /// Tokens a second of the engine alone.
+    pub(super) alone: Option<Figure>,
+    pub(super) errors: Option<Errors>,
+}
+
+pub(super) struct JobMeasurement {
+    pub(super) job: Job,
+    pub(super) rate: Figure,
+    pub(super) errors: Option<Errors>,
 }
 
 impl Report {
-    pub(super) fn new(rig: &Rig, cases: &[Case]) -> Self {
-        Self {
-            model: rig.model.name().to_owned(),
-            device: rig.device.name(),
-            cases: cases
-                .iter()
-                .map(|&case| Measurement { case, served: None, alone: None, least_busy: None, error: None })
-                .collect(),
-            mixed: None,
-            api: None,
-            adapters: None,
-            longest_pause: None,
-            host_peak: None,
-            zero_share: None,
-            loading: None,
-            device_memory: None,
-        }
+    pub(super) fn new(model: String, device: String, cases: &[Case]) -> Self {
+        let cases = cases.iter().map(|&case| Measurement { case, served: None, alone: None, errors: None }).collect();
+        Self { model, device, cases, ..Self::default() }
     }
 
     pub(super) fn to_json(&self) -> Value {
-        let case = |Measurement { case, served, alone, least_busy, error }: &Measurement| {
+        let case = |Measurement { case, served, alone, errors }: &Measurement| {
             let (kind, size) = match case {
                 Case::Decode(streams) => ("decode", streams),
                 Case::Prefill(tokens) => ("prefill", tokens),
             };
-            json!({
-                "kind": kind, "size": size, "tokens_per_second": served, "engine_tokens_per_second": alone,
-                "least_busy_share": least_busy, "error": error,
-            })
+            let served = served.as_ref();
+            let figures = json!({
+                "kind": kind, "size": size,
+                "tokens_per_second": served.map(|served| served.rate.median),
+                "spread": served.map(|served| served.rate.spread),
+                "engine_tokens_per_second": alone.map(|alone| alone.median),
+                "least_busy_share": served.and_then(|served| served.least_busy),
+                "longest_pause_seconds": served.and_then(|served| served.longest_pause),
+            });
+            with_errors(figures, *errors)
+        };
+        let job = |JobMeasurement { job, rate, errors }: &JobMeasurement| {
+            let figures =
+                json!({ "job": job.to_string(), "unit": job.unit(), "per_second": rate.median, "spread": rate.spread });
+            with_errors(figures, *errors)
         };
         json!({
             "model": self.model,
             "device": self.device,
             "cases": self.cases.iter().map(case).collect::<Value>(),
+            "jobs": self.jobs.iter().map(job).collect::<Value>(),
             "mixed": self.mixed.as_ref().map(|mixed| json!({
                 "between_tokens_median_seconds": mixed.between_tokens_median,
                 "between_tokens_p99_seconds": mixed.between_tokens_p99,
@@ -86,21 +95,40 @@ impl Report {
     }
 }
 
+fn with_errors(mut figures: Value, errors: Option<Errors>) -> Value {
+    figures["error"] = errors.map(|errors| errors.logits).into();
+    figures["layer_error"] = errors.map(|errors| errors.layer).into();
+    figures["state_error"] = errors.map(|errors| errors.state).into();
+    figures
+}
+
+fn shown(errors: Option<Errors>) -> String {
+    match errors {
+        Some(Errors { logits, layer, state, .. }) => format!("{logits:.1e}, {layer:.1e}, {state:.1e}"),
+        None => "not checked".into(),
+    }
+}
+
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{} on {}, in tokens a second", self.model, self.device)?;
-        writeln!(f, "{:<14}{:>14}{:>14}{:>14}", "", "through gRPC", "engine alone", "logit error")?;
-        let rate = |rate: f64| HumanCount(rate.round() as u64).to_string();
-        for Measurement { case, served, alone, least_busy, error } in &self.cases {
-            let error = error.map_or("not checked".into(), |error| format!("{error:.1e}"));
-            writeln!(
-                f,
-                "{case:<14}{:>14}{:>14}{error:>14}",
-                served.map_or("-".into(), rate),
-                alone.map_or("-".into(), rate)
-            )?;
-            if let Some(share) = least_busy {
-                writeln!(f, "  The idlest stage was {:.0}% busy", 100. * share)?;
+        let mut row = |cells: [&str; 5]| {
+            writeln!(f, "{:<18}{:>16}{:>16}{:>15}  {}", cells[0], cells[1], cells[2], cells[3], cells[4])
+        };
+        row(["", "through gRPC", "engine alone", "longest pause", "error of logits, layers, state"])?;
+        for Measurement { case, served, alone, errors } in &self.cases {
+            let [rate, alone] = [served.as_ref().map(|served| served.rate), *alone]
+                .map(|figure| figure.map_or("-".into(), |figure| figure.to_string()));
+            let pause = served.as_ref().and_then(|served| served.longest_pause);
+            let pause = pause.map_or("-".into(), |pause| format!("{:.0} ms", 1e3 * pause));
+            row([&case.to_string(), &rate, &alone, &pause, &shown(*errors)])?;
+        }
+        for JobMeasurement { job, rate, errors } in &self.jobs {
+            row([&job.to_string(), &rate.to_string(), job.unit(), "", &shown(*errors)])?;
+        }
+        for Measurement { case, served, .. } in &self.cases {
+            if let Some(Timing { least_busy: Some(share), .. }) = served {
+                writeln!(f, "In {case}, the idlest stage was {:.0}% busy", 100. * share)?;
             }
         }
         self.api.iter().try_for_each(|costs| write!(f, "{costs}"))?;

@@ -49,6 +49,6 @@ fn examine(device: &Device) -> Result<String> {
         slots: 32,
     };
     let verdict = rig.verify(&[Case::Decode(1), Case::Decode(32), Case::Prefill(300)])?;
-    let error = verdict.errors.into_iter().fold(0., f64::max);
+    let error = verdict.errors.iter().map(|errors| errors.logits).fold(0., f64::max);
     Ok(format!("{}, {free} free; logits within {error:.1e} of the reference", device.name()))
 }

@@ -16,6 +16,8 @@ pub struct Outcome {
     pub logits: Vec<Rows>,
     /// For each sequence, its final state, in the order and layout of [`crate::engine::Engine::read_state`].
     pub states: Vec<Vec<Tensor>>,
+    /// For each sequence, its last token's residual stream before the first layer, and after each.
+    pub residuals: Vec<Rows>,
     /// The share of the channel mix's activations that were zero.
     pub zero_share: f64,
 }
@@ -30,9 +32,17 @@ pub fn forward(weights: &dyn Weights, sequences: &[Vec<u32>], positions: usize) 
     }
 
     let mut x = embedded.clone();
+    let mut residuals = vec![Rows::new(); sequences.len()];
+    let mut keep_residuals = |pass: &Pass<'_>, x: &Rows| {
+        for (residuals, span) in residuals.iter_mut().zip(pass.spans()) {
+            residuals.extend(x[span].last().cloned());
+        }
+    };
+    keep_residuals(&pass, &x);
     for layer in 0..shape.layers {
         x = combine(&x, &pass.time_mix(layer, &x)?, |_, x, delta| x + delta);
         x = combine(&x, &pass.channel_mix(layer, &x, &embedded)?, |_, x, delta| x + delta);
+        keep_residuals(&pass, &x);
     }
 
     let ends: Rows = pass.spans().flat_map(|span| x[span].iter().rev().take(positions).rev()).cloned().collect();
@@ -41,6 +51,7 @@ pub fn forward(weights: &dyn Weights, sequences: &[Vec<u32>], positions: usize) 
         logits: sequences.iter().map(|tokens| logits.by_ref().take(positions.min(tokens.len())).collect()).collect(),
         zero_share: pass.zeros as f64 / (x.len() * shape.hidden * shape.layers) as f64,
         states: pass.states,
+        residuals,
     })
 }
 
