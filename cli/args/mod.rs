@@ -254,9 +254,7 @@ impl TargetArgs {
     /// A client, and the cluster behind it if this process has to keep one, which runs that many sequences at once.
     pub(crate) async fn connect(&self, slots: usize) -> Result<(Client, Option<Cluster>)> {
         let (client, cluster) = match &self.server {
-            Some(address) => {
-                (self.access.client(address).await?.with_model(self.pipeline.name_on_server()?), None)
-            }
+            Some(address) => (self.access.client(address).await?.with_model(self.pipeline.name_on_server()?), None),
             None => {
                 let (config, workers) =
                     self.pipeline.open_local(self.workers, slots.clamp(1, DEFAULT_SLOTS.into()) as u16)?;

@@ -10,8 +10,8 @@ use skein_sdk::v1::generate_request::Constraint;
 use skein_sdk::v1::{CreateStateRequest, GenerateRequest, TokenIds, create_state_request};
 use tokio::task::JoinSet;
 
-use super::client::{Load, SHORT_CONTEXT};
 use super::SAMPLING;
+use super::client::{Load, SHORT_CONTEXT};
 use super::runs::{Runs, median};
 use crate::local::Cluster;
 
@@ -42,8 +42,10 @@ impl Load {
     pub(super) async fn api_costs(&self, cluster: &Cluster, runs: Runs, has_masks: bool) -> Result<Costs> {
         let grpc = |constraint: Option<Constraint>| {
             move |index| {
-                let request =
-                    GenerateRequest { constraint: constraint.clone(), ..self.request(index, SHORT_CONTEXT, REPLY_TOKENS) };
+                let request = GenerateRequest {
+                    constraint: constraint.clone(),
+                    ..self.request(index, SHORT_CONTEXT, REPLY_TOKENS)
+                };
                 read_grpc(self.client(index).clone(), request)
             }
         };
@@ -83,8 +85,7 @@ impl Load {
 
     /// The seconds to the first token of each.
     async fn questions(&self, count: usize) -> Result<Vec<f64>> {
-        let document =
-            create_state_request::Prompt::Tokens(TokenIds { ids: self.prompt(DOCUMENT_TOKENS) });
+        let document = create_state_request::Prompt::Tokens(TokenIds { ids: self.prompt(DOCUMENT_TOKENS) });
         let created = self.client(0).create_state(CreateStateRequest { prompt: Some(document), ..Default::default() });
         let (state, mut times) = (created.await?.state.unwrap_or_default().id, Vec::new());
         for run in 0..count {

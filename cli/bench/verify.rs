@@ -114,7 +114,8 @@ impl Rig {
                         let added = |after: &[f32]| -> Vec<f32> {
                             after.iter().zip(&residuals[*layer]).map(|(after, before)| after - before).collect()
                         };
-                        errors.layer = worse(errors.layer, relative_error(&added(values), &added(&residuals[layer + 1])));
+                        errors.layer =
+                            worse(errors.layer, relative_error(&added(values), &added(&residuals[layer + 1])));
                     }
                     Found::Logits(values) => errors.logits = worse(errors.logits, relative_error(values, logits)),
                     Found::State(state) => {
@@ -128,7 +129,8 @@ impl Rig {
 }
 
 fn state_error(actual: &[Tensor], expected: &[Tensor]) -> f64 {
-    let errors = actual.iter().zip(expected).map(|(actual, expected)| relative_error(&actual.to_f32(), &expected.to_f32()));
+    let errors =
+        actual.iter().zip(expected).map(|(actual, expected)| relative_error(&actual.to_f32(), &expected.to_f32()));
     errors.fold(0., worse)
 }
 
@@ -197,7 +199,8 @@ mod tests {
     fn one_percent_of_noise_in_any_one_block_fails_every_case() {
         for layer in 0..LAYERS {
             for block in ["att.output", "ffn.value"] {
-                let findings = findings(&format!("blocks.{layer}.{block}.weight"), |value, sign| value * (1. + 0.01 * sign));
+                let findings =
+                    findings(&format!("blocks.{layer}.{block}.weight"), |value, sign| value * (1. + 0.01 * sign));
                 let named = findings.iter().filter(|finding| finding.contains("layers' outputs"));
                 assert_eq!(named.count(), CASES.len(), "{layer} {block}: {findings:?}");
             }

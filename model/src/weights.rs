@@ -50,11 +50,15 @@ impl MatrixSource<'_> {
         Self { first_row: self.rows / count * index, rows: self.rows / count, ..self }
     }
 
+    /// The rows of each piece in which a matrix of that shape is read.
+    pub fn piece_rows(rows: usize, columns: usize) -> impl Iterator<Item = Range<usize>> + use<> {
+        let step = PIECE_VALUES / columns;
+        (0..rows).step_by(step).map(move |first| first..rows.min(first + step))
+    }
+
     /// Reads the matrix from top to bottom, and gives each piece with its rows.
     pub fn pieces(&self) -> impl Iterator<Item = Result<(Range<usize>, Tensor)>> {
-        let step = PIECE_VALUES / self.columns;
-        (0..self.rows).step_by(step).map(move |first| {
-            let rows = first..self.rows.min(first + step);
+        Self::piece_rows(self.rows, self.columns).map(move |rows| {
             let piece = self.weights.read(&self.name, self.first_row + rows.start..self.first_row + rows.end)?;
             piece.expect_shape(&[rows.len(), self.columns])?;
             Ok((rows, piece))

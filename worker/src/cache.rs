@@ -6,7 +6,8 @@
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Mutex, PoisonError};
 use std::time::SystemTime;
 
 use skein_model::{MatrixSource, Tensor};
@@ -19,14 +20,14 @@ pub struct Cache {
     folder: PathBuf,
     limit: u64,
     /// The bytes that may still be written before the folder is counted again.
-    room: AtomicU64,
+    room: Mutex<u64>,
     has_warned: AtomicBool,
 }
 
 impl Cache {
     /// A cache of at most `limit` bytes below `folder`, which is made when it is first needed.
     pub fn new(folder: &Path, limit: u64) -> Self {
-        Self { folder: folder.join(SUBFOLDER), limit, room: AtomicU64::new(0), has_warned: AtomicBool::new(false) }
+        Self { folder: folder.join(SUBFOLDER), limit, room: Mutex::new(0), has_warned: AtomicBool::new(false) }
     }
 
     pub(crate) fn get(&self, header: TensorHeader, hash: &[u8]) -> Option<Tensor> {
@@ -51,8 +52,12 @@ impl Cache {
             return Ok(());
         }
         fs::create_dir_all(&self.folder)?;
-        let room = self.room.load(Relaxed);
-        self.room.store(if room >= size { room } else { self.make_room(size)? } - size, Relaxed);
+        // The lock is held until the file is there, so that the next count of the folder finds it.
+        let mut room = self.room.lock().unwrap_or_else(PoisonError::into_inner);
+        if *room < size {
+            *room = self.make_room(size)?;
+        }
+        *room -= size;
         let mut file = tempfile::NamedTempFile::new_in(&self.folder)?;
         file.write_all(bytes)?;
         Ok(file.persist(path).map(drop)?)

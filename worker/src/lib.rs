@@ -9,6 +9,7 @@ mod hardware;
 mod leader;
 mod membership;
 mod parking;
+mod read_ahead;
 mod residents;
 mod ring;
 mod runner;

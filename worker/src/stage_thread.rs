@@ -15,6 +15,7 @@ use skein_model::{DType, Error, Quant, Result, Weights};
 use skein_proto::cluster::status_of;
 use tokio::runtime::Handle;
 
+use crate::read_ahead::ReadAhead;
 use crate::runner::{Channels, Runner};
 use crate::telemetry::Telemetry;
 use crate::turns::Turns;
@@ -176,7 +177,8 @@ impl StageLoop {
     fn load(&self, StageSpec { plan, source, weights, .. }: &StageSpec, channels: &Channels) -> Result<Loaded> {
         let device = &self.context.device;
         tracing::info!("loading layers {:?} on {}", plan.layers(), device.name());
-        let weights = Metered::new(&**weights, plan.layers(), &channels.events);
+        let weights = ReadAhead::new(weights.clone(), plan.layers());
+        let weights = Metered::new(&weights, plan.layers(), &channels.events);
         let mut engine = device.load(plan.clone(), source.state_dtype, &weights)?;
         let step_time = timing::step_time(&mut *engine, plan)?;
         Ok(Loaded { engine, slots: plan.layout().capacity.slots, step_time })

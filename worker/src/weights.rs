@@ -16,8 +16,8 @@ use tonic::Status;
 use crate::assignment::Answer;
 use crate::{Cache, Coordinator};
 
-/// Enough for one piece over a link of 5 Mbit/s.
-const FETCH_TIMEOUT: Duration = Duration::from_secs(60);
+/// Enough for one piece, beside those that are read ahead, over a link of 5 Mbit/s.
+const FETCH_TIMEOUT: Duration = Duration::from_secs(150);
 
 /// Finds the weights of a fingerprint, if this process has them at hand.
 pub type LocalWeights = Arc<dyn Fn(&[u8]) -> Option<Arc<dyn Weights>> + Send + Sync>;
