@@ -111,12 +111,13 @@ function drawChoice(names) {
 }
 
 function drawModels(models) {
-  const rows = models.map(({ name, fingerprint, state, detail, running, waiting }) => {
+  const rows = models.map(({ name, fingerprint, state, detail, running, waiting, base }) => {
     const row = element(
       "li",
       "model",
       element("strong", "", name),
       tag(state, MODEL_MOODS[state] ?? "slow"),
+      base ? element("small", "base", `an adapter on ${base}`) : null,
       element("small", "fingerprint", fingerprint),
       element("small", "load", `${running} running, ${waiting} waiting`),
       detail ? element("small", "why", detail) : null,
