@@ -6,7 +6,7 @@ use skein_model::engine::{
     Backend, Batch, Capacity, MatrixUse, Norm, NormKind, NormOutput, OutputKind, Per, Precision, Row, Step,
 };
 use skein_model::reference::relative_error;
-use skein_model::{Checkpoint, Tensor};
+use skein_model::{Checkpoint, Tensor, Version};
 
 use super::*;
 
@@ -80,16 +80,26 @@ fn cpu_has_an_rms_norm_and_a_checked_lookup() {
 fn cuda_says_in_words_what_it_cannot_run() {
     let refusal = |shape| Card::footprint(shape, None, None).unwrap_err().to_string();
     let random = |spec: &str| *Checkpoint::open(&format!("random:{spec}")).unwrap().shape();
-    for (spec, family) in [("qrwkv-32b", "RWKV6Qwen2"), ("1.5b,version=arwkv", "ARWKV"), ("1.5b,version=7a", "RWKV-7a")]
-    {
-        let expected = format!("the CUDA kernels do not run {family} yet; use --backend wgpu or --backend cpu");
-        assert_eq!(refusal(random(spec)), expected);
-    }
     assert_eq!(
         refusal(Shape { head_size: 32, ..random("1.5b") }),
         "the CUDA kernels need a head size of 64, and this RWKV-7 has 32; use --backend cpu"
     );
     assert!(refusal(Shape { width: 8192, ..random("1.5b") }).contains("up to 4096, and this RWKV-7 has 8192"));
+    assert_eq!(
+        refusal(Shape { head_size: 32, ..random("qrwkv-32b") }),
+        "the CUDA kernels need a head size of 64 or 128, and this RWKV6Qwen2 has 32; use --backend cpu"
+    );
+    let wide = Shape { width: 8256, ..random("1.5b,version=arwkv") };
+    assert!(refusal(wide).contains("up to 8192, and this ARWKV has 8256"));
+}
+
+#[test]
+fn cuda_takes_the_largest_size_of_every_family() {
+    let versions = Version::ALL.map(|version| format!("13.3b,version={version}"));
+    for spec in versions.iter().map(String::as_str).chain(["qrwkv-32b", "qrwkv-72b"]) {
+        let shape = *Checkpoint::open(&format!("random:{spec}")).unwrap().shape();
+        assert_eq!(Card::footprint(shape, Some(Quant::Fp8), None).err(), None, "{spec}");
+    }
 }
 
 #[test]

@@ -145,9 +145,7 @@ async fn mixed_batches_match_in_every_family(device: Device) {
     if !is_software(&device) {
         models.push("shapes/v5.2.pth");
     }
-    if device.backend() != "cuda" {
-        models.extend(["variants/v7a.pth", "variants/rwkv6qwen2", "variants/arwkv"]);
-    }
+    models.extend(["variants/v7a.pth", "variants/rwkv6qwen2", "variants/arwkv"]);
     for model in models {
         let mut rig = Rig::new(&device, &format!("tests/fixtures/{model}"), None);
         for lengths in batches(&device) {

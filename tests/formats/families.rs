@@ -12,7 +12,6 @@ use skein_worker::Device;
 
 use super::files::{Folder, fixture, kept, safetensors, tensors_of};
 use super::{V7, fingerprint, merged};
-use crate::engines::runs_further_families;
 use crate::support::pipeline::Pipeline;
 use crate::support::pool::{Pool, Reading, seeded};
 use crate::support::process::{run, serve};
@@ -139,9 +138,6 @@ fn the_reference_matches() {
 
 /// Each prompt runs on one stage, on a stage for each layer, and on both with its state moved in the middle.
 async fn logits_match_split_and_unsplit(device: Device) {
-    if !runs_further_families(&device) {
-        return;
-    }
     let limit = if device.backend() == "cpu" { 1e-4 } else { 5e-3 };
     for case in cases() {
         let cuts: Vec<_> = (1..case.model.shape().layers).collect();
@@ -168,9 +164,6 @@ async fn logits_match_split_and_unsplit(device: Device) {
 }
 
 async fn a_server_scores_and_generates_as_expected(device: Device) {
-    if !runs_further_families(&device) {
-        return;
-    }
     let limit = if device.backend() == "cpu" { 0.005 } else { 0.03 };
     for case in cases() {
         for workers in ["1", "2"] {
@@ -325,5 +318,5 @@ fn the_largest_shapes_are_described_and_placed_with_their_wide_states() {
     let slot = (bytes("33") - bytes("1")) / 32;
     assert!((state..state + (3 << 20)).contains(&slot), "{slot} bytes for a state of {state}");
     assert_mentions(plan("3x24GiB", &["--quant", "int8"]).error(), &["lack"]);
-    assert_mentions(plan("4x48GiB", &["--quant", "fp8"]).error(), &["fp8 needs CUDA", "RWKV6Qwen2"]);
+    assert!(plan("4x48GiB", &["--quant", "fp8", "--slots", "1"]).json()["pipelines"][0]["stages"].is_array());
 }

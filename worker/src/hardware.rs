@@ -191,6 +191,15 @@ mod tests {
 
     use super::*;
 
+    /// The CUDA kernels take no width of 8,192 in an RWKV-7, and the WGPU shaders do.
+    #[test]
+    fn a_shape_that_cuda_cannot_run_is_counted_as_wgpu_holds_it() {
+        let shape = Shape { width: 8192, ..*Checkpoint::open("tiny").unwrap().shape() };
+        assert_eq!(Device::card_footprint(shape, None, None).unwrap(), Gpu::footprint(shape, None, None).unwrap());
+        let refusal = Device::card_footprint(shape, Some(Quant::Fp8), None).unwrap_err().to_string();
+        assert!(refusal.contains("fp8 needs CUDA") && refusal.contains("this RWKV-7 has 8192"), "{refusal}");
+    }
+
     /// The WGPU shaders take no hidden width of 100, and the CPU takes any.
     #[test]
     fn a_model_goes_on_to_a_device_that_can_run_it() {

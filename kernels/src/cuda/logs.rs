@@ -1,4 +1,4 @@
-//! Deferred state writes. In a batch of RWKV-7, a token is added to its slot's log, and the state is written only
+//! Deferred state writes. In a batch of RWKV-7 or 7a, a token is added to its slot's log, and the state is written only
 //! when that is full. `ops/wkv7_log.cuh` has the method.
 //!
 //! The host counts each log's tokens, which is the same number in every layer. Whatever else wants a slot's state
@@ -40,7 +40,8 @@ impl Logs {
 
     /// One slot's logs in one layer: a `Log` of wkv7_log.cuh for each head.
     pub(super) fn slot_bytes(shape: &Shape, state: DType) -> usize {
-        if shape.version == Version::V7 && state == DType::F16 { shape.heads() * (256 + 512 * LOG_ENTRIES) } else { 0 }
+        let defers = matches!(shape.version, Version::V7 | Version::V7a) && state == DType::F16;
+        if defers { shape.heads() * (256 + 512 * LOG_ENTRIES) } else { 0 }
     }
 
     /// Whether a step with that many rows of one token defers their writes.

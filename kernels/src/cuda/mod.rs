@@ -30,7 +30,7 @@ use skein_model::engine::{
     Matmul, MatrixUse, Norm, Pass, Plan, ShapeLimits, Wkv4, Wkv6, Wkv7,
 };
 use skein_model::sampling::Sampler;
-use skein_model::{DType, Error, Factors, MatrixSource, Quant, Result, Shape, Version};
+use skein_model::{DType, Factors, MatrixSource, Quant, Result, Shape, Version};
 
 use adapters::Adapters;
 pub use class::CudaKernels;
@@ -230,16 +230,16 @@ impl Backend for Cuda {
         ops::gate(self, delta, gate)
     }
 
-    fn scale(&mut self, _: Buffer, _: Buffer, _: Option<&Memory>) -> Result<()> {
-        Err(no_kernel("scaling hidden activations"))
+    fn scale(&mut self, values: Buffer, factors: Buffer, bias: Option<&Memory>) -> Result<()> {
+        ops::scale(self, values, factors, bias)
     }
 
-    fn deep_embed(&mut self, _: &DeepEmbed) -> Result<()> {
-        Err(no_kernel("DeepEmbed"))
+    fn deep_embed(&mut self, deep_embed: &DeepEmbed) -> Result<()> {
+        ops::deep_embed(self, deep_embed)
     }
 
-    fn gla(&mut self, _: &Gla<'_, Self>) -> Result<()> {
-        Err(no_kernel("gated linear attention"))
+    fn gla(&mut self, gla: &Gla<'_, Self>) -> Result<()> {
+        ops::gla(self, gla)
     }
 
     fn wkv4(&mut self, wkv: &Wkv4<'_, Self>) -> Result<()> {
@@ -275,23 +275,14 @@ pub(crate) fn costs(shape: &Shape, state: DType) -> Result<Costs> {
     })
 }
 
-/// Every published RWKV from 4 to 7 passes.
+/// Every published size of every family passes.
 fn check_shape(shape: &Shape) -> Result<()> {
     let (head_sizes, max_width): (&[_], _) = match shape.version {
         Version::V4 => (&[1], 5120),
         Version::V5_0 | Version::V5_1 | Version::V5_2 | Version::V6 => (&[8, 64], 4096),
-        Version::V7 => (&[64], 4096),
-        Version::V7a | Version::Rwkv6Qwen2 | Version::Arwkv => {
-            let family = shape.version.family();
-            return Err(Error::Invalid(format!(
-                "the CUDA kernels do not run {family} yet; use --backend wgpu or --backend cpu"
-            )));
-        }
+        Version::V7 | Version::V7a => (&[64], 4096),
+        Version::Rwkv6Qwen2 => (&[64, 128], 8192),
+        Version::Arwkv => (&[64], 8192),
     };
     ShapeLimits { kernels: "the CUDA kernels", head_sizes, width_multiple: 64, max_width }.check(shape)
-}
-
-/// For an operation that only the families which [`check_shape`] refuses have.
-fn no_kernel(operation: &str) -> Error {
-    Error::Failed(format!("the CUDA back end has no kernel for {operation}"))
 }

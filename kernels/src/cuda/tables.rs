@@ -72,7 +72,12 @@ impl Tables {
 
     /// The singles and the runs, which lie end to end, and how many they are.
     pub(super) fn all_rows(&self) -> (Rows, usize) {
-        (Rows { pieces: self.singles.address, tokens: self.tokens.address }, self.singles.len + self.runs.len)
+        (self.rows_from(self.singles), self.singles.len + self.runs.len)
+    }
+
+    /// The rows that begin with the singles, or with the runs.
+    pub(super) fn rows_from(&self, pieces: Table) -> Rows {
+        Rows { pieces: pieces.address, tokens: self.tokens.address }
     }
 
     /// `logged` has the length of each slot's log.

@@ -207,6 +207,27 @@ mod tests {
         [inward, Group { matrices, tokens, max_parts: 4096 / tokens, has_activation: false, has_f32_output: true }]
     }
 
+    /// The matmuls of the largest RWKV6Qwen2: its time mix's inputs, its feed-forward's two groups, and its head.
+    fn qwen_groups(quant: Option<Quant>, tokens: usize) -> [Group; 4] {
+        let form = |rows, columns| Form { rows, columns, by_input: false, quant };
+        let group = |matrices| Group { matrices, tokens, max_parts: 1, has_activation: false, has_f32_output: false };
+        let (square, key) = (form(8192, 8192), form(1024, 8192));
+        [
+            Group { has_activation: true, ..group(vec![key, key, square, square, Form { quant: None, ..key }]) },
+            group(vec![form(29_568, 8192); 2]),
+            Group { max_parts: 4096 / tokens, has_f32_output: true, ..group(vec![form(8192, 29_568)]) },
+            Group { has_f32_output: true, ..group(vec![form(152_064, 8192)]) },
+        ]
+    }
+
+    #[test]
+    fn inputs_that_are_too_many_to_stage_go_to_the_tensor_cores() {
+        let chosen = |quant| qwen_groups(quant, 1).map(|group| choose(&group, h100(CudaKernels::Auto)));
+        assert_eq!(chosen(None), [Choice::Matvec; 4]);
+        let deep = Choice::GemmQuantised(Tiling { rows: BAND, tokens: 16, parts: 2 });
+        assert_eq!(chosen(Some(Quant::Int8)), [Choice::Matvec, Choice::Matvec, deep, Choice::Matvec]);
+    }
+
     #[test]
     fn each_class_gets_its_own_kernels() {
         let chosen = |class, quant, tokens| groups(4096, quant, tokens).map(|group| choose(&group, h100(class)));
@@ -225,7 +246,9 @@ mod tests {
     fn no_choice_asks_for_more_than_the_card_or_the_group_has() {
         for card in [CudaKernels::Auto, CudaKernels::Sm75, CudaKernels::Sm80, CudaKernels::Sm120].map(h100) {
             let sizes = [192, 2560, 5120].into_iter().flat_map(|width| (1..=1100).map(move |tokens| (width, tokens)));
-            for group in sizes.flat_map(|(width, tokens)| FORMATS.map(|quant| groups(width, quant, tokens))).flatten() {
+            let rwkv = sizes.flat_map(|(width, tokens)| FORMATS.map(|quant| groups(width, quant, tokens))).flatten();
+            let qwen = (1..=1100).flat_map(|tokens| FORMATS.map(|quant| qwen_groups(quant, tokens))).flatten();
+            for group in rwkv.chain(qwen) {
                 let (choice, is_f16) = (choose(&group, card), group.quant().is_none());
                 let is_possible = match choice {
                     Choice::Sparse { .. } => group.matrices[0].by_input,

@@ -5,6 +5,8 @@
 //
 // A block takes a few neighbouring tokens, and a thread eight channels, whose weights stay in registers. For each
 // channel of a token it reads 4 bytes of x and of each part of delta, and writes 4 of the sum and 2 of each output.
+//
+// A block that IS_WIDE has up to 1,024 threads. They have too few registers for the weights, and read them each time.
 
 constexpr int MAX_MIXES = 6;
 
@@ -26,13 +28,14 @@ struct Norm {
     void* outputs[MAX_MIXES];
     Slots shift;
     u32 rows, rows_per_block, is_rms, is_f32;
+    float epsilon;
 };
 
-DEVICE Eight add_up(const Residual& p, u32 token, bool keep) {
+template <bool IS_WIDE = false> DEVICE Eight add_up(const Residual& p, u32 token, bool keep) {
     u64 at = (u64)token * p.width + 8 * threadIdx.x;
     Eight sum = load8(p.x + at);
     // The oldest cards need more registers for the same work, and have none to spare.
-    constexpr int AT_ONCE = SM >= 80 ? 4 : 2;
+    constexpr int AT_ONCE = IS_WIDE ? 1 : SM >= 80 ? 4 : 2;
     for (u32 first = 0; first < p.parts; first += AT_ONCE) {
         Eight parts[AT_ONCE] = {};
         EACH(part, AT_ONCE)
@@ -54,10 +57,10 @@ DEVICE float block_sum(float x, float* shared) {
 }
 
 // The whole block calls this. Threads beyond the width only take part in the sums.
-DEVICE Eight normalize(const Norm& p, u32 token, bool keep, const Eight& weight, const Eight& bias) {
+template <bool IS_WIDE = false> DEVICE Eight normalize(const Norm& p, u32 token, bool keep, Eight weight, Eight bias) {
     __shared__ float shared[2][32];
     bool active = 8 * threadIdx.x < p.residual.width;
-    Eight x = active ? add_up(p.residual, token, keep) : Eight{};
+    Eight x = active ? add_up<IS_WIDE>(p.residual, token, keep) : Eight{};
     float total = 0.f, squares = 0.f, share = 1.f / p.residual.width;
     EACH(i, 8) total += x[i];
     float mean = block_sum(p.is_rms ? 0.f : total, shared[0]) * share;
@@ -65,12 +68,13 @@ DEVICE Eight normalize(const Norm& p, u32 token, bool keep, const Eight& weight,
         x[i] -= mean;
         squares += x[i] * x[i];
     }
-    float scale = rsqrtf(block_sum(active ? squares : 0.f, shared[1]) * share + 1e-5f);
+    float scale = rsqrtf(block_sum(active ? squares : 0.f, shared[1]) * share + p.epsilon);
+    if (IS_WIDE && active) weight = load8(p.weight + 8 * threadIdx.x), bias = load8(p.bias + 8 * threadIdx.x);
     EACH(i, 8) x[i] = x[i] * scale * weight[i] + bias[i];
     return x;
 }
 
-template <int MIXES> DEVICE void norm_mixed(const Norm& p) {
+template <int MIXES, bool IS_WIDE = false> DEVICE void norm_mixed(const Norm& p) {
     // The first norm of a layer holds the next kernel back, whose weights would delay the matmul before it. For one
     // token, that kernel paces itself.
     bool holds_back = MIXES == 6 && p.rows > 1;
@@ -78,28 +82,31 @@ template <int MIXES> DEVICE void norm_mixed(const Norm& p) {
     u32 first = blockIdx.x * p.rows_per_block, end = min(first + p.rows_per_block, p.rows), width = p.residual.width;
     bool active = 8 * threadIdx.x < width;
     u32 channel = active ? 8 * threadIdx.x : 0;
-    Eight weight = load8(p.weight + channel), bias = load8(p.bias + channel);
+    Eight weight = {}, bias = {};
     uint4 mixes[MIXES][2];
-    EACH(m, MIXES)
-        EACH(half, 2) mixes[m][half] = ((const uint4*)(p.mixes[m] + channel))[half];
+    if constexpr (!IS_WIDE) {
+        weight = load8(p.weight + channel), bias = load8(p.bias + channel);
+        EACH(m, MIXES)
+            EACH(half, 2) mixes[m][half] = ((const uint4*)(p.mixes[m] + channel))[half];
+    }
     Token token = p.tokens[first];
     Eight before = {};
     if (active && token.len > 0 && token.offset == 0) before = load8(p.shift.at<float>(token.slot) + channel);
     await_inputs();
     if (holds_back) let_next_start();
 
-    if (token.offset > 0) before = normalize(p, first - 1, false, weight, bias);
+    if (token.offset > 0) before = normalize<IS_WIDE>(p, first - 1, false, weight, bias);
     for (u32 t = first; t < end && token.len > 0;) {
-        Eight normal = normalize(p, t, true, weight, bias);
+        Eight normal = normalize<IS_WIDE>(p, t, true, weight, bias);
         if (active)
             EACH(m, MIXES) {
-                Eight mix = load8((const float*)mixes[m]);
+                Eight mix = load8(IS_WIDE ? p.mixes[m] + channel : (const float*)mixes[m]);
                 EACH(i, 8) mix[i] = normal[i] + (before[i] - normal[i]) * mix[i];
                 store8((f16*)p.outputs[m] + (u64)t * width + channel, mix);
             }
         // The block that read a slot's shift also replaces it, so that no other block can be too early.
         if (token.offset == 0) {
-            Eight last = token.len == 1 ? normal : normalize(p, t + token.len - 1, false, weight, bias);
+            Eight last = token.len == 1 ? normal : normalize<IS_WIDE>(p, t + token.len - 1, false, weight, bias);
             if (active) store8(p.shift.at<float>(token.slot) + channel, last);
         }
         if (++t == end) break;
@@ -113,7 +120,13 @@ KERNEL __launch_bounds__(768, 1) norm_mix_1(Norm p) { norm_mixed<1>(p); }
 KERNEL __launch_bounds__(640) norm_mix_2(Norm p) { norm_mixed<2>(p); }
 KERNEL __launch_bounds__(640) norm_mix_3(Norm p) { norm_mixed<3>(p); }
 KERNEL __launch_bounds__(512) norm_mix_4(Norm p) { norm_mixed<4>(p); }
+KERNEL __launch_bounds__(512) norm_mix_5(Norm p) { norm_mixed<5>(p); }
 KERNEL __launch_bounds__(512) norm_mix_6(Norm p) { norm_mixed<6>(p); }
+
+// For RWKV6Qwen2, and for ARWKV without and with a gate.
+KERNEL __launch_bounds__(1024) norm_mix_3_wide(Norm p) { norm_mixed<3, true>(p); }
+KERNEL __launch_bounds__(1024) norm_mix_5_wide(Norm p) { norm_mixed<5, true>(p); }
+KERNEL __launch_bounds__(1024) norm_mix_6_wide(Norm p) { norm_mixed<6, true>(p); }
 
 DEVICE void norm_unmixed(const Norm& p) {
     bool active = 8 * threadIdx.x < p.residual.width;
@@ -127,7 +140,7 @@ DEVICE void norm_unmixed(const Norm& p) {
 }
 
 KERNEL __launch_bounds__(512) norm_plain(Norm p) { norm_unmixed(p); }
-KERNEL __launch_bounds__(640) norm_plain_wide(Norm p) { norm_unmixed(p); }
+KERNEL __launch_bounds__(1024) norm_plain_wide(Norm p) { norm_unmixed(p); }
 
 KERNEL add(Residual p) {
     await_inputs();

@@ -34,9 +34,9 @@ pub(super) struct Norm {
     rows_per_block: u32,
     is_rms: u32,
     is_f32: u32,
+    epsilon: f32,
 }
 
-/// The kernels have the epsilon of RWKV built in, which every model that this back end takes has.
 pub(in crate::cuda) fn norm(cuda: &Cuda, norm: &engine::Norm<'_, Cuda>) -> Result<()> {
     let mut parameter = Norm {
         residual: residual(cuda, norm.x, norm.delta, norm.sum),
@@ -44,6 +44,7 @@ pub(in crate::cuda) fn norm(cuda: &Cuda, norm: &engine::Norm<'_, Cuda>) -> Resul
         weight: norm.weight.address(),
         bias: norm.bias.address(),
         is_rms: (norm.kind == NormKind::Rms).into(),
+        epsilon: norm.epsilon,
         ..Default::default()
     };
     let (kernel, blocks) = match norm.output {
@@ -67,7 +68,9 @@ pub(in crate::cuda) fn norm(cuda: &Cuda, norm: &engine::Norm<'_, Cuda>) -> Resul
             let rows_per_block = rows.div_ceil(cuda.gpu.abilities.multiprocessors * resident.max(1));
             (parameter.shift, parameter.rows, parameter.rows_per_block) =
                 (cuda.slots.field(shift), rows as u32, rows_per_block as u32);
-            (format!("norm_mix_{}", mixes.len()), rows.div_ceil(rows_per_block))
+            let most_threads = if mixes.len() <= 3 { 640 } else { 512 };
+            let suffix = if threads(norm.x) > most_threads { "_wide" } else { "" };
+            (format!("norm_mix_{}{suffix}", mixes.len()), rows.div_ceil(rows_per_block))
         }
     };
     cuda.stream.launch(cuda.gpu.kernel(&kernel)?, Grid::new(blocks, threads(norm.x)), &parameter)

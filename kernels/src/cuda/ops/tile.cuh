@@ -21,11 +21,35 @@ struct Tile {
     }
 };
 
-DEVICE uint4 operand(const Matrix& matrix, u32 column) {
+template <int STRIDE> DEVICE uint4 operand(const f16 (&matrix)[16][STRIDE], u32 column) {
     return load_matrices<false>(&matrix[threadIdx.x % 16][column + threadIdx.x % 32 / 16 * 8]);
 }
 
-DEVICE uint4 transposed(const Matrix& matrix, u32 column) {
+template <int STRIDE> DEVICE uint4 transposed(const f16 (&matrix)[16][STRIDE], u32 column) {
     uint4 x = load_matrices<true>(&matrix[threadIdx.x % 16][column + threadIdx.x % 32 / 16 * 8]);
     return make_uint4(x.x, x.z, x.y, x.w);
 }
+
+// A warp's 16 rows of a head's state [value, key]. Neighbouring warps have neighbouring bands.
+template <int HEAD> struct StateBand {
+    static constexpr int TILES = HEAD / 16;
+    Tile tiles[TILES];
+    __device__ static u32 index() { return threadIdx.x / 32 % TILES; }
+    template <typename State> __device__ static State* place(State* head, int j, int i) {
+        return head + (16 * index() + Tile::row(i)) * HEAD + 16 * j + Tile::column(i);
+    }
+    template <typename State> __device__ void load(const State* head) {
+        EACH(j, TILES)
+            EACH(i, 4) {
+                float2 pair = load2(place(head, j, 2 * i));
+                tiles[j].at[2 * i] = pair.x, tiles[j].at[2 * i + 1] = pair.y;
+            }
+    }
+    template <typename State> __device__ void store(State* head) const {
+        EACH(j, TILES)
+            EACH(i, 4) store2(place(head, j, 2 * i), tiles[j].at[2 * i], tiles[j].at[2 * i + 1]);
+    }
+    __device__ void share(Matrix& matrix) const {
+        EACH(j, TILES) tiles[j].store(matrix, 16 * j);
+    }
+};

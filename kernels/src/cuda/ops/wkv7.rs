@@ -2,6 +2,7 @@ use skein_model::engine::{self, Plan};
 use skein_model::{DType, Result};
 
 use crate::cuda::driver::{Address, Grid, Memory, Stream};
+use crate::cuda::scratch::is_f32;
 use crate::cuda::slots::Strided;
 use crate::cuda::{Cuda, Gpu};
 
@@ -37,11 +38,14 @@ impl Recurrence {
 pub(super) struct Wkv7 {
     rows: Address,
     state: Strided,
-    inputs: [Address; 6],
+    inputs: [Address; 5],
+    g: Address,
     v_gate: Address,
     v_first: Address,
     v0: Address,
-    vectors: [Address; 7],
+    vectors: [Address; 5],
+    norm_weight: Address,
+    norm_bias: Address,
     output: Address,
     turns: Address,
     width: u64,
@@ -54,11 +58,16 @@ pub(super) struct Wkv7Deferred {
     logs: Strided,
 }
 
+#[repr(C)]
+pub(super) struct Wkv7Serial {
+    wkv: Wkv7,
+    tokens: Address,
+    has_f32_keys: bool,
+}
+
 pub(in crate::cuda) fn wkv7(cuda: &Cuda, wkv: &engine::Wkv7<'_, Cuda>) -> Result<()> {
     let Cuda { scratch, tables, slots, gpu, stream, .. } = cuda;
-    let (Some(g), Some([norm_weight, norm_bias])) = (wkv.g, wkv.norm) else {
-        return Err(crate::cuda::no_kernel("RWKV-7's recurrence without a gate or a norm"));
-    };
+    let [norm_weight, norm_bias] = wkv.norm.map_or([0; 2], |norm| norm.each_ref().map(Memory::address));
     let (v0, v_gate) = wkv.value_residual.map_or((0, 0), |(v0, gate)| (v0.address(), scratch.address(gate)));
     let heads = wkv.r.width / wkv.head_size;
     // Scanning ahead is more work, which pays once three pieces of a row run together. It carries the state in f16.
@@ -66,16 +75,26 @@ pub(in crate::cuda) fn wkv7(cuda: &Cuda, wkv: &engine::Wkv7<'_, Cuda>) -> Result
     let parameter = Wkv7 {
         rows: tables.singles.address,
         state: slots.field(wkv.state),
-        inputs: [wkv.r, wkv.k, wkv.v, wkv.w, wkv.a, g].map(|buffer| scratch.address(buffer)),
+        inputs: [wkv.r, wkv.k, wkv.v, wkv.w, wkv.a].map(|buffer| scratch.address(buffer)),
+        g: wkv.g.map_or(0, |g| scratch.address(g)),
         v_gate,
         v_first: scratch.address(wkv.v_first),
         v0,
-        vectors: [wkv.w0, wkv.a0, wkv.k_k, wkv.k_a, wkv.r_k, norm_weight, norm_bias].map(Memory::address),
+        vectors: [wkv.w0, wkv.a0, wkv.k_k, wkv.k_a, wkv.r_k].map(Memory::address),
+        norm_weight,
+        norm_bias,
         output: scratch.address(wkv.output),
         turns: cuda.recurrence.turns.address(),
         width: wkv.r.width as u64,
         scans_ahead,
     };
+
+    // Every ARWKV is one of these, and has no logs.
+    if is_f32(wkv.r) || wkv.g.is_none() || wkv.norm.is_none() {
+        let parameter = Wkv7Serial { wkv: parameter, tokens: tables.tokens.address, has_f32_keys: is_f32(wkv.r) };
+        let grid = Grid { blocks: [heads, tables.singles.len + tables.runs.len, 1], ..Grid::new(1, 128) };
+        return stream.launch(gpu.kernel(&format!("wkv7_serial_{}", slots.wkv_dtype))?, grid, &parameter);
+    }
 
     let blocks = [heads, tables.singles.len, 1];
     if cuda.logs.defers(tables.singles.len) {

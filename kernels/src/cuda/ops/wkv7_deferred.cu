@@ -34,8 +34,8 @@ DEVICE void multiply(const Head& head, u32 logged, Values<2> (&q)[2]) {
             const Entry& entry = head.entries[j];
             float2 first = unpack(entry.b_and_k[0]), second = unpack(entry.b_and_k[1]);
             EACH(n, 2) {
-                float of_u = (Values<2>{first.x, second.x} * q[n]).head_sum();
-                float of_value = (Values<2>{first.y, second.y} * q[n]).head_sum();
+                float of_u = head_sum<HEAD>(Values<2>{first.x, second.x} * q[n]);
+                float of_value = head_sum<HEAD>(Values<2>{first.y, second.y} * q[n]);
                 EACH(e, 2)
                     sums[0][2 * e + n] +=
                         unpack(entry.u_and_value[e]).x * of_u + unpack(entry.u_and_value[e]).y * of_value;
@@ -65,7 +65,7 @@ KERNEL __launch_bounds__(32, 12) wkv7_deferred(const __grid_constant__ Wkv7Defer
     Values<2> read[] = {kappa, terms.r * head.decay};
     multiply(head, row.logged, read);
     Values<2> u = read[0] * -1.f;
-    Values<2> y = read[1] + u * (terms.removal * terms.r).head_sum() + value * (terms.key * terms.r).head_sum();
+    Values<2> y = read[1] + u * head_sum<HEAD>(terms.removal * terms.r) + value * head_sum<HEAD>(terms.key * terms.r);
     channels.store(row.first, channels.output(y, value, terms.bonus, g), value);
 
     Entry& entry = head.entries[LOG_ENTRIES];

@@ -26,27 +26,7 @@ constexpr int BANDS = HEAD / 16;
 constexpr float HEADROOM = 16.f;
 
 // A scanning warp's 16 rows of S or of M.
-struct Band {
-    Tile tiles[BANDS];
-    __device__ static u32 index() { return threadIdx.x / 32 % BANDS; }
-    template <typename State> __device__ static State* place(State* head, int j, int i) {
-        return head + (16 * index() + Tile::row(i)) * HEAD + 16 * j + Tile::column(i);
-    }
-    template <typename State> __device__ void load(const State* head) {
-        EACH(j, BANDS)
-            EACH(i, 4) {
-                float2 pair = load2(place(head, j, 2 * i));
-                tiles[j].at[2 * i] = pair.x, tiles[j].at[2 * i + 1] = pair.y;
-            }
-    }
-    template <typename State> __device__ void store(State* head) const {
-        EACH(j, BANDS)
-            EACH(i, 4) store2(place(head, j, 2 * i), tiles[j].at[2 * i], tiles[j].at[2 * i + 1]);
-    }
-    __device__ void share(Matrix& matrix) const {
-        EACH(j, BANDS) tiles[j].store(matrix, 16 * j);
-    }
-};
+typedef StateBand<HEAD> Band;
 
 // Advances a band over a chunk, and returns its columns of Y.
 template <bool HAS_VALUES> DEVICE Tile advance(Band& band, const Chunk& chunk) {
