@@ -48,6 +48,12 @@ fn gpu_matmuls_match_their_twin_in_every_format_and_class() {
                     cases.push(format!("matmul kernels={class} {format} {shape} tokens={tokens}"));
                 }
             }
+            // Qwen's deepest matrix has more inputs than matvec.cu can stage, and DeepEmbed's last has half a block.
+            for shape in ["rows=136 columns=29568 partial", "rows=296 columns=32"] {
+                for tokens in [1, 3, 24] {
+                    cases.push(format!("matmul kernels={class} {format} {shape} tokens={tokens}"));
+                }
+            }
         }
     }
     check_all(&cases, false);

@@ -5,6 +5,7 @@
 
 mod matmul;
 mod recurrence;
+mod twins;
 
 use std::collections::HashMap;
 use std::io::Write;
@@ -13,6 +14,7 @@ use std::time::{Duration, Instant};
 
 use half::f16;
 use rayon::prelude::*;
+use skein_model::Version;
 use skein_model::sampling::mix;
 
 use super::{Cuda, CudaKernels, Gpu};
@@ -37,8 +39,11 @@ fn check_all(cases: &[String], is_timed: bool) {
         let case = Case::parse(text, is_timed);
         let outcome = match text.split_whitespace().next() {
             Some("matmul") => matmul::run(&case),
-            Some("wkv7") => recurrence::run(&case),
-            _ => panic!("{text:?} begins with neither matmul nor wkv7"),
+            Some("wkv7") => recurrence::run(&case, Version::V7),
+            Some("arwkv") => recurrence::run(&case, Version::Arwkv),
+            Some("wkv6") => recurrence::run(&case, Version::V6),
+            Some("gla") => recurrence::run(&case, Version::Rwkv6Qwen2),
+            _ => panic!("{text:?} begins with none of matmul, wkv7, arwkv, wkv6 and gla"),
         };
         let Outcome { kernel, error, tolerance, time } = outcome;
         let time = time.map_or(String::new(), |time| format!(", {:.1} µs", 1e6 * time.as_secs_f64()));
