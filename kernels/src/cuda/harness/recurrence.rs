@@ -104,7 +104,8 @@ pub(super) fn run(case: &Case<'_>, version: Version) -> Outcome {
     }
     let kernel = match (version, len) {
         (Version::Arwkv, _) => "wkv7_serial",
-        (Version::V6, _) => "wkv6",
+        (Version::V6, _) if len == 1 || head_size == 8 => "wkv6",
+        (Version::V6, _) => "wkv6_prefill",
         (Version::Rwkv6Qwen2, 1) => "gla_decode",
         (Version::Rwkv6Qwen2, _) => "gla_prefill",
         (_, 1) if cuda.logs.defers(rows) => "wkv7_deferred",

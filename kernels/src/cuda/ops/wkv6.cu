@@ -1,6 +1,7 @@
-// y = S r + Σ(r · k · bonus) · v;  S = S · diag(exp(-exp(w0 + w))) + v kᵀ;  output = norm(y) · g,  for RWKV-5 and 6.
+// y = S r + Σ(r · k · bonus) · v;  S = S · diag(exp(-exp(w0 + w))) + v kᵀ;  output = norm(y) · g,  for RWKV-5 and 6:
+// for rows of one token, and for all rows if heads have 8 channels.
 //
-// A block takes 64 channels through a whole row, token by token, and so never divides by a matmul of decays. A thread
+// A block takes 64 channels through a whole row, token by token, and so never divides by a product of decays. A thread
 // keeps 8 keys of one value in registers: the state is read once and written once, in 16-byte accesses. The first
 // threads also do the element-wise work before and after each chunk of tokens, with 8 channels of one token each.
 
