@@ -113,11 +113,11 @@ impl Chat {
         self.tools.iter().any(|tool| tool.enforcement == Enforcement::Strict)
     }
 
-    /// The text with which the model starts the user's turn, unless that takes a special token.
+    /// The text with which the model ends its turn or starts the user's, unless that takes a special token.
     pub(super) fn end_of_turn(&self) -> Option<&str> {
         match &self.history {
             Turns::Rendered(_) => Some(END_OF_TURN),
-            Turns::ForTemplate(template, _) => template.end_text(),
+            Turns::ForTemplate(template, dialogue) => template.end_text(dialogue),
         }
     }
 

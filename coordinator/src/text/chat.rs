@@ -26,6 +26,16 @@ pub(crate) enum Turn {
     Output(String),
 }
 
+impl Turn {
+    pub(super) fn uses_tools(&self) -> bool {
+        match self {
+            Self::System(_) | Self::User(_) => false,
+            Self::Assistant(_, calls) => !calls.is_empty(),
+            Self::Output(_) => true,
+        }
+    }
+}
+
 #[derive(Debug, Clone)]
 pub(crate) struct Tool {
     pub(crate) name: String,

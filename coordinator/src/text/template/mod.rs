@@ -1,6 +1,7 @@
 //! A chat format that is given as a template, as Hugging Face's models have one. What it renders is text with marks,
 //! which stand for special tokens.
 
+mod borders;
 mod jinja;
 mod layout;
 mod marks;
@@ -16,6 +17,7 @@ use skein_model::{ChatConfig, Tokenizer};
 
 use super::CallFormat;
 use super::chat::{self, Question, Thinking, Tool, Turn};
+use borders::Borders;
 use jinja::Jinja;
 use layout::Layout;
 pub(crate) use layout::Thoughts;
@@ -33,14 +35,16 @@ pub(crate) struct Dialogue {
     messages: Vec<Value>,
     /// Null if there are none, or if the messages tell of them.
     tools: Value,
+    /// Whether the template gets tools, calls or their results.
+    has_tools: bool,
 }
 
 enum Start {
     Fresh,
     /// A state holds earlier turns, so the template's preamble is left out.
     AfterTurns,
-    /// A state holds other text, or lacks the tools. The preamble follows it, after this separator.
-    AfterText(&'static str),
+    /// A state holds other text, or lacks the tools or a system message. The preamble follows it, after this separator.
+    AfterText(String),
 }
 
 /// A request's tools.
@@ -91,11 +95,11 @@ impl Template {
     }
 
     pub(crate) fn end_token(&self) -> Option<u32> {
-        self.layout.end_token
+        self.layout.plain.end_token
     }
 
-    pub(crate) fn end_text(&self) -> Option<&str> {
-        self.layout.end_text.as_deref()
+    pub(crate) fn end_text(&self, dialogue: &Dialogue) -> Option<&str> {
+        self.borders(dialogue.has_tools).end_text.as_deref()
     }
 
     pub(crate) fn call_format(&self) -> CallFormat {
@@ -119,14 +123,18 @@ impl Template {
             None if tokenizer.piece(id).is_empty() => char::REPLACEMENT_CHARACTER.to_string(),
             None => String::from_utf8_lossy(tokenizer.piece(id)).into_owned(),
         }));
+        let has_tools = self.layout.calls.is_some() && (!offer.tools.is_empty() || turns.iter().any(Turn::uses_tools));
+        let borders = self.borders(has_tools);
+        // Some templates move every system message into their preamble.
+        let needs_preamble = !offer.instructions.is_empty() || turns.iter().any(|turn| matches!(turn, Turn::System(_)));
         let start = if before.is_empty() {
             Start::Fresh
-        } else if !self.layout.ends_turn(&last) {
-            Start::AfterText(chat::separator(last.as_bytes()))
-        } else if offer.instructions.is_empty() {
-            Start::AfterTurns
+        } else if !borders.ends_turn(&last) {
+            Start::AfterText(chat::separator(last.as_bytes()).into())
+        } else if needs_preamble {
+            Start::AfterText(borders.between_turns().into())
         } else {
-            Start::AfterText("")
+            Start::AfterTurns
         };
 
         let mut tools = Value::Null;
@@ -138,7 +146,7 @@ impl Template {
                 _ => turns.insert(0, Turn::System(offer.instructions.to_owned())),
             }
         }
-        Dialogue { start, messages: turns.iter().map(|turn| self.message(turn)).collect(), tools }
+        Dialogue { start, messages: turns.iter().map(|turn| self.message(turn)).collect(), tools, has_tools }
     }
 
     /// Asks for a new answer. If that is to begin with a thought, the prompt opens it.
@@ -177,7 +185,7 @@ impl Template {
             more.push(placeholder("user"));
             if let Ok(text) = self.render(dialogue, &more, Ending::Turn)
                 && let Some((text, _)) = text.split_once(PLACEHOLDER)
-                && let Some(text) = text.strip_suffix(&self.layout.before_user)
+                && let Some(text) = text.strip_suffix(&self.borders(dialogue.has_tools).before_user)
             {
                 return Ok(text.to_owned());
             }
@@ -195,22 +203,23 @@ impl Template {
     fn render(&self, dialogue: &Dialogue, more: &[Value], ending: Ending) -> Result<String, String> {
         let messages = [&dialogue.messages, more].concat();
         let render = |messages: &[Value]| self.renderer.render(messages, dialogue.tools.clone(), ending);
-        match dialogue.start {
+        let borders = self.borders(dialogue.has_tools);
+        match &dialogue.start {
             Start::Fresh => render(&messages),
             Start::AfterText(separator) => {
                 let text = render(&messages)?;
                 let opening = self.renderer.named_tokens.get("bos_token").and_then(Value::as_str);
                 // A token that opens a text may open each turn as well.
-                let opening = opening.filter(|&opening| !self.layout.before_user.starts_with(opening));
+                let opening = opening.filter(|&opening| !borders.before_user.starts_with(opening));
                 Ok(format!("{separator}{}", text.strip_prefix(opening.unwrap_or_default()).unwrap_or(&text)))
             }
             // Stand-ins for the state's turns are rendered too, and cut off again.
             Start::AfterTurns => {
                 let (earlier, closing) = if messages.first().is_some_and(|message| message["role"] == "assistant") {
-                    (vec![placeholder("user")], &self.layout.after_user)
+                    (vec![placeholder("user")], &borders.after_user)
                 } else {
                     let question = json!({ "role": "user", "content": "?" });
-                    (vec![question, placeholder("assistant")], &self.layout.after_answer)
+                    (vec![question, placeholder("assistant")], &borders.after_answer)
                 };
                 let text = render(&[earlier, messages].concat())?;
                 let (_, text) = text.split_once(PLACEHOLDER).ok_or("it drops earlier turns")?;
@@ -250,7 +259,12 @@ impl Template {
     }
 
     fn harmless_text(&self, text: &str) -> String {
-        self.layout.within_one_turn(marks::cleared(text))
+        let text = self.layout.plain.within_one_turn(marks::cleared(text));
+        self.layout.with_tools.within_one_turn(text)
+    }
+
+    fn borders(&self, has_tools: bool) -> &Borders {
+        if has_tools { &self.layout.with_tools } else { &self.layout.plain }
     }
 }
 
