@@ -17,10 +17,10 @@ use crate::support::coordinators::Coordinators;
 use crate::support::http::{get, http};
 use crate::support::models::{file_with, fine_tune, path, tiny};
 use crate::support::pool::{Pool, Reading, seeded};
-use crate::support::process::{run, serve};
+use crate::support::process::{Server, run, serve};
 use crate::support::replies::uncached;
 use crate::support::states::{self, COLD, creation, named};
-use crate::support::{assert_mentions, external};
+use crate::support::{assert_mentions, external, until};
 
 const V6: &str = "tests/fixtures/shapes/v6.pth";
 const V7: &str = "tests/fixtures/shapes/v7.pth";
@@ -309,6 +309,19 @@ fn a_plan_counts_the_adapters_of_a_settings_file() {
     let added = bytes(&format!("[[models]]\nname = 'a'\nbase = 'chat'\nsource = '{}'", path(&file))) - bytes("");
     let size = Lora::open(path(&file)).unwrap().adapter(tiny().shape(), ALPHA).unwrap().size();
     assert_eq!(added, size.stage(&(0..6), 6));
+}
+
+#[tokio::test]
+async fn a_load_waits_for_its_base_to_have_a_pipeline() {
+    let server = Server::start(&["serve"]);
+    let (client, file) = (server.client().await, tiny_lora(1));
+    let join = async {
+        until("the adapter is on trial", async || client.status().await.unwrap().models.len() == 2).await;
+        server.worker(&[])
+    };
+    let (loaded, _worker) = tokio::join!(client.load_model(on("tiny", "own", path(&file))), join);
+    assert_eq!(loaded.unwrap().base, "tiny");
+    client.generate(probe("own", 0)).await.unwrap();
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! The leader's work: it keeps the pool's pipelines and the models' schedulers in step.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::time::Instant;
 
 use skein_model::engine::AdapterKey;
@@ -17,8 +17,8 @@ pub(crate) struct Serving {
     settings: Settings,
     pub(crate) pool: Pool,
     pub(crate) schedulers: Schedulers,
-    /// The adapters that are kept only if their first load works.
-    adapter_trials: BTreeSet<ModelId>,
+    /// The adapters that are kept only if their first load works, each with the time at which it was asked for.
+    adapter_trials: BTreeMap<ModelId, Instant>,
 }
 
 impl Serving {
@@ -26,7 +26,7 @@ impl Serving {
         Self {
             pool: Pool::new(settings.clone(), now),
             schedulers: Schedulers::new(settings.clone()),
-            adapter_trials: BTreeSet::new(),
+            adapter_trials: BTreeMap::new(),
             settings,
         }
     }
@@ -56,7 +56,7 @@ impl Serving {
         out: &mut Outbox,
     ) {
         if let Some(adapter) = settings.adapter {
-            self.add_adapter(model, settings.name, adapter, &commitment, out);
+            self.add_adapter(model, settings.name, adapter, &commitment, now, out);
         } else if self.pool.model(model).is_none() {
             self.schedulers.add(model, settings.clone(), now);
             self.pool.add_model(model, settings, commitment, now, out);
@@ -89,7 +89,7 @@ impl Serving {
             }
             AdapterOutcome::Broken => self.fail(pipeline, None, "a stage was lost while an adapter loaded", now, out),
         }
-        self.end_adapter_trials(out);
+        self.end_adapter_trials(now, out);
     }
 
     pub(crate) fn handle_left(&mut self, worker: WorkerId, now: Instant, out: &mut Outbox) {
@@ -151,7 +151,7 @@ impl Serving {
         }
         self.pool.plan_if_due(now, out);
         self.end_failed_trials(now, out);
-        self.end_adapter_trials(out);
+        self.end_adapter_trials(now, out);
         self.schedulers.handle_tick(|model| self.pool.detail_of(model), now, out);
     }
 
@@ -160,7 +160,9 @@ impl Serving {
         self.pool.resign(out);
         let jobs = self.schedulers.take_all(now);
         self.end_failed_trials(now, out);
-        self.end_adapter_trials(out);
+        for id in Vec::from_iter(self.adapter_trials.keys().copied()) {
+            self.end_adapter_trial(id, Trial::Failed("the coordinator no longer leads; try again".into()), out);
+        }
         jobs
     }
 
@@ -208,6 +210,7 @@ impl Serving {
         name: String,
         adapter: AdapterSettings,
         commitment: &Commitment,
+        now: Instant,
         out: &mut Outbox,
     ) {
         if self.pool.base_of(id).is_some() {
@@ -217,7 +220,7 @@ impl Serving {
             if let Err(trial) = self.pool.check_adapter(adapter, replaces) {
                 return out.push(Action::Tried(id, trial));
             }
-            self.adapter_trials.insert(id);
+            self.adapter_trials.insert(id, now);
         }
         if let Some(scheduler) = self.schedulers.of(adapter.base) {
             scheduler.add_adapter(id);
@@ -231,15 +234,16 @@ impl Serving {
         }
     }
 
-    /// An adapter is ready when every pipeline that takes sequences has it.
-    fn end_adapter_trials(&mut self, out: &mut Outbox) {
-        for id in self.adapter_trials.clone() {
+    /// An adapter is ready when every pipeline that takes sequences has it. It waits for one as long as a request does.
+    fn end_adapter_trials(&mut self, now: Instant, out: &mut Outbox) {
+        for (id, since) in self.adapter_trials.clone() {
             match self.pool.base_of(id).and_then(|base| self.schedulers.get(base)) {
                 Some(scheduler) if scheduler.is_open() => {
                     if scheduler.has_loaded(id) {
                         self.end_adapter_trial(id, Trial::Ready, out);
                     }
                 }
+                Some(_) if now - since < self.settings.pipeline_timeout => {}
                 _ => self.end_adapter_trial(id, Trial::Failed("no pipeline serves its base; try again".into()), out),
             }
         }
@@ -247,7 +251,7 @@ impl Serving {
 
     /// This does nothing to an adapter that is not on trial.
     fn end_adapter_trial(&mut self, id: ModelId, trial: Trial, out: &mut Outbox) {
-        if self.adapter_trials.remove(&id) {
+        if self.adapter_trials.remove(&id).is_some() {
             if trial != Trial::Ready {
                 self.remove_adapter(id, out);
             }
