@@ -12,14 +12,14 @@ mod trainers;
 use std::fs;
 
 use serde_json::{Value, json};
-use skein_model::{Checkpoint, Lora, Tensor, Tokenizer, Weights, read_tensors};
+use skein_model::{Checkpoint, Lora, Tensor, Tokenizer, Weights, listing, read_tensors};
 use skein_worker::Device;
 
 use crate::conformance::{Case, check_client_api, limits};
-use crate::support::external;
 use crate::support::models::ids;
 use crate::support::pipeline::Pipeline;
 use crate::support::process::{run, run_with, skein};
+use crate::support::{assert_mentions, external};
 use files::{Folder, View, archive_in_order, fixture, kept, pickled_dict, pth, safetensors, tensors_of};
 
 on_every_backend!(every_layout_and_lora_matches_split_and_unsplit + wgpu, a_server_of_each_matches);
@@ -183,6 +183,39 @@ fn alpha_scales_a_lora() {
     let weights = folder.copy("formats/v7-lora-peft/adapter_model.safetensors", "adapter_model.safetensors");
     folder.write("adapter_config.json", json!({ "lora_alpha": 6, "use_rslora": true }).to_string());
     assert_eq!(merged(&model, &weights).fingerprint(), merged(&model, &peft).fingerprint());
+}
+
+#[test]
+fn a_lora_may_save_one_of_flas_low_rank_pairs_whole() {
+    let mut tensors = tensors_of("formats/v7-lora-peft/adapter_model.safetensors");
+    for shard in 1..=3 {
+        let own = tensors_of(&format!("formats/v7-fla/model-0000{shard}-of-00003.safetensors"));
+        let pair = own.into_iter().filter(|(name, _)| name.starts_with("model.layers.0.attn.w_lora."));
+        tensors.extend(pair.map(|(name, tensor)| (format!("base_model.model.{name}"), tensor)));
+    }
+    assert!(tensors.keys().any(|name| name.ends_with("w_lora.lora.0.weight")));
+    let folder = Folder::of("formats/v7-lora-peft");
+    let with_pair = folder.write("adapter_model.safetensors", safetensors(&tensors));
+    let fla = kept("formats/v7-fla");
+    assert_eq!(merged(&fla, &with_pair).fingerprint(), merged(&fla, &kept("formats/v7-lora-peft")).fingerprint());
+}
+
+#[test]
+fn a_trainers_checkpoint_is_a_folders_model_only_if_it_has_no_other() {
+    assert_eq!(listing::entry(&["last.ckpt", "rwkv-final.pth"]), Ok("rwkv-final.pth"));
+    assert_eq!(listing::entry(&["last.ckpt", "notes.txt"]), Ok("last.ckpt"));
+}
+
+#[test]
+fn many_views_that_each_span_the_whole_file_are_refused() {
+    const VALUES: usize = 1 << 20;
+    let mut views = Vec::from_iter((0..1000).map(|index| View::plain(&format!("t{index}"), &[2], 0)));
+    for view in &mut views {
+        view.strides = vec![VALUES - 1];
+    }
+    let file = Folder::new();
+    let path = file.write("views.pth", pth(&views, &vec![0; 2 * VALUES]));
+    assert_mentions(&Checkpoint::open(&path).err().unwrap().to_string(), &["is damaged"]);
 }
 
 #[test]

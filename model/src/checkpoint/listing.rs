@@ -32,7 +32,11 @@ pub fn entry<'a>(names: &[&'a str]) -> Result<&'a str> {
     if let [index] = indexes[..] {
         return Ok(index);
     }
-    let models = models(names);
+    let mut models = models(names);
+    // A trainer leaves its own checkpoints beside the weights that it exports.
+    if models.iter().any(|name| !name.ends_with(".ckpt")) {
+        models.retain(|name| !name.ends_with(".ckpt"));
+    }
     match models[..] {
         [model] => Ok(model),
         [] => Err(invalid!("it holds no .pth, .safetensors, .st, .gguf or .bin file")),

@@ -75,11 +75,14 @@ impl Lora {
 
     fn add(&mut self, name: &str, tensor: Lazy) -> Result<()> {
         let name = name.replace(".default.", ".").replace(".base_layer.", ".");
+        // In an `fla` model, `w_lora.lora.0.weight` is half of the model's own low-rank pair.
+        let is_web_rwkvs = !name.ends_with(".weight");
         match name.strip_suffix(".weight").unwrap_or(&name).rsplit_once(".lora") {
             Some((module, "_A")) => self.factors_of(module).a = Some(tensor),
             // web-rwkv keeps A transposed.
-            Some((module, ".0")) => self.factors_of(module).a = Some(tensor.transposed()?),
-            Some((module, "_B" | ".1")) => self.factors_of(module).b = Some(tensor),
+            Some((module, ".0")) if is_web_rwkvs => self.factors_of(module).a = Some(tensor.transposed()?),
+            Some((module, "_B")) => self.factors_of(module).b = Some(tensor),
+            Some((module, ".1")) if is_web_rwkvs => self.factors_of(module).b = Some(tensor),
             _ => layouts::insert(&mut self.replacements, authors_name(&name), tensor)?,
         }
         Ok(())

@@ -182,7 +182,9 @@ impl<'a> View<'a> {
         if length == 0 || self.is_contiguous() {
             return Lazy::stored(self.desc, data);
         }
-        *budget = budget.checked_sub(length).ok_or_else(|| self.too_large(length))?;
+        // A few views may read one storage, as the slices of a fused matrix do. Thousands would take hours.
+        let cost = length.max(data.len() / 8);
+        *budget = budget.checked_sub(cost).ok_or_else(|| self.too_large(length))?;
         let gathered = self.gather(&data.read()?, length);
         Ok(Tensor::new(self.desc, gathered.into())?.into())
     }
