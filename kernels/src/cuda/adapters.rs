@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use half::f16;
 use half::vec::HalfFloatVecExt;
+use rayon::prelude::*;
 use skein_model::engine::{AdapterKey, Batch, Capacity, Per};
 use skein_model::{Adapter, Factors, Result};
 
@@ -63,7 +64,8 @@ impl Adapters {
                 middle: Memory::new(MAX_ADAPTATIONS * self.most_rows() * Adapter::MAX_RANK * size_of::<f32>())?,
             });
         }
-        let halves: Vec<_> = factors.iter().map(|factors| factors.map(in_f16)).collect();
+        // The stage's streams stand still meanwhile.
+        let halves: Vec<_> = factors.par_iter().map(|factors| factors.map(in_f16)).collect();
         let pairs_bytes = (factors.len() * size_of::<Pair>()).next_multiple_of(256);
         let values: usize = halves.iter().flatten().map(|(_, down, up)| down.len() + up.len()).sum();
         let memory = Memory::new(pairs_bytes + values * size_of::<f16>())?;
