@@ -6,7 +6,7 @@ use skein_model::engine::{Capacity, Command, Engine, Logprobs, Output, OutputKin
 use skein_model::quant::Rounded;
 use skein_model::reference::{self, relative_error};
 use skein_model::sampling::{Sampling, log_probability, mix, top_logprobs};
-use skein_model::{Checkpoint, DType, Quant, Shape, Tensor, Version, Weights};
+use skein_model::{Checkpoint, DType, Quant, Ranks, Shape, Tensor, Version, Weights};
 use skein_sdk::v1::{ScoreRequest, TokenIds, score_request};
 use skein_worker::{BackendChoice, Device};
 
@@ -20,6 +20,7 @@ on_every_backend!(
     long_rows_pass_their_state_on,
     older_versions_match,
     further_families_match_with_and_without_quantising + wgpu,
+    the_widest_qwens_match,
     a_decay_stops_at_its_floor_and_a_norm_has_its_own_epsilon + wgpu,
     ids_beyond_16_bits_are_sampled_and_embedded + wgpu,
     quantised_matrices_match,
@@ -186,30 +187,30 @@ async fn older_versions_match(device: Device) {
     check_batches(&device, &fixture("v6"), Some(DType::F32), None, &[vec![1; 70], vec![150, 1]]);
 }
 
-/// Whether the device runs RWKV6Qwen2, ARWKV and RWKV-7a. CUDA must say that it does not.
-pub(crate) fn runs_further_families(device: &Device) -> bool {
-    if device.backend() != "cuda" {
-        return true;
-    }
-    let refusal = device.footprint(small_shape(Version::Arwkv), DType::F16, None, None).unwrap_err();
-    assert_mentions(&refusal.to_string(), &["do not run ARWKV", "--backend wgpu"]);
-    false
-}
-
 fn small_shape(version: Version) -> Shape {
     let shape = *Checkpoint::open(&format!("random:0.1b,layers=2,version={version}")).unwrap().shape();
     Shape { width: 256, hidden: 296, vocab: 300, ..shape }
 }
 
 async fn further_families_match_with_and_without_quantising(device: Device) {
-    if !runs_further_families(&device) {
-        return;
-    }
     let batches = if is_software(&device) { vec![vec![1, 17, 2]] } else { small_batches() };
     for version in [Version::V7a, Version::Rwkv6Qwen2, Version::Arwkv] {
         let model = Checkpoint::random(small_shape(version)).unwrap();
-        for quant in [None, Some(Quant::Int8), Some(Quant::Nf4)] {
+        for quant in formats(&device).into_iter().map(Some).chain([None]) {
             check_batches(&device, &model, None, quant, &batches);
+        }
+    }
+}
+
+/// The widths of the 32B and the 72B have norms of their own on CUDA, and so does an ARWKV without a gate.
+async fn the_widest_qwens_match(device: Device) {
+    let widths: &[usize] = if device.backend() == "cpu" { &[512] } else { &[5120, 8192] };
+    let arwkv = small_shape(Version::Arwkv);
+    let gateless = Shape { ranks: Ranks { g: 0, ..arwkv.ranks }, ..arwkv };
+    for shape in [small_shape(Version::Rwkv6Qwen2), arwkv, gateless] {
+        for &width in widths {
+            let model = Checkpoint::random(Shape { width, ..shape }).unwrap();
+            check_batches(&device, &model, None, None, &[vec![1], vec![1; 20], vec![1, 37]]);
         }
     }
 }
@@ -232,9 +233,6 @@ impl Weights for Forgetful {
 
 /// No conformance model reaches the floor, and none has an epsilon that is large enough to show in f16.
 async fn a_decay_stops_at_its_floor_and_a_norm_has_its_own_epsilon(device: Device) {
-    if !runs_further_families(&device) {
-        return;
-    }
     let mut shape = small_shape(Version::Rwkv6Qwen2);
     shape.switches.norm_epsilon = 0.5;
     let model = Forgetful(Checkpoint::random(shape).unwrap());
@@ -255,9 +253,6 @@ async fn a_decay_stops_at_its_floor_and_a_norm_has_its_own_epsilon(device: Devic
 
 async fn ids_beyond_16_bits_are_sampled_and_embedded(device: Device) {
     const LAST: u32 = 152_063;
-    if !runs_further_families(&device) {
-        return;
-    }
     let shape = Shape { layers: 1, width: 64, vocab: LAST as usize + 1, ..small_shape(Version::Arwkv) };
     let model = Checkpoint::random(shape).unwrap();
     let plan = Plan::new(shape, 0..1, Capacity { slots: 1, tokens: 1, logit_rows: 1 }).unwrap();

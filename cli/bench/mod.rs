@@ -17,8 +17,8 @@ use std::fmt;
 
 use anyhow::{Context, Result, ensure};
 use skein_coordinator::Config;
+use skein_model::Checkpoint;
 use skein_model::sampling::{Sampling, mix};
-use skein_model::{Checkpoint, Weights};
 use skein_proto::security::Secret;
 
 use crate::args::{AccessArgs, PipelineArgs, count};

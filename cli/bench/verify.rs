@@ -6,7 +6,7 @@ use skein_model::engine::Engine;
 use skein_model::quant::Rounded;
 use skein_model::reference::{self, relative_error};
 use skein_model::sampling::Sampler;
-use skein_model::{DType, Quant, Tensor, Weights};
+use skein_model::{DType, Quant, Tensor};
 
 use super::engine::sampling;
 use super::probes::{Found, Probe};
@@ -144,7 +144,7 @@ mod tests {
     use std::ops::Range;
 
     use skein_model::sampling::mix;
-    use skein_model::{Checkpoint, Shape};
+    use skein_model::{Checkpoint, Shape, Weights};
     use skein_worker::{BackendChoice, Device};
 
     use super::*;
