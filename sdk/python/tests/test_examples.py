@@ -85,16 +85,19 @@ def test_persona(python, server, tmp_path):
 
 
 def test_team_pool(python, tmp_path):
-    # One adapter changes nothing, and the other cancels the head: all logits tie, and the end of text wins.
+    # One adapter changes nothing, and the other swaps the logits of two digits.
     head = safetensors.numpy.load_file(TINY)["head.weight"].astype("float32")
     width = head.shape[1]
-    for name, change in ("same", 0 * head), ("mute", -head):
+    digits = [ord(digit) + 1 for digit in "23"]
+    swapped = head.copy()
+    swapped[digits] = head[digits[::-1]]
+    for name, change in ("same", 0 * head), ("swap", swapped - head):
         (tmp_path / name).mkdir()
         config = {"peft_type": "LORA", "r": width, "lora_alpha": width}
         (tmp_path / name / "adapter_config.json").write_text(json.dumps(config))
         factors = {"head.lora_A.weight": np.eye(width, dtype="float32"), "head.lora_B.weight": change}
         safetensors.numpy.save_file(factors, tmp_path / name / "adapter_model.safetensors")
-    adapters = [f"{name}={tmp_path / name}" for name in ("same", "mute")]
+    adapters = [f"{name}={tmp_path / name}" for name in ("same", "swap")]
     with serve("--api-key=member", "--admin-key=admin") as address:
         keys = {"SKEIN_API_KEY": "member", "SKEIN_ADMIN_KEY": "admin"}
         for _ in range(2):
@@ -104,7 +107,7 @@ def test_team_pool(python, tmp_path):
                 "exact: 42",
                 "compact: 42",
                 "same: 42",
-                "mute: ",
+                "swap: 43",
                 "house: Your name is Marika.",
             ]
 
