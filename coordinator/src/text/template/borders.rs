@@ -37,7 +37,9 @@ impl Borders {
             labels.extend(label(to_user, &after_answer));
             // A template may refuse either of these roles.
             if let Ok(borders) = around(&["system", "user"]) {
+                // A preamble, such as the list of tools, may stand before the system's own label.
                 labels.extend(label(&borders[0], ""));
+                labels.extend(lines(&borders[0]).next_back().map(str::to_owned));
             }
             if let Ok(borders) = around(&["user", "assistant", "tool"]) {
                 labels.extend(label(&borders[2], &after_answer));
@@ -46,6 +48,7 @@ impl Borders {
             let end = if closes_with_text { &after_answer } else { header(to_user) };
             end_text = Some(end.trim_end().to_owned()).filter(|text| !text.is_empty());
         }
+        labels.dedup();
         let follows_a_line_break = |label: String| header(to_user).contains(&format!("\n{label}"));
         Ok(Self {
             before_user: to_user[after_answer.len()..].to_owned(),
@@ -110,8 +113,13 @@ fn around_messages(renderer: &Renderer, roles: &[&str], tools: &Value) -> Result
 /// The line of a border that starts the next turn. That is the first after the `closing` of the turn before, unless the
 /// template always writes the two together.
 fn label(border: &str, closing: &str) -> Option<String> {
-    let first_line = |text| header(text).lines().map(str::trim).find(|line| !line.is_empty());
+    let first_line = |text| lines(text).next();
     border.strip_prefix(closing).and_then(first_line).or(first_line(border)).map(str::to_owned)
+}
+
+/// The lines of a border's header that are not blank.
+fn lines(border: &str) -> impl DoubleEndedIterator<Item = &str> {
+    header(border).lines().map(str::trim).filter(|line| !line.is_empty())
 }
 
 /// The part of a border after its last special token.

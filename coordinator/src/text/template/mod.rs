@@ -118,10 +118,10 @@ impl Template {
         mut turns: Vec<Turn>,
         offer: Offer,
     ) -> Dialogue {
-        let last = String::from_iter(before.iter().map(|&id| match self.marks().of_id(id) {
-            Some(mark) => mark.to_string(),
-            None if tokenizer.piece(id).is_empty() => char::REPLACEMENT_CHARACTER.to_string(),
-            None => String::from_utf8_lossy(tokenizer.piece(id)).into_owned(),
+        let last = Vec::from_iter(before.iter().flat_map(|&id| match self.marks().of_id(id) {
+            Some(mark) => mark.to_string().into_bytes(),
+            None if tokenizer.piece(id).is_empty() => char::REPLACEMENT_CHARACTER.to_string().into_bytes(),
+            None => tokenizer.piece(id).to_vec(),
         }));
         let has_tools = self.layout.calls.is_some() && (!offer.tools.is_empty() || turns.iter().any(Turn::uses_tools));
         let borders = self.borders(has_tools);
@@ -129,8 +129,8 @@ impl Template {
         let needs_preamble = !offer.instructions.is_empty() || turns.iter().any(|turn| matches!(turn, Turn::System(_)));
         let start = if before.is_empty() {
             Start::Fresh
-        } else if !borders.ends_turn(&last) {
-            Start::AfterText(chat::separator(last.as_bytes()).into())
+        } else if !borders.ends_turn(&String::from_utf8_lossy(&last)) {
+            Start::AfterText(chat::separator(&last).into())
         } else if needs_preamble {
             Start::AfterText(borders.between_turns().into())
         } else {
