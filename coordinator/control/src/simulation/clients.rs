@@ -151,9 +151,18 @@ impl Clients {
     fn is_full(&self, owner: Owner, job: &Job) -> bool {
         let open =
             self.requests.iter().filter(|request| self.calls[request.call].owner == owner && !request.has_ended());
-        let tokens: Vec<_> = open.map(|request| request.job.prompt.len() + request.updates.len()).collect();
+        let tokens: Vec<_> = open.map(|request| request.job.prompt.len() + self.most_written(request)).collect();
         tokens.len() >= self.settings.max_queued_requests / Self::OWNERS
             || tokens.iter().sum::<usize>() + job.prompt.len() > self.settings.max_queued_tokens / Self::OWNERS
+    }
+
+    /// In a pool, the leader also counts the tokens that a link has yet to deliver.
+    fn most_written(&self, request: &Request) -> usize {
+        if !self.is_pool {
+            return request.updates.len();
+        }
+        let on_the_way = self.settings.reader_window(&request.job.task) + TOKENS_IN_FLIGHT;
+        solo(&request.job).len().min(request.updates.len() + on_the_way)
     }
 
     /// The calls through a coordinator that has died end where they are.
