@@ -166,9 +166,10 @@ fn encode_after(model: &ServedModel, pending: &[u32], text: &[u8]) -> Result<Vec
         return Ok(pending.to_vec());
     }
     let kept = (0..pending.len()).find(|&kept| is_text(model, &pending[kept..])).unwrap_or(pending.len());
-    let mut joined = model.bytes(&pending[kept..]);
-    joined.extend(text);
-    Ok([&pending[..kept], &encode(model, &joined)?].concat())
+    let mut tokens = encode(model, &[&model.bytes(&pending[kept..]), text].concat())?;
+    // In place, since a long prompt's ids are several times the size of its text.
+    tokens.splice(..0, pending[..kept].iter().copied());
+    Ok(tokens)
 }
 
 /// Whether the tokens could be tokenized again from their bytes.
