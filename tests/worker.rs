@@ -1,6 +1,7 @@
 //! A worker, given messages that no healthy peer would send.
 
 use skein_model::Tensor;
+use skein_proto::cluster::assign_response::Event;
 use skein_proto::cluster::run_steps_request::Part;
 use skein_proto::cluster::{ReadStateRequest, RunStepsRequest, Step, TensorChunk, chunks};
 use skein_worker::BackendChoice;
@@ -82,5 +83,19 @@ async fn a_bad_step_ends_the_assignment_and_says_why() {
         let (sent, ended) = tokio::join!(last.client.run_steps(open), ending);
         assert!(sent.is_err());
         assert_mentions(ended.unwrap_err().message(), &[cause]);
+    }
+}
+
+#[tokio::test]
+async fn a_stage_whose_neighbour_ends_reports_no_broken_link() {
+    for ending in [0, 1] {
+        let mut pipeline = pipeline(&[3]).await;
+        pipeline.logits(0, &ids("Hello"), 6).await;
+        drop(pipeline.stages.remove(ending).events);
+        let mut reports = 0;
+        while reports < 8 {
+            let answer = pipeline.stages[0].events.message().await.unwrap().unwrap();
+            reports += usize::from(matches!(answer.event, Some(Event::Progress(_))));
+        }
     }
 }

@@ -153,8 +153,10 @@ impl Assignment {
         tokio::select! {
             () = self.events.closed() => ended(),
             Err(status) = self.receive_steps(first, parts) => {
-                let code = if status.code() == Code::InvalidArgument { status.code() } else { Code::DataLoss };
-                self.end(Status::new(code, format!("its steps stopped: {}", cause(&status)))).await;
+                if !is_an_ending(&status) {
+                    let code = if status.code() == Code::InvalidArgument { status.code() } else { Code::DataLoss };
+                    self.end(Status::new(code, format!("its steps stopped: {}", cause(&status)))).await;
+                }
                 status
             }
         }
@@ -324,20 +326,26 @@ pub(crate) async fn next_step(parts: &mut Streaming<RunStepsRequest>) -> Result<
 async fn forward_steps(next: Connection, mut parts: mpsc::Receiver<RunStepsRequest>) -> Option<Status> {
     let mut next = WorkerServiceClient::new(next);
     let first = parts.recv().await?;
-    let outcome = next.run_steps(tokio_stream::once(first).chain(ReceiverStream::new(parts))).await;
-    Some(broken_link(&outcome.err().unwrap_or_else(ended)))
+    let status = next.run_steps(tokio_stream::once(first).chain(ReceiverStream::new(parts))).await.err()?;
+    (!is_an_ending(&status)).then(|| broken_link(&status))
 }
 
 /// Streams to the first stage in the same way.
 async fn return_tokens(first_stage: Connection, mut tokens: mpsc::Receiver<ReturnTokensRequest>) -> Option<Status> {
     let mut first_stage = WorkerServiceClient::new(first_stage);
     let first = tokens.recv().await?;
-    let outcome = first_stage.return_tokens(tokio_stream::once(first).chain(ReceiverStream::new(tokens))).await;
-    Some(broken_link(&outcome.err().unwrap_or_else(ended)))
+    let status = first_stage.return_tokens(tokio_stream::once(first).chain(ReceiverStream::new(tokens))).await.err()?;
+    Some(broken_link(&status))
 }
 
 pub(crate) fn broken_link(status: &Status) -> Status {
     Status::unavailable(format!("its link to the stage that it feeds failed: {}", cause(status)))
+}
+
+/// Whether a stream of steps stopped because the stage at one end of it has ended. That stage reports why. A report of a
+/// broken link could overtake its own, and the wrong worker would get the blame.
+fn is_an_ending(status: &Status) -> bool {
+    status.code() == Code::Aborted
 }
 
 fn ended() -> Status {
