@@ -1,10 +1,11 @@
 //! Every back end against the plain reference, in the batches that choose each of its kernels.
 
+use std::ops::Range;
 use std::sync::OnceLock;
 
 use skein_model::engine::{Capacity, Command, Engine, Logprobs, Output, OutputKind, Plan, Row, RowOutput, Step};
 use skein_model::quant::Rounded;
-use skein_model::reference::{self, relative_error};
+use skein_model::reference::{self, relative_error, worse};
 use skein_model::sampling::{Sampling, log_probability, mix, top_logprobs};
 use skein_model::{Checkpoint, DType, Quant, Ranks, Shape, Tensor, Version, Weights};
 use skein_sdk::v1::{ScoreRequest, TokenIds, score_request};
@@ -35,6 +36,10 @@ on_every_backend!(
     f16_state_holds_over_a_long_context,
     quantised_paths_hold_over_a_long_context,
 );
+
+/// At a sequence's first tokens, a head's norm magnifies the rounding of its inputs, in rare cases tenfold. The checks of
+/// adapters and of FP8 begin after this many, and the first tokens are checked with more exact inputs.
+pub(crate) const LEAD_IN: usize = 24;
 
 fn load(device: &Device, model: &Checkpoint, slots: usize, state: Option<DType>) -> Box<dyn Engine> {
     load_quantised(device, model, slots, state, None)
@@ -84,24 +89,26 @@ fn check_batches(
 ) {
     let (vocab, slots) = (model.shape().vocab, batches.iter().map(Vec::len).max().unwrap());
     let mut engine = load_quantised(device, model, slots, state, quant);
+    let lead_in = if quant == Some(Quant::Fp8) { LEAD_IN } else { 0 };
     let (mut sequences, mut results) = (Vec::new(), Vec::new());
     for (lengths, seed) in batches.iter().zip(0u32..) {
         let token = |row: usize, at: usize| mix(mix(seed << 16 | row as u32) ^ at as u32) % vocab as u32;
         let slot = |row: usize| slots - 1 - row;
         let rows = || lengths.iter().copied().enumerate();
-        let mut first =
-            step(rows().map(|(row, len)| (slot(row), (0..len).map(|at| token(row, at)).collect(), OutputKind::Sample)));
-        first.commands = rows().map(|(row, _)| Command::Reset { slot: slot(row) as u32 }).collect();
-        engine.run(&first, &[]).unwrap();
-        let mut decode = |offset, output| {
-            engine
-                .run(&step(rows().map(|(row, len)| (slot(row), vec![token(row, len + offset)], output))), &[])
-                .unwrap()
+        let commands = rows().map(|(row, _)| Command::Reset { slot: slot(row) as u32 }).collect();
+        engine.run(&Step { commands, ..Step::default() }, &[]).unwrap();
+        let mut run = |span: &dyn Fn(usize) -> Range<usize>, output| {
+            let rows = rows().map(|(row, len)| (slot(row), span(len).map(|at| token(row, at)).collect(), output));
+            engine.run(&step(rows), &[]).unwrap()
         };
-        decode(0, OutputKind::Nothing);
-        let logits = decode(1, OutputKind::Logits).rows;
+        for start in (0..lead_in).step_by(8) {
+            run(&|_| start..start + 8, OutputKind::Nothing);
+        }
+        run(&|len| lead_in..lead_in + len, OutputKind::Sample);
+        run(&|len| lead_in + len..lead_in + len + 1, OutputKind::Nothing);
+        let logits = run(&|len| lead_in + len + 1..lead_in + len + 2, OutputKind::Logits).rows;
         for (row, len) in rows().filter(|(row, _)| row % lengths.len().div_ceil(8) == 0 || row + 1 == lengths.len()) {
-            sequences.push((0..len + 2).map(|at| token(row, at)).collect());
+            sequences.push((0..lead_in + len + 2).map(|at| token(row, at)).collect());
             results.push((lengths.len(), row, logits[row].values().to_vec()));
         }
     }
@@ -110,8 +117,10 @@ fn check_batches(
         .iter()
         .zip(expected)
         .map(|((rows, row, logits), expected)| (rows, row, relative_error(logits, &expected[0])));
+    let errors: Vec<_> = errors.collect();
+    println!("{:?}, {quant:?}: {:.1e} at worst", model.shape().version, errors.iter().map(|it| it.2).fold(0., worse));
     let limit = quant.map_or(tolerance(device), |quant| quantised_tolerance(device, quant));
-    let wrong: Vec<_> = errors.filter(|(.., error)| error.is_nan() || *error > limit).collect();
+    let wrong: Vec<_> = errors.into_iter().filter(|(.., error)| error.is_nan() || *error > limit).collect();
     assert!(wrong.is_empty(), "{:?}, {quant:?}, (rows in the batch, row, error): {wrong:?}", model.shape());
 }
 
@@ -194,9 +203,9 @@ fn small_shape(version: Version) -> Shape {
 
 async fn further_families_match_with_and_without_quantising(device: Device) {
     let batches = if is_software(&device) { vec![vec![1, 17, 2]] } else { small_batches() };
-    for version in [Version::V7a, Version::Rwkv6Qwen2, Version::Arwkv] {
-        let model = Checkpoint::random(small_shape(version)).unwrap();
-        for quant in formats(&device).into_iter().map(Some).chain([None]) {
+    for quant in [None].into_iter().chain(formats(&device).into_iter().map(Some)) {
+        for version in [Version::V7a, Version::Rwkv6Qwen2, Version::Arwkv] {
+            let model = Checkpoint::random(small_shape(version)).unwrap();
             check_batches(&device, &model, None, quant, &batches);
         }
     }

@@ -2,11 +2,12 @@
 //! step, so ids must agree exactly.
 
 use skein_model::engine::{Capacity, Command, Engine, Logprobs, Mask, OutputKind, Plan, RowOutput, Step};
+use skein_model::reference::{self, relative_error};
 use skein_model::sampling::{Biases, Sampler, Sampling, mix, top_logprobs};
 use skein_model::{Checkpoint, Shape, Weights};
 use skein_worker::Device;
 
-use crate::engines::{fixture, step};
+use crate::engines::{fixture, step, tolerance};
 use crate::support::is_software;
 use crate::support::models::{changed, path};
 
@@ -15,6 +16,7 @@ on_every_backend!(
     top_logprobs_break_ties_by_id + wgpu,
     one_logit_that_is_not_finite_fails_a_row + wgpu,
     a_step_scores_more_rows_than_the_head_holds + wgpu,
+    a_held_output_is_sampled_in_any_later_step + wgpu,
 );
 
 fn load(device: &Device, model: &Checkpoint, tokens: usize) -> Box<dyn Engine> {
@@ -192,5 +194,61 @@ async fn a_step_scores_more_rows_than_the_head_holds(device: Device) {
         let expected = top_logprobs(logits, target, 1);
         assert!((found.logprob - expected.logprob).abs() < 1e-4, "{found:?} for {expected:?}");
         assert!((found.top[0].1 - expected.top[0].1).abs() < 1e-4, "{found:?} for {expected:?}");
+    }
+}
+
+/// There are enough slots for deferred writes. In each round, some outputs are from the batch just before, which may
+/// still run, and some from an earlier one.
+async fn a_held_output_is_sampled_in_any_later_step(device: Device) {
+    const SLOTS: usize = 40;
+    const PROMPT: usize = 16;
+    let model = fixture("v7");
+    let Shape { layers, vocab, .. } = *model.shape();
+    let plan = Plan::new(*model.shape(), 0..layers, Capacity { slots: SLOTS, tokens: 1024, logit_rows: SLOTS });
+    let mut engine = device.load(plan.unwrap(), None, &model).unwrap();
+    let sample = |slot| (slot, Vec::new(), OutputKind::SampleWithLogprobs { top: 20 });
+    assert!(engine.submit(&step([sample(3)]), &[]).unwrap_err().to_string().contains("slot 3 holds no output"));
+
+    let mut texts: Vec<_> = (0..SLOTS as u32).map(|slot| text(PROMPT, slot, vocab)).collect();
+    let greedy = |slot| Command::SetSampler {
+        slot,
+        sampling: Sampling::GREEDY,
+        biases: Biases::default(),
+        prompt_ids: vec![],
+        history: vec![],
+    };
+    engine.run(&Step { commands: (0..SLOTS as u32).map(greedy).collect(), ..Step::default() }, &[]).unwrap();
+    for round in 0..3 {
+        let (early, late): (Vec<_>, Vec<_>) = (0..SLOTS).partition(|slot| slot % 4 < round);
+        let hold = |slots: Vec<usize>| {
+            let input = |slot: usize| if round == 0 { texts[slot].clone() } else { vec![Step::LAST_SAMPLED] };
+            step(slots.into_iter().map(|slot| (slot, input(slot), OutputKind::Hold)))
+        };
+        let allowed = |slot: usize| 7 * slot + round;
+        let only = |id: usize| (0..vocab.div_ceil(32)).map(|word| u32::from(word == id / 32) << (id % 32)).collect();
+        let masks = (0..SLOTS).step_by(3).map(|slot| (slot as u32, only(allowed(slot) % vocab))).collect();
+
+        let mut outputs = Vec::new();
+        let steps = [hold(early), hold(late), Step { masks, ..step((0..SLOTS).map(sample)) }];
+        let steps: Vec<_> = steps.into_iter().filter(|step| !step.rows.is_empty()).collect();
+        for step in &steps {
+            while !engine.has_room() {
+                outputs.extend(engine.poll().unwrap());
+            }
+            engine.submit(step, &[]).unwrap();
+        }
+        while outputs.len() < steps.len() {
+            outputs.extend(engine.poll().unwrap());
+        }
+
+        let expected = reference::forward(&model, &texts, 1).unwrap().logits;
+        for (slot, row) in outputs.pop().unwrap().rows.iter().enumerate() {
+            let (token, top) = (row.token().unwrap(), &row.logprobs()[0].top);
+            assert_eq!(token, if slot % 3 == 0 { (allowed(slot) % vocab) as u32 } else { top[0].0 });
+            let found: Vec<_> = top.iter().map(|&(_, logprob)| logprob).collect();
+            let wanted: Vec<_> = top.iter().map(|&(id, _)| top_logprobs(&expected[slot][0], id, 0).logprob).collect();
+            assert!(relative_error(&found, &wanted) <= tolerance(&device), "slot {slot} in round {round}");
+            texts[slot].push(token);
+        }
     }
 }

@@ -4,7 +4,7 @@
 use anyhow::{Result, ensure};
 use skein_model::engine::Engine;
 use skein_model::quant::Rounded;
-use skein_model::reference::{self, relative_error};
+use skein_model::reference::{self, relative_error, worse};
 use skein_model::sampling::Sampler;
 use skein_model::{DType, Quant, Tensor};
 
@@ -132,11 +132,6 @@ fn state_error(actual: &[Tensor], expected: &[Tensor]) -> f64 {
     let errors =
         actual.iter().zip(expected).map(|(actual, expected)| relative_error(&actual.to_f32(), &expected.to_f32()));
     errors.fold(0., worse)
-}
-
-/// Unlike `f64::max`, this keeps a NaN.
-fn worse(a: f64, b: f64) -> f64 {
-    if a.is_nan() || a > b { a } else { b }
 }
 
 #[cfg(test)]

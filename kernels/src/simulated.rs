@@ -130,7 +130,7 @@ impl Engine for Simulated {
             thread::park();
         }
         let mut output = self.compute(step);
-        if !self.plan.is_last() && !step.rows.is_empty() {
+        if !self.plan.is_last() && !step.tokens.is_empty() {
             let shape = [step.tokens.len(), self.plan.shape().width];
             let tensors = self
                 .plan
@@ -141,7 +141,8 @@ impl Engine for Simulated {
             output.activations = tensors.collect::<Result<_>>()?;
         }
         let start = self.in_flight.back().map_or(Instant::now(), |(due, _)| *due.max(&Instant::now()));
-        self.in_flight.push_back((start + self.simulation.layer * self.plan.layers().len() as u32, output));
+        let layers = if step.only_samples() { 0 } else { self.plan.layers().len() };
+        self.in_flight.push_back((start + self.simulation.layer * layers as u32, output));
         Ok(())
     }
 

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use skein_model::engine::{
-    Backend, Batch, Capacity, MatrixUse, Norm, NormKind, NormOutput, OutputKind, Per, Precision, Row, Step,
+    Backend, Batch, Capacity, Input, MatrixUse, Norm, NormKind, NormOutput, OutputKind, Per, Precision, Route, Row,
+    Step,
 };
 use skein_model::reference::relative_error;
 use skein_model::{Checkpoint, Tensor, Version};
@@ -40,9 +41,9 @@ fn check_operations<B: Backend>(mut backend: B) {
         adapters: &[],
         step: &step,
         logit_rows: &[],
-        inputs: &[(x, &input)],
+        inputs: &[Input { buffer: x, first_row: 0, rows: input }],
         outputs: &[(embedded, 0..2), (normal, 0..2)],
-        tap: None,
+        route: Route::PLAIN,
     };
     let pass = |backend: &mut B| {
         backend.embed(&table, embedded)?;
@@ -60,6 +61,7 @@ fn check_operations<B: Backend>(mut backend: B) {
     };
     backend.start(&batch, &pass).unwrap();
     let outputs = std::iter::repeat_with(|| backend.poll().unwrap()).flatten().next().unwrap().outputs;
+    let outputs: Vec<_> = outputs.iter().map(Tensor::to_f32).collect();
 
     let (last_row, beyond) = outputs[0].split_at(WIDTH);
     assert_eq!(last_row, model.read("emb.weight", 259..260).unwrap().to_f32());

@@ -63,6 +63,11 @@ pub fn relative_error(actual: &[f32], expected: &[f32]) -> f64 {
     (error / squares(&mut expected.iter().copied()).max(f64::MIN_POSITIVE)).sqrt()
 }
 
+/// The larger of two errors. Unlike `f64::max`, this keeps a NaN.
+pub fn worse(a: f64, b: f64) -> f64 {
+    if a.is_nan() || a > b { a } else { b }
+}
+
 struct Pass<'a> {
     weights: &'a dyn Weights,
     sequences: &'a [Vec<u32>],

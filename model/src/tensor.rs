@@ -74,6 +74,15 @@ impl Tensor {
         Self::new(TensorDesc::new(&self.desc.name, self.desc.dtype, &[columns, rows]), bytes.into())
     }
 
+    pub(crate) fn named(self, name: &str) -> Self {
+        Self { desc: TensorDesc { name: name.into(), ..self.desc }, ..self }
+    }
+
+    /// The bytes in that type, which are shared if it is the tensor's own.
+    pub fn bytes_as(&self, dtype: DType) -> Bytes {
+        if dtype == self.desc.dtype { self.bytes.clone() } else { dtype.encode(self.to_f32()) }
+    }
+
     pub fn to_f32(&self) -> Vec<f32> {
         match self.desc.dtype {
             DType::F32 => bytemuck::pod_collect_to_vec(&self.bytes),

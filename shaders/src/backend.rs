@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use skein_model::engine::{
-    Adaptation, AdapterKey, Backend, Batch, Blend, Buffer, Capacity, DeepEmbed, Field, Finished, Gla, Matmul,
+    Adaptation, AdapterKey, Backend, Batch, Blend, Buffer, Capacity, DeepEmbed, Factor, Field, Finished, Gla, Matmul,
     MatrixUse, Norm, Pass, Plan, Wkv4, Wkv6, Wkv7, head_windows,
 };
 use skein_model::sampling::Sampler;
@@ -161,9 +161,10 @@ impl Backend for Wgpu {
             }
             wgpu.tables.upload(&wgpu.gpu, batch);
             wgpu.adapters.begin(&wgpu.gpu, batch);
-            for &(buffer, tensor) in batch.inputs {
-                let at = offset(wgpu.scratch.rows(buffer).start);
-                wgpu.gpu.queue.write_buffer(&wgpu.scratch.memory, at, tensor.bytes());
+            for input in batch.inputs {
+                let place = wgpu.scratch.rows(input.buffer);
+                let bytes = input.rows.bytes_as(place.dtype());
+                wgpu.gpu.queue.write_buffer(&wgpu.scratch.memory, place.row_offset(input.first_row), &bytes);
             }
             wgpu.recorder.begin_step();
             pass(wgpu)?;
@@ -182,7 +183,7 @@ impl Backend for Wgpu {
             }
             self.gpu.poll(wgpu::PollType::Poll)?;
         }
-        let finished = self.downloads.pop_batch()?;
+        let finished = self.downloads.pop_batch(&self.scratch)?;
         if finished.is_some()
             && let Some((submitted, work)) = self.running.pop_front()
         {
@@ -211,8 +212,8 @@ impl Backend for Wgpu {
         ops::gate(self, delta, gate)
     }
 
-    fn scale(&mut self, values: Buffer, factors: Buffer, bias: Option<&u32>) -> Result<()> {
-        ops::scale(self, values, factors, bias.copied())
+    fn scale(&mut self, values: Buffer, factors: Buffer, factor: Factor<'_, Self>) -> Result<()> {
+        ops::scale(self, values, factors, factor)
     }
 
     fn deep_embed(&mut self, deep_embed: &DeepEmbed) -> Result<()> {

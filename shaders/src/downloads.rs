@@ -35,8 +35,8 @@ impl Downloads {
     pub(crate) fn push_batch(&mut self, gpu: &Gpu, encoder: &mut CommandEncoder, scratch: &Scratch, batch: &Batch<'_>) {
         let mut sources = Vec::new();
         for (buffer, rows) in batch.outputs {
-            let at = offset(scratch.rows(*buffer).start) + (rows.start * row_bytes(*buffer)) as u64;
-            sources.push((&scratch.memory, at, rows.len() * row_bytes(*buffer)));
+            let place = scratch.rows(*buffer);
+            sources.push((&scratch.memory, place.row_offset(rows.start), rows.len() * place.row_bytes()));
         }
         // A download is never empty, since its arrival tells that the batch has finished.
         sources.push((&scratch.memory, offset(scratch.results), size_of::<Sampled>() * batch.logit_rows.len().max(1)));
@@ -53,22 +53,19 @@ impl Downloads {
     }
 
     /// The oldest batch's results, if they have arrived.
-    pub(crate) fn pop_batch(&mut self) -> Result<Option<Finished>> {
+    pub(crate) fn pop_batch(&mut self, scratch: &Scratch) -> Result<Option<Finished>> {
         let arrived = self.batches.pop_front_if(|batch| batch.download.arrived.get().is_some());
         let Some(Awaited { download, logit_rows, outputs }) = arrived else { return Ok(None) };
         self.take(download, |mut bytes| {
             let mut output = |(buffer, rows): (Buffer, Range<usize>)| {
-                let own = bytes.split_off(..rows.len() * row_bytes(buffer)).unwrap_or_default();
-                let mut values = vec![0f32; rows.len() * buffer.width];
-                for (to, from) in values.chunks_mut(buffer.width).zip(own.chunks(row_bytes(buffer))) {
-                    bytemuck::cast_slice_mut(to).copy_from_slice(&from[..4 * buffer.width]);
-                }
-                values
+                let place = scratch.rows(buffer);
+                let own = bytes.split_off(..rows.len() * place.row_bytes()).unwrap_or_default();
+                buffer.tensor(place.dtype(), place.row_bytes() / place.dtype().size(), own.to_vec().into())
             };
-            let outputs = outputs.into_iter().map(&mut output).collect();
+            let outputs = outputs.into_iter().map(&mut output).collect::<Result<_>>()?;
             let sampled = bytemuck::pod_collect_to_vec(&bytes[..size_of::<Sampled>() * logit_rows]);
-            Some(Finished { sampled, outputs })
-        })
+            Ok(Some(Finished { sampled, outputs }))
+        })?
     }
 
     /// Records copies of some bytes of some buffers, end to end.
@@ -103,9 +100,4 @@ impl Downloads {
         self.idle.push(download.buffer);
         Ok(value)
     }
-}
-
-/// Of an f32 buffer, whose rows are whole octets.
-fn row_bytes(buffer: Buffer) -> usize {
-    4 * buffer.width.next_multiple_of(8)
 }

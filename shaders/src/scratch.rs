@@ -5,8 +5,8 @@
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
-use skein_model::Result;
 use skein_model::engine::{Buffer, Layout, Phase, Precision, Sampled};
+use skein_model::{DType, Result};
 
 use crate::Gpu;
 
@@ -57,6 +57,19 @@ impl Scratch {
 }
 
 impl Rows {
+    pub(crate) fn dtype(self) -> DType {
+        if self.is_f32 == 1 { DType::F32 } else { DType::F16 }
+    }
+
+    pub(crate) fn row_bytes(self) -> usize {
+        offset(self.stride) as usize
+    }
+
+    /// Where a row begins, in bytes.
+    pub(crate) fn row_offset(self, row: usize) -> u64 {
+        offset(self.start) + (row * self.row_bytes()) as u64
+    }
+
     /// Some of the columns, from a multiple of 8 on.
     pub(crate) fn columns(self, columns: &Range<usize>) -> Self {
         let start = self.start + columns.start as u32 / 8 * (1 + self.is_f32);

@@ -4,7 +4,7 @@
 use std::io::Write;
 
 use skein_model::engine::{
-    Backend, Batch, Command, MatrixUse, Norm, NormKind, NormOutput, OutputKind, Per, Precision, Row, Step,
+    Backend, Batch, Command, Input, MatrixUse, Norm, NormKind, NormOutput, OutputKind, Per, Precision, Route, Row, Step,
 };
 use skein_model::quant::Rounded;
 use skein_model::reference::{self, relative_error};
@@ -235,9 +235,10 @@ fn has_an_rms_norm_for_any_width_and_a_checked_lookup() {
         let output = NormOutput::Plain(normal);
         wgpu.norm(&Norm { kind: NormKind::Rms, epsilon: 1e-5, x, delta: None, sum: None, weight, bias, output })
     };
-    wgpu.start(&Batch { step, logit_rows: &[], inputs: &[(x, &input)], outputs, tap: None, adapters: &[] }, &pass)
-        .unwrap();
+    let inputs = &[Input { buffer: x, first_row: 0, rows: input }];
+    wgpu.start(&Batch { step, logit_rows: &[], inputs, outputs, route: Route::PLAIN, adapters: &[] }, &pass).unwrap();
     let outputs = std::iter::repeat_with(|| wgpu.poll().unwrap()).flatten().next().unwrap().outputs;
+    let outputs: Vec<_> = outputs.iter().map(Tensor::to_f32).collect();
 
     let (last_row, beyond) = outputs[0].split_at(WIDTH);
     assert!(relative_error(last_row, &model.read("emb.weight", 258..259).unwrap().to_f32()) < 1e-6);

@@ -10,7 +10,7 @@ use skein_model::{Adapter, Checkpoint, Lora, Quant, Result, Shape, Tensor, Weigh
 use skein_worker::{BackendChoice, Device, WgpuOptions, WgpuPath};
 
 use super::{ALPHA, NORA, V7, lora};
-use crate::engines::{formats, quantised_tolerance, step, tolerance};
+use crate::engines::{LEAD_IN, formats, quantised_tolerance, step, tolerance};
 use crate::support::models::path;
 use crate::support::{any_wgpu, assert_mentions, device, is_software};
 
@@ -20,10 +20,6 @@ on_every_backend!(
     every_window_of_the_head_has_its_rows_adapters + wgpu,
     adapters_that_no_row_has_change_nothing + wgpu,
 );
-
-/// At a sequence's first tokens, a head's norm magnifies the rounding of 16-bit inputs beyond the tolerances, with or
-/// without an adapter. Those tokens are checked where the inputs are f32.
-const LEAD_IN: usize = 6;
 
 /// A base with adapters, in two stages. Slot `n` has variant `n % variants`, of which the first is the base itself.
 struct Rig {
@@ -99,8 +95,8 @@ impl Rig {
             lengths.iter().enumerate().map(|(slot, len)| text(slot, lead_in + len + 1, vocab)).collect();
         self.begin(texts.len());
         let rows = || texts.iter().enumerate();
-        if lead_in > 0 {
-            self.run(&step(rows().map(|(slot, text)| (slot, text[..lead_in].to_vec(), OutputKind::Nothing))));
+        for start in (0..lead_in).step_by(8) {
+            self.run(&step(rows().map(|(slot, text)| (slot, text[start..start + 8].to_vec(), OutputKind::Nothing))));
         }
         self.run(&step(rows().map(|(slot, text)| (slot, text[lead_in..text.len() - 1].to_vec(), OutputKind::Nothing))));
         let outputs =

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use futures_util::FutureExt;
 use prost::Message;
 use skein_model::engine::{AdapterKey, Plan};
-use skein_model::{Adapter, Tensor};
+use skein_model::{Adapter, Recycler, Tensor};
 use skein_proto::cluster::assign_response::Event as Report;
 use skein_proto::cluster::run_steps_request::Part;
 use skein_proto::cluster::worker_service_client::WorkerServiceClient;
@@ -50,6 +50,7 @@ pub(crate) struct Assignment {
     answers: Weak<Mutex<mpsc::Receiver<Answer>>>,
     /// Only the first stage of a split pipeline has one.
     ring: Option<Ring>,
+    activation_buffers: Recycler<Vec<u8>>,
 }
 
 /// The worker that a stage sends to.
@@ -97,6 +98,7 @@ impl Assignment {
             has_steps: AtomicBool::new(false),
             answers: Arc::downgrade(&answers),
             ring: heads_a_ring.then(|| Ring::new(stage.plan.layout().capacity.slots)),
+            activation_buffers: Recycler::default(),
         });
         let channels = Channels { work: work_receiver, events, outlet, counters };
 
@@ -202,7 +204,8 @@ impl Assignment {
         }
         let shape = self.plan.shape();
         let tokens = step.tokens.len().min(self.plan.layout().capacity.tokens);
-        let mut assembler = Assembler::new(shape.crossing().len() * tokens * shape.width * size_of::<f32>());
+        let budget = shape.crossing().len() * tokens * shape.width * size_of::<f32>();
+        let mut assembler = Assembler::with_buffers(budget, self.activation_buffers.clone());
         while inputs.len() < shape.crossing().len() {
             let Some(Part::Activations(chunk)) = parts.message().await?.and_then(|message| message.part) else {
                 return Err(Status::invalid_argument(format!("step {} lacks its activations", step.number)));
@@ -335,20 +338,20 @@ async fn return_tokens(first_stage: Connection, mut tokens: mpsc::Receiver<Retur
     let mut first_stage = WorkerServiceClient::new(first_stage);
     let first = tokens.recv().await?;
     let status = first_stage.return_tokens(tokio_stream::once(first).chain(ReceiverStream::new(tokens))).await.err()?;
-    Some(broken_link(&status))
+    (!is_an_ending(&status)).then(|| broken_link(&status))
 }
 
 pub(crate) fn broken_link(status: &Status) -> Status {
     Status::unavailable(format!("its link to the stage that it feeds failed: {}", cause(status)))
 }
 
-/// Whether a stream of steps stopped because the stage at one end of it has ended. That stage reports why. A report of a
+/// Whether a stream of steps or tokens stopped because the stage at one end of it has ended. That stage reports why. A report of a
 /// broken link could overtake its own, and the wrong worker would get the blame.
 fn is_an_ending(status: &Status) -> bool {
     status.code() == Code::Aborted
 }
 
-fn ended() -> Status {
+pub(crate) fn ended() -> Status {
     Status::aborted("the assignment has ended")
 }
 

@@ -20,7 +20,7 @@ use tonic::{Request, Response, Status, Streaming};
 use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_client::HealthClient;
 
-use crate::assignment::{Answers, Assignment, Onward, broken_link};
+use crate::assignment::{Answers, Assignment, Onward, broken_link, ended};
 use crate::leader::Leader;
 use crate::parking::Parking;
 use crate::residents::Residents;
@@ -205,7 +205,8 @@ impl WorkerService for Service {
     ) -> Result<Response<ReturnTokensResponse>, Status> {
         let mut messages = request.into_inner();
         while let Some(message) = messages.message().await? {
-            self.assignment(message.assignment)?.accept_tokens(&message)?;
+            // Tokens come only for steps that the assignment has sent, so one that is gone has ended.
+            self.assignment(message.assignment).map_err(|_| ended())?.accept_tokens(&message)?;
         }
         Ok(Response::new(ReturnTokensResponse {}))
     }

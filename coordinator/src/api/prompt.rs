@@ -41,7 +41,9 @@ impl Prompt {
             let message = format!("token id {id}, at position {index}, is outside the model's vocabulary of {vocab}");
             return Err(Status::invalid_argument(message));
         }
-        let tokens = [pending(&state), ids].concat();
+        let mut tokens = PromptIds::new(model);
+        tokens.extend(pending(&state));
+        tokens.extend(ids);
         Self::new(model, state, tokens, None)
     }
 
@@ -60,8 +62,8 @@ impl Prompt {
         let mut texts = marked.split(is_mark);
         let mut tokens = encode_after(model, pending(&state), texts.next().unwrap_or_default().as_bytes())?;
         for (mark, text) in marked.chars().filter(|&letter| is_mark(letter)).zip(texts) {
-            tokens.extend(template.marks().id(mark));
-            tokens.extend(encode(model, text.as_bytes())?);
+            tokens.extend(template.marks().id(mark).as_slice());
+            tokens.encode(model, text.as_bytes())?;
         }
         Self::new(model, state, tokens, Some(template.marks().spell(marked).into()))
     }
@@ -69,12 +71,12 @@ impl Prompt {
     fn new(
         model: &ServedModel,
         state: Option<Arc<Loaded>>,
-        tokens: Vec<u32>,
+        PromptIds { kept: tokens, count, .. }: PromptIds,
         text: Option<Vec<u8>>,
     ) -> Result<Self, Status> {
         let what = "the prompt's length in tokens is";
-        within(what, tokens.len(), model.limits.max_prompt_tokens, "max-prompt-tokens")?;
-        within(what, tokens.len(), model.limits.max_queued_tokens, "max-queued-tokens")?;
+        within(what, count, model.limits.max_prompt_tokens, "max-prompt-tokens")?;
+        within(what, count, model.limits.max_queued_tokens, "max-queued-tokens")?;
         Ok(Self { state, checkpoint: tokens.len().saturating_sub(1), tokens, text })
     }
 
@@ -160,15 +162,50 @@ impl Prompt {
     }
 }
 
+/// A prompt's ids take several times the memory of its text, so those beyond the limit are only counted.
+struct PromptIds {
+    kept: Vec<u32>,
+    count: usize,
+    limit: usize,
+}
+
+impl PromptIds {
+    fn new(model: &ServedModel) -> Self {
+        Self { kept: Vec::new(), count: 0, limit: model.limits.max_prompt_tokens }
+    }
+
+    fn push(&mut self, id: u32) {
+        self.count += 1;
+        if self.count <= self.limit {
+            self.kept.push(id);
+        }
+    }
+
+    fn extend(&mut self, ids: &[u32]) {
+        for &id in ids {
+            self.push(id);
+        }
+    }
+
+    fn encode(&mut self, model: &ServedModel, text: &[u8]) -> Result<(), Status> {
+        tokenizer(model)?.encode_with(text, |id| self.push(id)).map_err(status_of)
+    }
+}
+
 /// The last of the pending tokens are tokenized anew with the text, as they would have been in one whole prompt.
-fn encode_after(model: &ServedModel, pending: &[u32], text: &[u8]) -> Result<Vec<u32>, Status> {
+fn encode_after(model: &ServedModel, pending: &[u32], text: &[u8]) -> Result<PromptIds, Status> {
+    let mut tokens = PromptIds::new(model);
     if text.is_empty() {
-        return Ok(pending.to_vec());
+        tokens.extend(pending);
+        return Ok(tokens);
     }
     let kept = (0..pending.len()).find(|&kept| is_text(model, &pending[kept..])).unwrap_or(pending.len());
-    let mut tokens = encode(model, &[&model.bytes(&pending[kept..]), text].concat())?;
-    // In place, since a long prompt's ids are several times the size of its text.
-    tokens.splice(..0, pending[..kept].iter().copied());
+    tokens.extend(&pending[..kept]);
+    if kept == pending.len() {
+        tokens.encode(model, text)?;
+    } else {
+        tokens.encode(model, &[&model.bytes(&pending[kept..]), text].concat())?;
+    }
     Ok(tokens)
 }
 

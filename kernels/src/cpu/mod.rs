@@ -32,11 +32,11 @@ use std::mem;
 
 use rayon::prelude::*;
 use skein_model::engine::{
-    Adaptation, AdapterKey, Backend, Batch, Blend, Buffer, Capacity, Costs, DeepEmbed, Field, Finished, Gla, Layout,
-    LogitRow, Mask, Matmul, MatrixUse, Norm, Pass, Per, Plan, Row, Sampled, Step, Wkv4, Wkv6, Wkv7,
+    Adaptation, AdapterKey, Backend, Batch, Blend, Buffer, Capacity, Costs, DeepEmbed, Factor, Field, Finished, Gla,
+    Input, Layout, LogitRow, Mask, Matmul, MatrixUse, Norm, Pass, Per, Plan, Row, Sampled, Step, Wkv4, Wkv6, Wkv7,
 };
 use skein_model::sampling::Sampler;
-use skein_model::{DType, Error, Factors, MatrixSource, Quant, Result, Shape};
+use skein_model::{DType, Error, Factors, MatrixSource, Quant, Result, Shape, Tensor};
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
 use adapters::Adapters;
@@ -179,13 +179,17 @@ impl Backend for Cpu {
         self.tokens = (batch.step.tokens.iter().zip(slots))
             .map(|(&id, slot)| if id == Step::LAST_SAMPLED { slot.sampler.last.unwrap_or(id) } else { id })
             .collect();
-        for (buffer, tensor) in batch.inputs {
-            self.buffers[buffer.id] = tensor.to_f32();
+        for Input { buffer, first_row, rows } in batch.inputs {
+            let (values, start) = (rows.to_f32(), first_row * buffer.width);
+            let held = &mut self.buffers[buffer.id];
+            held.resize(held.len().max(start + values.len()), 0.);
+            held[start..][..values.len()].copy_from_slice(&values);
         }
         awake::during(|| pass(self))?;
         let mut outputs = Vec::new();
         for (buffer, rows) in batch.outputs {
-            outputs.push(self.read(*buffer)[rows.start * buffer.width..rows.end * buffer.width].to_vec());
+            let values = self.read(*buffer)[rows.start * buffer.width..rows.end * buffer.width].to_vec();
+            outputs.push(Tensor::from_f32("", &[rows.len(), buffer.width], values)?);
         }
         self.finished = Some(Finished { sampled: mem::take(&mut self.sampled), outputs });
         Ok(())
@@ -226,8 +230,8 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn scale(&mut self, values: Buffer, factors: Buffer, bias: Option<&Vec<f32>>) -> Result<()> {
-        scale::run(self, values, factors, bias.map(Vec::as_slice));
+    fn scale(&mut self, values: Buffer, factors: Buffer, factor: Factor<'_, Self>) -> Result<()> {
+        scale::run(self, values, factors, factor);
         Ok(())
     }
 

@@ -2,17 +2,18 @@
 //!
 //! [`Backend::scale`]: skein_model::engine::Backend::scale
 
-use skein_model::engine::{Buffer, DeepEmbed};
+use skein_model::engine::{Buffer, DeepEmbed, Factor};
 
+use super::math::sigmoid;
 use super::{Cpu, fill_rows};
 
-pub(super) fn run(cpu: &mut Cpu, values: Buffer, factors: Buffer, bias: Option<&[f32]>) {
+pub(super) fn run(cpu: &mut Cpu, values: Buffer, factors: Buffer, factor: Factor<'_, Cpu>) {
     let mut scaled = cpu.take(values);
     fill_rows(&mut scaled, values.width, |token, row| {
         let pairs = row.iter_mut().zip(&cpu.read(factors)[token * factors.width..]);
-        match bias {
-            Some(bias) => pairs.zip(bias).for_each(|((value, factor), bias)| *value *= factor + bias),
-            None => pairs.for_each(|(value, factor)| *value *= factor),
+        match factor {
+            Factor::Silu => pairs.for_each(|(value, &x)| *value *= x * sigmoid(x)),
+            Factor::Plus(bias) => pairs.zip(bias).for_each(|((value, x), bias)| *value *= x + bias),
         }
     });
     cpu.buffers[values.id] = scaled;

@@ -1,4 +1,4 @@
-//! Owners of the driver's objects. They use the context that is bound to their thread, and never leave that thread.
+//! Owners of the driver's objects. They use the context that is bound to their thread, and only pinned memory leaves it.
 //!
 //! Device addresses are plain numbers here. Keeping them inside their allocations is the launchers' job.
 
@@ -78,6 +78,16 @@ impl Pinned {
     pub(super) fn bytes(&mut self) -> &mut [u8] {
         // SAFETY: the allocation has `len` initialised bytes, and is borrowed through `self`.
         unsafe { slice::from_raw_parts_mut(self.start.cast(), self.len) }
+    }
+}
+
+// SAFETY: it is ordinary memory of the process, with one owner.
+unsafe impl Send for Pinned {}
+
+impl AsRef<[u8]> for Pinned {
+    fn as_ref(&self) -> &[u8] {
+        // SAFETY: as in `bytes`.
+        unsafe { slice::from_raw_parts(self.start.cast(), self.len) }
     }
 }
 

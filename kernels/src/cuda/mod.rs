@@ -26,8 +26,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use skein_model::engine::{
-    Adaptation, AdapterKey, Backend, Batch, Blend, Buffer, Capacity, Costs, DeepEmbed, Field, Finished, Gla, Layout,
-    Matmul, MatrixUse, Norm, Pass, Plan, ShapeLimits, Wkv4, Wkv6, Wkv7,
+    Adaptation, AdapterKey, Backend, Batch, Blend, Buffer, Capacity, Costs, DeepEmbed, Factor, Field, Finished, Gla,
+    Layout, Matmul, MatrixUse, Norm, Pass, Plan, Route, ShapeLimits, Wkv4, Wkv6, Wkv7,
 };
 use skein_model::sampling::Sampler;
 use skein_model::{DType, Factors, MatrixSource, Quant, Result, Shape, Version};
@@ -53,8 +53,8 @@ const OVERHEAD_BYTES: usize = 384 << 20;
 pub(crate) struct Cuda {
     /// First, so that it is drained before the memory that it uses is freed.
     stream: Stream,
-    /// By the tokens, the logit rows, the tap and the tiles of adapters.
-    graphs: HashMap<(usize, usize, Option<usize>, usize), Graph>,
+    /// By the tokens, the logit rows, the route and the tiles of adapters.
+    graphs: HashMap<(usize, usize, Route, usize), Graph>,
     adapters: Adapters,
     scratch: Scratch,
     slots: Slots,
@@ -80,7 +80,7 @@ impl Cuda {
             slots: Slots::new(plan, state, &stream)?,
             logs: Logs::new(plan, state)?,
             tables: Tables::new(layout, Recurrence::piece_tokens(&gpu))?,
-            transfers: Transfers::new(Self::DEPTH, layout)?,
+            transfers: Transfers::new(gpu.clone(), Self::DEPTH, layout)?,
             multiplier: Multiplier::new(layout)?,
             recurrence: Recurrence::new(plan, &stream)?,
             uploader: None,
@@ -89,8 +89,8 @@ impl Cuda {
         })
     }
 
-    fn replay(&mut self, tap: Option<usize>, pass: &Pass<'_, Self>) -> Result<()> {
-        let bucket = (self.tables.tokens.len, self.tables.logit_rows.len, tap, self.adapters.tile_count());
+    fn replay(&mut self, route: Route, pass: &Pass<'_, Self>) -> Result<()> {
+        let bucket = (self.tables.tokens.len, self.tables.logit_rows.len, route, self.adapters.tile_count());
         if !self.graphs.contains_key(&bucket) {
             self.stream.begin_recording()?;
             let passed = pass(self);
@@ -185,12 +185,13 @@ impl Backend for Cuda {
             self.stream.drain()?;
             self.uploader = None;
         }
-        let (deferred, direct) = self.logs.split(&batch.step.rows);
+        let advancing_rows = if batch.route == Route::Head { &[][..] } else { &batch.step.rows };
+        let (deferred, direct) = self.logs.split(advancing_rows);
         ops::merge_logs(self, &direct)?;
         self.transfers.begin(batch, &self.stream, &mut self.tables, &self.scratch, self.logs.lengths())?;
         self.logs.advance(&deferred);
         self.adapters.begin(&self.stream, batch)?;
-        if self.tables.runs.len == 0 { self.replay(batch.tap, pass) } else { pass(self) }?;
+        if self.tables.runs.len == 0 { self.replay(batch.route, pass) } else { pass(self) }?;
         self.transfers.end(&self.stream, &self.scratch)
     }
 
@@ -230,8 +231,8 @@ impl Backend for Cuda {
         ops::gate(self, delta, gate)
     }
 
-    fn scale(&mut self, values: Buffer, factors: Buffer, bias: Option<&Memory>) -> Result<()> {
-        ops::scale(self, values, factors, bias)
+    fn scale(&mut self, values: Buffer, factors: Buffer, factor: Factor<'_, Self>) -> Result<()> {
+        ops::scale(self, values, factors, factor)
     }
 
     fn deep_embed(&mut self, deep_embed: &DeepEmbed) -> Result<()> {

@@ -2,8 +2,8 @@
 
 use std::cell::Cell;
 
-use skein_model::Result;
 use skein_model::engine::{Buffer, Capacity, Layout, Phase, Precision};
+use skein_model::{DType, Result};
 
 use super::driver::{Address, Memory, Stream};
 
@@ -31,6 +31,10 @@ impl Scratch {
         self.memory.address() + self.offsets[buffer.id] as u64
     }
 
+    pub(super) fn row_address(&self, buffer: Buffer, row: usize) -> Address {
+        self.address(buffer) + (row * row_bytes(buffer)) as u64
+    }
+
     pub(super) fn parts(&self, buffer: Buffer) -> &Cell<usize> {
         &self.parts[buffer.id]
     }
@@ -50,13 +54,21 @@ pub(super) fn is_f32(buffer: Buffer) -> bool {
     buffer.precision != Precision::Activation
 }
 
+pub(super) fn dtype(buffer: Buffer) -> DType {
+    if is_f32(buffer) { DType::F32 } else { DType::F16 }
+}
+
+pub(super) fn row_bytes(buffer: Buffer) -> usize {
+    stride(buffer) * dtype(buffer).size()
+}
+
 /// Each buffer's offset, and the bytes of all.
 fn place(layout: &Layout) -> (Vec<usize>, usize) {
     let mut offsets = vec![0; layout.buffers.len()];
     let mut lay = |phase, mut end: usize| {
         for &buffer in layout.buffers.iter().filter(|buffer| buffer.phase == phase) {
             offsets[buffer.id] = end;
-            let bytes = layout.capacity.rows(buffer.per) * stride(buffer) * if is_f32(buffer) { 4 } else { 2 };
+            let bytes = layout.capacity.rows(buffer.per) * row_bytes(buffer);
             end += bytes.next_multiple_of(1024);
         }
         end

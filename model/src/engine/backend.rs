@@ -41,7 +41,7 @@ pub trait Backend: Sized + 'static {
     fn read_field(&mut self, slot: usize, field: Field) -> Result<Vec<f32>>;
     fn write_field(&mut self, slot: usize, field: Field, values: &[f32]) -> Result<()>;
 
-    /// Starts a batch. `pass` calls the operations below: the same ones for every batch of the same [`Batch::tap`],
+    /// Starts a batch. `pass` calls the operations below: the same ones for every batch of the same [`Route`],
     /// but for the head, which a batch without logit rows skips, and for what [`Self::is_adapted`] says. So a back end
     /// may record them once and replay them.
     fn start(&mut self, batch: &Batch<'_>, pass: &Pass<'_, Self>) -> Result<()>;
@@ -62,8 +62,8 @@ pub trait Backend: Sized + 'static {
     /// `delta = delta · gate`, for each channel.
     fn gate(&mut self, delta: Buffer, gate: Buffer) -> Result<()>;
 
-    /// `values = values · (factors + bias)`, for each channel. Both buffers hold activations.
-    fn scale(&mut self, values: Buffer, factors: Buffer, bias: Option<&Self::Vector>) -> Result<()>;
+    /// Multiplies each channel of `values` by what `factor` makes of `factors`. Both buffers hold activations.
+    fn scale(&mut self, values: Buffer, factors: Buffer, factor: Factor<'_, Self>) -> Result<()>;
 
     fn deep_embed(&mut self, deep_embed: &DeepEmbed) -> Result<()>;
 
@@ -105,14 +105,36 @@ pub struct Batch<'a> {
     pub step: &'a Step,
     /// Empty unless the stage has the head.
     pub logit_rows: &'a [LogitRow],
-    /// f32 rows to put into buffers before the pass.
-    pub inputs: &'a [(Buffer, &'a Tensor)],
-    /// [`super::Precision::Full`] buffers to read after it, and which of their rows.
+    pub inputs: &'a [Input],
+    /// Buffers to read after the pass, and which of their rows. None holds partial sums.
     pub outputs: &'a [(Buffer, Range<usize>)],
-    /// The layer after which the pass copies the residual stream aside.
-    pub tap: Option<usize>,
+    pub route: Route,
     /// Each slot's adapter. It is empty if no row has one, and the adapter of a slot that has a row is loaded.
     pub adapters: &'a [Option<AdapterKey>],
+}
+
+/// Rows of any type to put into a buffer before the pass. Its other rows stay as the last batch left them.
+pub struct Input {
+    pub buffer: Buffer,
+    pub first_row: usize,
+    pub rows: Tensor,
+}
+
+/// Which operations a pass calls.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Route {
+    Layers {
+        /// The layer after which the residual stream is copied aside.
+        tap: Option<usize>,
+        /// Whether the last layer's output is added to the residual stream, for the host or a later batch to read.
+        ends_in_sum: bool,
+    },
+    /// Only the head runs, on rows of that sum. The step's tokens are placeholders, and no state changes.
+    Head,
+}
+
+impl Route {
+    pub const PLAIN: Self = Self::Layers { tap: None, ends_in_sum: false };
 }
 
 impl Batch<'_> {
@@ -140,8 +162,8 @@ impl Batch<'_> {
 pub struct Finished {
     /// One for each logit row. Those of [`super::OutputKind::Logits`] mean nothing.
     pub sampled: Vec<Sampled>,
-    /// The rows of each of [`Batch::outputs`].
-    pub outputs: Vec<Vec<f32>>,
+    /// The rows of each of [`Batch::outputs`], in the type that the back end holds them in.
+    pub outputs: Vec<Tensor>,
 }
 
 /// How a matrix will be read, so that a back end can choose its layout.
@@ -188,6 +210,13 @@ pub struct Blend<'a, B: Backend> {
     pub now: Buffer,
     pub before: Buffer,
     pub parts: &'a [(B::Vector, Buffer, Buffer)],
+}
+
+pub enum Factor<'a, B: Backend> {
+    /// `x · σ(x)`.
+    Silu,
+    /// `x + bias`.
+    Plus(&'a B::Vector),
 }
 
 /// Each token's `input`, as a row, times a square matrix of that token's own: `output = input · (table + projected)`.

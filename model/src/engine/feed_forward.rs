@@ -2,7 +2,9 @@
 
 use super::parts::{Affine, Linear, Loader, Mixes, multiply};
 use super::scratch::{Path, Scratch};
-use super::{Activation, Backend, Buffer, DeepEmbed, Field, Layout, MatrixUse, NormOutput, Per, Phase, Precision};
+use super::{
+    Activation, Backend, Buffer, DeepEmbed, Factor, Field, Layout, MatrixUse, NormOutput, Per, Phase, Precision,
+};
 use crate::{FeedForward, Result, Shape};
 
 pub(super) struct ChannelMix<B: Backend> {
@@ -21,7 +23,7 @@ enum Scaling<B: Backend> {
     None,
     /// This gate multiplies the block's output.
     Output(Buffer),
-    /// This gate multiplies the hidden activations.
+    /// The SiLU of this gate multiplies the hidden activations.
     Hidden(Buffer),
     DeepEmbed(Box<DeepEmbedding<B>>),
 }
@@ -43,7 +45,7 @@ impl<B: Backend> ChannelMix<B> {
         backend.norm(&self.ln2.norm(s.x_between, Some(s.delta), Some(s.x), normal))?;
         multiply(backend, &self.inward)?;
         match &self.scaling {
-            Scaling::Hidden(gate) => backend.scale(hidden, *gate, None)?,
+            Scaling::Hidden(gate) => backend.scale(hidden, *gate, Factor::Silu)?,
             Scaling::DeepEmbed(embedding) => embedding.scale(backend, hidden)?,
             Scaling::None | Scaling::Output(_) => {}
         }
@@ -73,7 +75,7 @@ impl<B: Backend> ChannelMix<B> {
                 Scaling::Output(gate.output)
             }
             Beside::HiddenGate(gate) => {
-                inward.push(loader.linear("ffn.gate.weight", gate, Activation::Silu)?);
+                inward.push(loader.linear("ffn.gate.weight", gate, Activation::None)?);
                 Scaling::Hidden(gate.output)
             }
             Beside::DeepEmbed { s1, projection, table, s2 } => {
@@ -104,7 +106,7 @@ impl<B: Backend> DeepEmbedding<B> {
         backend.embed(&self.table, self.middle.table)?;
         backend.deep_embed(&self.middle)?;
         multiply(backend, [&self.s2])?;
-        backend.scale(hidden, self.s2.path.output, Some(&self.s0))
+        backend.scale(hidden, self.s2.path.output, Factor::Plus(&self.s0))
     }
 }
 

@@ -6,7 +6,7 @@
 use super::feed_forward::ChannelMix;
 use super::parts::{Affine, Linear, Loader, Mixes, multiply};
 use super::scratch::{Path, Scratch, TimeBuffers};
-use super::{Activation, Backend, Field, MatrixUse, NormOutput, Plan, rwkv4, rwkv6, rwkv7};
+use super::{Activation, Backend, Buffer, Field, MatrixUse, NormOutput, Plan, rwkv4, rwkv6, rwkv7};
 use crate::Result;
 
 pub(super) struct Layer<B: Backend> {
@@ -102,10 +102,11 @@ pub(super) struct Head<B: Backend> {
 }
 
 impl<B: Backend> Head<B> {
-    pub(super) fn forward(&self, backend: &mut B, s: &Scratch) -> Result<()> {
+    /// It reads `x + delta`.
+    pub(super) fn forward(&self, backend: &mut B, x: Buffer, delta: Option<Buffer>) -> Result<()> {
         let Path { input, output } = self.linear.path;
         backend.run_head(&|backend| {
-            backend.norm(&self.ln_out.norm(s.x, Some(s.delta), None, NormOutput::Plain(input)))?;
+            backend.norm(&self.ln_out.norm(x, delta, None, NormOutput::Plain(input)))?;
             multiply(backend, [&self.linear])?;
             backend.sample(output)
         })

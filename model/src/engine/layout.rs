@@ -1,7 +1,9 @@
 //! The memory that a stage asks of its back end: scratch buffers for a step, and state fields for each slot.
 
-use crate::Result;
+use bytes::Bytes;
+
 use crate::error::ensure;
+use crate::{DType, Result, Tensor, TensorDesc};
 
 #[derive(Debug, Clone)]
 pub struct Layout {
@@ -67,6 +69,18 @@ pub struct Field {
     pub len: usize,
     /// Whether this is a matrix-valued WKV state, which is stored in the chosen type. Other fields are f32.
     pub is_wkv: bool,
+}
+
+impl Buffer {
+    /// Makes a tensor of some rows as a device holds them, with `stride` values from one to the next.
+    pub fn tensor(self, dtype: DType, stride: usize, mut bytes: Bytes) -> Result<Tensor> {
+        let rows = bytes.chunks(stride * dtype.size());
+        let desc = TensorDesc::new("", dtype, &[rows.len(), self.width]);
+        if stride > self.width {
+            bytes = rows.map(|row| &row[..self.width * dtype.size()]).collect::<Vec<_>>().concat().into();
+        }
+        Tensor::new(desc, bytes)
+    }
 }
 
 impl Layout {

@@ -6,6 +6,7 @@
 
 mod backend;
 mod feed_forward;
+mod held;
 mod layer;
 mod layout;
 mod output;
@@ -22,8 +23,8 @@ mod step;
 mod timing;
 
 pub use backend::{
-    Activation, Adaptation, Backend, Batch, Blend, DeepEmbed, Finished, Gla, Matmul, MatrixUse, Norm, NormKind,
-    NormOutput, Pass, Wkv4, Wkv6, Wkv7, head_windows,
+    Activation, Adaptation, Backend, Batch, Blend, DeepEmbed, Factor, Finished, Gla, Input, Matmul, MatrixUse, Norm,
+    NormKind, NormOutput, Pass, Route, Wkv4, Wkv6, Wkv7, head_windows,
 };
 pub use layout::{Buffer, Capacity, Field, Layout, Per, Phase, Precision};
 pub use output::{Logprobs, MAX_TOP_LOGPROBS, Output, OutputKind, RowOutput};

@@ -20,6 +20,9 @@ pub enum OutputKind {
     Logits,
     /// The residual stream after the row's last token, in [`super::Step::hidden_layer`].
     Hidden,
+    /// Nothing yet: the slot holds what the head would read after the row's last token. A later row without tokens can
+    /// then sample, with a mask that was worked out meanwhile.
+    Hold,
 }
 
 impl OutputKind {
@@ -48,6 +51,7 @@ impl OutputKind {
             Self::Logits => 3,
             Self::SampleWithLogprobs { .. } => 4,
             Self::Hidden => 5,
+            Self::Hold => 6,
         }
     }
 
@@ -59,6 +63,7 @@ impl OutputKind {
             Self::Logits,
             Self::SampleWithLogprobs { top },
             Self::Hidden,
+            Self::Hold,
         ];
         all.into_iter().find(|kind| kind.code() == code)
     }

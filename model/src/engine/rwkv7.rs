@@ -99,7 +99,7 @@ pub(super) struct Buffers {
 
 impl Buffers {
     pub(super) fn plan(&Shape { version, width, ranks, switches, .. }: &Shape, layout: &mut Layout) -> Self {
-        let v_first = layout.add_buffer(width, Precision::Full, Per::Token, Phase::Always);
+        let v_first = layout.add_buffer(width, Precision::Activation, Per::Token, Phase::Always);
         // At a sequence's first token a head gives `v (r · k)`, and where that sum nearly cancels, the head's norm
         // magnifies its rounding. RWKV-7 itself keeps activations here, which is what its CUDA kernels read.
         let is_exact = version == Version::Arwkv && switches.has_head_norm;

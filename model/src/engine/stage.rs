@@ -2,15 +2,17 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
+use super::held::{Held, Holds};
 use super::layer::{Embedding, Head, Layer};
 use super::parts::Loader;
 use super::sampled::row_outputs;
 use super::{
-    AdapterKey, Backend, Batch, Command, Engine, Field, Finished, Output, OutputKind, Plan, Row, RowOutput, Step,
+    AdapterKey, Backend, Batch, Command, Engine, Field, Finished, Input, Output, OutputKind, Plan, Route, Row,
+    RowOutput, Step,
 };
 use crate::error::{ensure, invalid};
 use crate::sampling::Sampler;
-use crate::{Adapter, DType, Result, Shape, Tensor, Weights};
+use crate::{Adapter, DType, Result, Tensor, Weights};
 
 pub struct Stage<B: Backend> {
     plan: Plan,
@@ -21,6 +23,7 @@ pub struct Stage<B: Backend> {
     /// The bytes of each adapter that is loaded.
     adapters: BTreeMap<AdapterKey, u64>,
     slot_adapters: Vec<Option<AdapterKey>>,
+    held: Held,
     in_flight: VecDeque<Submitted>,
 }
 
@@ -34,6 +37,15 @@ struct Submitted {
     read_rows: usize,
     /// The rows whose hidden vectors this stage gives.
     hidden_rows: Vec<usize>,
+    holds: Option<Holds>,
+    /// The inputs that the next stage gets unchanged.
+    passed_on: Vec<Tensor>,
+}
+
+impl Submitted {
+    fn new(step: &Step) -> Self {
+        Self { rows: step.rows.clone(), read_rows: 0, hidden_rows: Vec::new(), holds: None, passed_on: Vec::new() }
+    }
 }
 
 impl<B: Backend> Stage<B> {
@@ -49,6 +61,7 @@ impl<B: Backend> Stage<B> {
         let head = plan.scratch.head.map(|path| Head::load(loader, path)).transpose()?;
         let slot_adapters = vec![None; plan.layout.capacity.slots];
         Ok(Self {
+            held: Held::new(plan.scratch.x_between, plan.layout.capacity.slots),
             plan,
             embedding,
             layers,
@@ -85,8 +98,10 @@ impl<B: Backend> Stage<B> {
         let expected = if self.plan.is_first() || step.rows.is_empty() { &[][..] } else { self.plan.shape.crossing() };
         let names: Vec<&str> = inputs.iter().map(|input| input.desc().name.as_str()).collect();
         ensure!(names == expected, "this stage takes the tensors {expected:?}, not {names:?}");
+        if let Some(residual) = inputs.first() {
+            ensure!(residual.desc().dtype == DType::F32, "tensor {} should be f32", residual.desc());
+        }
         for input in inputs {
-            ensure!(input.desc().dtype == DType::F32, "tensor {} should be f32", input.desc());
             input.expect_shape(&[step.tokens.len(), self.plan.shape.width])?;
         }
         Ok(())
@@ -108,23 +123,25 @@ impl<B: Backend> Stage<B> {
         }
     }
 
-    fn start(&mut self, step: &Step, inputs: &[Tensor]) -> Result<Submitted> {
+    fn start_layers(&mut self, step: &Step, tensors: &[Tensor]) -> Result<Submitted> {
         let scratch = &self.plan.scratch;
         let logit_rows = if self.head.is_some() { step.logit_rows() } else { Vec::new() };
         let read_rows = logit_rows.partition_point(|logit_row| logit_row.output == OutputKind::Logits);
-        let mut submitted = Submitted { rows: step.rows.clone(), read_rows, hidden_rows: Vec::new() };
-        if step.rows.is_empty() {
-            return Ok(submitted);
-        }
+        let mut submitted = Submitted { read_rows, holds: self.held.note_batch(step), ..Submitted::new(step) };
 
-        let inputs: Vec<_> = [scratch.x].into_iter().chain(scratch.carried()).zip(inputs).collect();
+        let crossing = |residual| [residual].into_iter().chain(scratch.carried());
+        let input = |(buffer, rows): (_, &Tensor)| Input { buffer, first_row: 0, rows: rows.clone() };
+        let inputs: Vec<_> = crossing(scratch.x).zip(tensors).map(input).collect();
         let mut outputs = Vec::new();
         match scratch.head {
             Some(head) if read_rows > 0 => outputs.push((head.output, 0..read_rows)),
             Some(_) => {}
             None => {
-                let crossing = [scratch.x_between].into_iter().chain(scratch.carried());
-                outputs.extend(crossing.map(|buffer| (buffer, 0..step.tokens.len())));
+                // Only the residual stream changes after the first stage, so the other tensors go on as they came.
+                submitted.passed_on = tensors.iter().skip(1).cloned().collect();
+                let made_here = self.plan.shape.crossing().len() - submitted.passed_on.len();
+                outputs
+                    .extend(crossing(scratch.x_between).take(made_here).map(|buffer| (buffer, 0..step.tokens.len())));
             }
         }
         let hidden_layer = step.hidden_layer as usize;
@@ -136,6 +153,10 @@ impl<B: Backend> Stage<B> {
                 outputs.push((scratch.tap, end as usize - 1..end as usize));
             }
         }
+        if let Some(holds) = &submitted.holds {
+            outputs.push((scratch.x_between, holds.rows.clone()));
+        }
+        let ends_in_sum = self.head.is_none() || submitted.holds.is_some();
 
         let pass = |backend: &mut B| {
             self.embedding.forward(backend, scratch)?;
@@ -145,36 +166,61 @@ impl<B: Backend> Stage<B> {
                     backend.add(scratch.x, scratch.delta, scratch.tap)?;
                 }
             }
+            if ends_in_sum {
+                backend.add(scratch.x, scratch.delta, scratch.x_between)?;
+            }
             match &self.head {
-                Some(_) if logit_rows.is_empty() => Ok(()),
-                Some(head) => head.forward(backend, scratch),
-                None => backend.add(scratch.x, scratch.delta, scratch.x_between),
+                Some(head) if !logit_rows.is_empty() => head.forward(backend, scratch.x, Some(scratch.delta)),
+                _ => Ok(()),
             }
         };
-        let has_adapters = step.rows.iter().any(|row| self.slot_adapters[row.slot as usize].is_some());
-        let adapters = if has_adapters { &self.slot_adapters[..] } else { &[] };
-        let batch = Batch { step, logit_rows: &logit_rows, inputs: &inputs, outputs: &outputs, tap, adapters };
+        let adapters = adapters_of(step, &self.slot_adapters);
+        let route = Route::Layers { tap, ends_in_sum };
+        let batch = Batch { step, logit_rows: &logit_rows, inputs: &inputs, outputs: &outputs, route, adapters };
         self.backend.start(&batch, &pass)?;
         Ok(submitted)
     }
 
-    fn unpack(&self, step: Submitted, Finished { sampled, mut outputs }: Finished) -> Result<Output> {
-        let Shape { width, vocab, .. } = self.plan.shape;
+    /// For a step that only samples.
+    fn start_head(&mut self, step: &Step) -> Result<Submitted> {
+        const { assert!(B::DEPTH <= 2, "an output from before the last batch must have reached the host") };
+        let head = self.head.as_ref().ok_or_else(|| invalid!("only the last stage samples"))?;
+        let (places, inputs) = self.held.places(step)?;
+        self.held.note_batch(step);
+
+        let rows = step.rows.iter().map(|&row| Row { len: 1, ..row }).collect();
+        let step = &Step { rows, tokens: vec![0; places.len()], masks: step.masks.clone(), ..Step::default() };
+        let mut logit_rows = step.logit_rows();
+        for (logit_row, place) in logit_rows.iter_mut().zip(places) {
+            logit_row.token = place as u32;
+        }
+        let adapters = adapters_of(step, &self.slot_adapters);
+        let batch =
+            Batch { step, logit_rows: &logit_rows, inputs: &inputs, outputs: &[], route: Route::Head, adapters };
+        self.backend.start(&batch, &|backend| head.forward(backend, self.plan.scratch.x_between, None))?;
+        Ok(Submitted::new(step))
+    }
+
+    fn unpack(&mut self, step: Submitted, Finished { sampled, mut outputs }: Finished) -> Output {
+        if let Some(holds) = step.holds
+            && let Some(rows) = outputs.pop()
+        {
+            self.held.keep(holds, &rows);
+        }
         let hidden = outputs.split_off(outputs.len() - step.hidden_rows.len());
         let mut output = Output::default();
         if self.head.is_some() {
-            let logits = outputs.pop().unwrap_or_default();
-            output.rows = row_outputs(&step.rows, &sampled[step.read_rows..], &logits, vocab);
+            let logits = outputs.first().map(Tensor::to_f32).unwrap_or_default();
+            output.rows = row_outputs(&step.rows, &sampled[step.read_rows..], &logits, self.plan.shape.vocab);
         } else {
             output.rows.resize(step.rows.len(), RowOutput::Nothing);
-            for (&name, values) in self.plan.shape.crossing().iter().zip(outputs) {
-                output.activations.push(Tensor::from_f32(name, &[values.len() / width, width], values)?);
-            }
+            let tensors = outputs.into_iter().chain(step.passed_on).zip(self.plan.shape.crossing());
+            output.activations = tensors.map(|(tensor, name)| tensor.named(name)).collect();
         }
-        for (row, values) in step.hidden_rows.into_iter().zip(hidden) {
-            output.rows[row] = RowOutput::Hidden(values);
+        for (row, vector) in step.hidden_rows.into_iter().zip(hidden) {
+            output.rows[row] = RowOutput::Hidden(vector.to_f32());
         }
-        Ok(output)
+        output
     }
 
     /// The fields of one layer's state, each with its tensor's name and shape.
@@ -193,9 +239,16 @@ impl<B: Backend> Engine for Stage<B> {
         step.validate(&self.plan.layout.capacity, self.plan.shape.vocab, whole_model)?;
         self.check_inputs(step, inputs)?;
         self.check_adapters(step)?;
+        self.held.check(step)?;
         step.commands.iter().try_for_each(|command| self.apply(command))?;
 
-        let submitted = self.start(step, inputs)?;
+        let submitted = if step.rows.is_empty() {
+            Submitted::new(step)
+        } else if step.only_samples() {
+            self.start_head(step)?
+        } else {
+            self.start_layers(step, inputs)?
+        };
         self.in_flight.push_back(submitted);
         Ok(())
     }
@@ -209,7 +262,7 @@ impl<B: Backend> Engine for Stage<B> {
             return Ok(Some(Output::default()));
         }
         let Some(finished) = self.backend.poll()? else { return Ok(None) };
-        self.in_flight.pop_front().map(|step| self.unpack(step, finished)).transpose()
+        Ok(self.in_flight.pop_front().map(|step| self.unpack(step, finished)))
     }
 
     fn load_adapter(&mut self, key: AdapterKey, adapter: &Adapter) -> Result<()> {
@@ -241,6 +294,7 @@ impl<B: Backend> Engine for Stage<B> {
 
     fn clear(&mut self) -> Result<()> {
         self.unload_adapters()?;
+        self.held = Held::new(self.plan.scratch.x_between, self.plan.layout.capacity.slots);
         (0..self.plan.layout.capacity.slots).try_for_each(|slot| self.backend.reset(slot))
     }
 
@@ -248,7 +302,8 @@ impl<B: Backend> Engine for Stage<B> {
         let plan = self.plan.with_slots(slots)?;
         self.unload_adapters()?;
         let backend = self.backend.with_slots(&plan)?;
-        Ok(Box::new(Self { plan, backend, slot_adapters: vec![None; slots], ..*self }))
+        let held = Held::new(plan.scratch.x_between, slots);
+        Ok(Box::new(Self { plan, backend, held, slot_adapters: vec![None; slots], ..*self }))
     }
 
     fn read_state(&mut self, slot: u32, layer: usize) -> Result<Vec<Tensor>> {
@@ -271,4 +326,9 @@ impl<B: Backend> Engine for Stage<B> {
         }
         Ok(())
     }
+}
+
+/// Each slot's adapter, or nothing if no row of the step has one.
+fn adapters_of<'a>(step: &Step, slot_adapters: &'a [Option<AdapterKey>]) -> &'a [Option<AdapterKey>] {
+    if step.rows.iter().any(|row| slot_adapters[row.slot as usize].is_some()) { slot_adapters } else { &[] }
 }

@@ -74,8 +74,13 @@ impl Step {
     /// Stands for the token last sampled for the row's slot, which lets a one-stage pipeline run ahead of the network.
     pub const LAST_SAMPLED: u32 = u32::MAX;
 
+    /// Whether its rows have no tokens, and sample from what their slots [hold](OutputKind::Hold).
+    pub fn only_samples(&self) -> bool {
+        self.tokens.is_empty() && !self.rows.is_empty()
+    }
+
     /// The tokens after which the head runs: first those whose logits the host reads, and then the others, each in the
-    /// order of the rows. The step must be valid.
+    /// order of the rows. The step must be valid, and each row must have tokens.
     pub fn logit_rows(&self) -> Vec<LogitRow> {
         let mut logit_rows = Vec::new();
         let mut targets = self.targets.iter().copied();
@@ -114,7 +119,8 @@ impl Step {
         for row in &self.rows {
             capacity.check_slot(row.slot)?;
             ensure!(!std::mem::replace(&mut taken[row.slot as usize], true), "slot {} has two rows", row.slot);
-            ensure!(row.len > 0, "slot {} has an empty row", row.slot);
+            ensure!(row.len > 0 || (self.only_samples() && row.output.samples()), "slot {} has an empty row", row.slot);
+            ensure!(can_run_ahead || row.output != OutputKind::Hold, "only a whole model can hold an output");
             ensure!(row.output.top_logprobs() <= MAX_TOP_LOGPROBS, "a row has at most {MAX_TOP_LOGPROBS} top logprobs");
             tokens += row.len as usize;
             logit_rows += row.logit_rows() as usize;
@@ -125,12 +131,13 @@ impl Step {
         ensure!(masks.next().is_none(), "a mask must fit the vocabulary, and belong to a row that samples");
         ensure!(tokens == self.tokens.len(), "the rows need {tokens} tokens, but the step has {}", self.tokens.len());
         ensure!(targets == self.targets.len(), "the rows need {targets} targets, not {}", self.targets.len());
-        let fewest = usize::from(self.commands.is_empty());
+        let fewest = usize::from(self.commands.is_empty() && self.rows.is_empty());
         ensure!(
             (fewest..=capacity.tokens).contains(&tokens),
             "a step has 1 to {} tokens, not {tokens}",
             capacity.tokens
         );
+        ensure!(self.rows.len() <= capacity.tokens, "a step has at most {} rows", capacity.tokens);
         ensure!(
             logit_rows <= capacity.logit_rows,
             "a step has at most {} outputs, not {logit_rows}",
@@ -180,7 +187,7 @@ impl Row {
     /// How often the head runs for this row.
     pub fn logit_rows(&self) -> u32 {
         match self.output {
-            OutputKind::Nothing | OutputKind::Hidden => 0,
+            OutputKind::Nothing | OutputKind::Hidden | OutputKind::Hold => 0,
             OutputKind::Sample | OutputKind::SampleWithLogprobs { .. } => 1,
             OutputKind::Score { .. } | OutputKind::Logits => self.len,
         }
@@ -266,6 +273,8 @@ mod tests {
             },
             "id 12",
         );
+        refused(|step| step.rows[0].len = 0, "empty row");
+        refused(|step| step.rows[1].output = OutputKind::Hold, "only a whole model");
         refused(|step| step.targets.clear(), "2 targets");
         refused(|step| *step = Step::default(), "1 to 5 tokens");
     }

@@ -115,15 +115,24 @@ impl Tokenizer {
     }
 
     pub fn encode(&self, text: &[u8]) -> Result<Vec<u32>> {
+        let mut ids = Vec::new();
+        self.encode_with(text, |id| ids.push(id))?;
+        Ok(ids)
+    }
+
+    /// Hands over the ids of [`Self::encode`] one by one, for a caller that may not want to keep them all.
+    pub fn encode_with(&self, text: &[u8], take: impl FnMut(u32)) -> Result<()> {
         match &self.encoder {
             Encoder::LongestMatch(matcher) => {
                 let (automaton, ids) = matcher.get_or_init(|| self.build_matcher()).as_ref().map_err(Clone::clone)?;
-                longest_matches(automaton, ids, text)
+                longest_matches(automaton, ids, text, take)
             }
             Encoder::Merges(merges) => {
                 let failed = |cause: &dyn std::fmt::Display| invalid!("{:?} cannot read the text: {cause}", self.name);
                 let text = str::from_utf8(text).map_err(|error| failed(&error))?;
-                Ok(merges.encode_fast(text, false).map_err(|error| failed(&error))?.get_ids().to_vec())
+                let encoding = merges.encode_fast(text, false).map_err(|error| failed(&error))?;
+                encoding.get_ids().iter().copied().for_each(take);
+                Ok(())
             }
         }
     }
@@ -139,16 +148,15 @@ impl Tokenizer {
     }
 }
 
-fn longest_matches(automaton: &AhoCorasick, ids: &[u32], text: &[u8]) -> Result<Vec<u32>> {
-    let mut tokens = Vec::new();
+fn longest_matches(automaton: &AhoCorasick, ids: &[u32], text: &[u8], mut take: impl FnMut(u32)) -> Result<()> {
     let mut at = 0;
     while let Some(byte) = text.get(at) {
         let found = automaton.find(Input::new(text).range(at..).anchored(Anchored::Yes));
         let found = found.ok_or_else(|| invalid!("the vocabulary has no token for byte {byte:#04x} at {at}"))?;
-        tokens.push(ids[found.pattern()]);
+        take(ids[found.pattern()]);
         at = found.end();
     }
-    Ok(tokens)
+    Ok(())
 }
 
 fn single_bytes() -> impl Iterator<Item = Vec<u8>> {

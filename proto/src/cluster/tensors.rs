@@ -1,6 +1,6 @@
 //! Tensors as chunked messages.
 
-use skein_model::{Tensor, TensorDesc};
+use skein_model::{Recycler, Tensor, TensorDesc};
 use tonic::{Status, Streaming};
 
 use super::{DType, TensorChunk, TensorHeader, status_of};
@@ -40,12 +40,18 @@ pub struct Assembler {
     /// How many more bytes the sender may announce.
     budget: usize,
     open: Option<(TensorDesc, Vec<u8>)>,
+    buffers: Recycler<Vec<u8>>,
 }
 
 impl Assembler {
     /// An assembler for tensors of at most `budget` bytes in all.
     pub fn new(budget: usize) -> Self {
-        Self { budget, open: None }
+        Self::with_buffers(budget, Recycler::default())
+    }
+
+    /// One of many in a row, which use the same memory again.
+    pub fn with_buffers(budget: usize, buffers: Recycler<Vec<u8>>) -> Self {
+        Self { budget, open: None, buffers }
     }
 
     /// Takes the next chunk, and gives the tensor that it completes.
@@ -65,10 +71,14 @@ impl Assembler {
         if bytes.is_empty() && chunk.data.len() == missing {
             return Tensor::new(desc, chunk.data).map(Some).map_err(status_of);
         }
-        bytes.reserve_exact(missing);
+        if bytes.is_empty() {
+            bytes = self.buffers.take().unwrap_or_default();
+            bytes.clear();
+            bytes.reserve_exact(missing);
+        }
         bytes.extend_from_slice(&chunk.data);
         if chunk.data.len() == missing {
-            return Tensor::new(desc, bytes.into()).map(Some).map_err(status_of);
+            return Tensor::new(desc, self.buffers.lend(bytes)).map(Some).map_err(status_of);
         }
         self.open = Some((desc, bytes));
         Ok(None)

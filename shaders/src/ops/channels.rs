@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 use skein_model::Result;
-use skein_model::engine::{Blend, Buffer, DeepEmbed};
+use skein_model::engine::{Blend, Buffer, DeepEmbed, Factor};
 
 use super::MAX_MIXES;
 use crate::Wgpu;
@@ -77,7 +77,8 @@ fn combine(wgpu: &mut Wgpu, buffers: [Buffer; 3], is_gate: bool) -> Result<()> {
     wgpu.recorder.dispatch(&shader.with([("GATE", is_gate.into())]), &parameters, Bound::default(), grid)
 }
 
-pub(crate) fn scale(wgpu: &mut Wgpu, values: Buffer, factors: Buffer, bias: Option<u32>) -> Result<()> {
+pub(crate) fn scale(wgpu: &mut Wgpu, values: Buffer, factors: Buffer, factor: Factor<'_, Wgpu>) -> Result<()> {
+    let bias = if let Factor::Plus(&bias) = factor { Some(bias) } else { None };
     let (shader, grid) = over_channels("scale", values, wgpu.tables.tokens);
     let parameters =
         Scale { values: wgpu.scratch.rows(values), factors: wgpu.scratch.rows(factors), bias: bias.unwrap_or(0) };

@@ -1,4 +1,4 @@
-// values = values · (factors + bias), where the bias counts only with BIAS. It reads two activations and writes one.
+// values = values · silu(factors), or with BIAS, values · (factors + bias). It reads two activations and writes one.
 
 #include memory
 
@@ -10,6 +10,8 @@ fn main(@builtin(global_invocation_id) index: vec3u) {
     var factors = load_activation(p.factors, index.y, index.x);
 #if BIAS
     factors += load_vector(p.bias, index.x);
+#else
+    factors = times(factors, sigmoid(factors));
 #end
     store_activation(p.values, index.y, index.x, times(load_activation(p.values, index.y, index.x), factors));
 }

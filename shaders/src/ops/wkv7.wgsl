@@ -54,9 +54,9 @@ fn prepare(token: u32, octet: u32, is_real: bool) -> Prepared {
     let bonus = dot8(times(r, key), load_vector(p.r_k, octet));
     if p.v_gate.octets > 0 {
         let first_share = sigmoid(load_vector(p.v0, octet) + load_activation(p.v_gate, token, octet));
-        v += times(load_f32(p.v_first, token, octet) - v, first_share);
+        v += times(load_activation(p.v_first, token, octet) - v, first_share);
     } else if is_real {
-        store_f32(p.v_first, token, octet, v);
+        store_activation(p.v_first, token, octet, v);
     }
 
     let sums = head_sum(vec2f(dot8(kappa, kappa), bonus));

@@ -35,11 +35,13 @@ pub(super) struct Draft {
 #[derive(Default)]
 struct Survey {
     decodes: Vec<SequenceId>,
+    /// Streams that have the permit to sample from the output that they hold.
+    samples: Vec<SequenceId>,
     /// Streams whose next row would have to wait at the first stage, each with the step that samples its input.
     early: Vec<(SequenceId, u64)>,
     /// Each with the tokens that it can send in one row.
     prompts: Vec<(SequenceId, usize)>,
-    /// Streams whose token came with the last result, and whose permit for the next is on its way.
+    /// Streams that wait for a permit, and have had a row since the last result but one.
     permits_due: usize,
     suspect: Option<SequenceId>,
 }
@@ -59,22 +61,28 @@ impl Batcher {
         cache: &PrefixCache,
     ) -> Option<Draft> {
         // One more step is in flight than there are stages, so that each stage has its next at hand.
-        if steps.len() > self.stages {
+        if steps.passes() > self.stages {
             return None;
         }
         let survey = self.survey(running, steps, cache);
         // That extra step can wait for most of the permits that are due. Otherwise it would leave with only the first.
-        if steps.len() == self.stages && survey.permits_due * ROWS_PER_STRAGGLER > survey.decodes.len() {
+        let ready = survey.decodes.len() + survey.samples.len();
+        if steps.passes() == self.stages && survey.permits_due * ROWS_PER_STRAGGLER > ready {
             return None;
         }
         let mut draft =
             Draft { number: steps.next_number(), step: Step::default(), sequences: Vec::new(), logit_rows: 0 };
         match survey.suspect {
-            Some(_) if steps.len() > 0 => return None,
+            Some(_) if !steps.is_empty() => return None,
             Some(id) => {
                 let tokens =
                     self.capacity.tokens.min(self.prefill_chunk).min(next_stretch(id, &running[&id], cache).max(1));
                 draft.add_row(running, id, tokens, self.capacity.logit_rows);
+            }
+            None if !survey.samples.is_empty() && !steps.newest_only_samples() => {
+                for &id in survey.samples.iter().take(self.capacity.tokens) {
+                    draft.add_row(running, id, 0, self.capacity.logit_rows);
+                }
             }
             None => {
                 self.add_decodes(&mut draft, running, &survey);
@@ -100,7 +108,9 @@ impl Batcher {
                     }
                     _ => survey.decodes.push(id),
                 }
-            } else if sequence.awaits_permit() && sequence.last_step() == steps.last_finished() {
+            } else if sequence.can_sample_held_output() {
+                survey.samples.push(id);
+            } else if sequence.awaits_permit() && sequence.last_step() >= steps.last_finished() {
                 survey.permits_due += 1;
             }
         }
@@ -136,7 +146,9 @@ impl Batcher {
     fn add_prefills(&self, draft: &mut Draft, running: &mut Sequences, mut prompts: Vec<(SequenceId, usize)>) {
         let room = self.capacity.tokens - draft.step.tokens.len();
         let nobody_waits = self.stages == 1 && prompts.len() == running.len();
-        let mut budget = if nobody_waits { room } else { room.min(self.prefill_chunk) };
+        // The decode rows count towards the chunk, so that steps are of even size and fill the matmuls' tiles.
+        let chunk = self.prefill_chunk - draft.step.tokens.len().min(self.prefill_chunk / 2);
+        let mut budget = if nobody_waits { room } else { room.min(chunk) };
 
         prompts.truncate(PROMPT_WINDOW);
         if prompts.is_empty() {

@@ -340,7 +340,7 @@ impl Scheduler {
             // Without room, only a sequence that has a snapshot can take another, in its place.
             let is_due =
                 |sequence: &&Sequence| sequence.wants_snapshot() && (room > 0 || sequence.backups.has_snapshot());
-            let due = replica.settled().find(is_due).map(Sequence::id);
+            let due = replica.movable().find(is_due).map(Sequence::id);
             if let Some(id) = due {
                 replica.snapshot(id, self.settings.snapshot_interval, out);
                 room = room.saturating_sub(1);

@@ -134,7 +134,7 @@ impl Replica {
         let slot = self.slots.take().or_else(|| self.cache.evict()).expect("the caller has seen room");
         let id = sequence.id();
         *self.owners.entry(sequence.owner()).or_default() += 1;
-        self.running.insert(id, Running::new(sequence, slot));
+        self.running.insert(id, Running::new(sequence, slot, self.stages.len()));
         self.start(id, out);
     }
 
@@ -317,8 +317,15 @@ impl Replica {
         }
     }
 
+    /// Gives the sequence if a move can begin for it now. Otherwise it will be ready when it is asked for again.
+    fn settle(&mut self, id: SequenceId) -> Option<&mut Running> {
+        let running = self.running.get_mut(&id)?;
+        running.prepare_to_move();
+        running.is_settled().then_some(running)
+    }
+
     pub(super) fn snapshot(&mut self, id: SequenceId, interval: usize, out: &mut Outbox) {
-        let Some(running) = self.running.get_mut(&id) else { return };
+        let Some(running) = self.settle(id) else { return };
         let next = running.sent().saturating_add(interval);
         running.sequence.backups.put_off_snapshot(next);
         self.begin_move(id, Transfer::Snapshot, out);
@@ -326,7 +333,8 @@ impl Replica {
 
     /// Parks sequences, the oldest first, until that many moves are under way.
     pub(super) fn evacuate(&mut self, moves: usize, out: &mut Outbox) {
-        let leaving: Vec<_> = self.settled().map(Sequence::id).take(moves.saturating_sub(self.moves.len())).collect();
+        self.running.values_mut().for_each(Running::prepare_to_move);
+        let leaving: Vec<_> = self.movable().map(Sequence::id).take(moves.saturating_sub(self.moves.len())).collect();
         for id in leaving {
             self.begin_move(id, Transfer::Park, out);
         }
@@ -334,8 +342,10 @@ impl Replica {
 
     /// Parks the owner's newest sequence.
     pub(super) fn preempt(&mut self, owner: Owner, out: &mut Outbox) {
-        let newest = self.settled().filter(|sequence| sequence.owner() == owner).map(Sequence::id).max();
-        if let Some(id) = newest {
+        let newest = self.movable().filter(|sequence| sequence.owner() == owner).map(Sequence::id).max();
+        if let Some(id) = newest
+            && self.settle(id).is_some()
+        {
             self.begin_move(id, Transfer::Park, out);
         }
     }
@@ -422,9 +432,9 @@ impl Replica {
         self.running.values().map(|running| &running.sequence)
     }
 
-    /// The sequences that a move could begin for.
-    pub(super) fn settled(&self) -> impl Iterator<Item = &Sequence> {
-        self.running.values().filter(|running| running.is_settled()).map(|running| &running.sequence)
+    /// The sequences that could be chosen for a move.
+    pub(super) fn movable(&self) -> impl Iterator<Item = &Sequence> {
+        self.running.values().filter(|running| running.could_move()).map(|running| &running.sequence)
     }
 
     pub(super) fn sequence_mut(&mut self, id: SequenceId) -> Option<&mut Sequence> {

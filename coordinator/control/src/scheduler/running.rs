@@ -23,6 +23,8 @@ pub(super) enum Phase {
     Prefill,
     /// Its slot's sampler is set, and each row is the token that was sampled last.
     Decode,
+    /// Its last token has been sent without a permit for the next, so its slot holds the output until that comes.
+    Holding,
     /// It stands still while its state is copied out.
     Unloading { was_decoding: bool },
 }
@@ -37,6 +39,17 @@ pub(super) struct Running {
     awaited: usize,
     /// The number of the last step that had a row of it.
     last_step: Option<u64>,
+    holds: Holds,
+}
+
+/// Whether a sequence goes on to [`Phase::Holding`] while it waits for a permit.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Holds {
+    Yes,
+    /// A held output is no part of a state, so it could not move with one.
+    NotUntilMoved,
+    /// In a split pipeline, a second trip through the stages would cost what it saves.
+    Never,
 }
 
 /// What is left in a step for one more row.
@@ -47,8 +60,9 @@ pub(super) struct Room {
 }
 
 impl Running {
-    pub(super) fn new(sequence: Sequence, slot: u32) -> Self {
-        Self { sequence, slot, phase: Phase::Loading, sent: 0, awaited: 0, last_step: None }
+    pub(super) fn new(sequence: Sequence, slot: u32, stages: usize) -> Self {
+        let holds = if stages == 1 { Holds::Yes } else { Holds::Never };
+        Self { sequence, slot, phase: Phase::Loading, sent: 0, awaited: 0, last_step: None, holds }
     }
 
     /// Its slot will have taken in `position` tokens when its first row comes.
@@ -74,6 +88,13 @@ impl Running {
         self.phase = Phase::Loading;
     }
 
+    /// Has it stop holding outputs, so that it is soon settled if it is not yet.
+    pub(super) fn prepare_to_move(&mut self) {
+        if self.holds == Holds::Yes {
+            self.holds = Holds::NotUntilMoved;
+        }
+    }
+
     pub(super) fn unload(&mut self) {
         self.phase = Phase::Unloading { was_decoding: self.is_decoding() };
     }
@@ -81,20 +102,25 @@ impl Running {
     /// Goes on as it did before its state was copied out.
     pub(super) fn resume(&mut self) {
         self.phase = if self.is_decoding() { Phase::Decode } else { Phase::Prefill };
+        if self.holds == Holds::NotUntilMoved {
+            self.holds = Holds::Yes;
+        }
     }
 
     /// Adds the sequence's next row to step `number`, if there is room for one.
     pub(super) fn add_row(&mut self, step: &mut Step, number: u64, room: Room) -> Option<Row> {
         let (len, output) = self.next_row(step, room);
-        if len == 0 {
+        let samples_held_output = self.phase == Phase::Holding && output.samples();
+        if len == 0 && !samples_held_output {
             return None;
         }
         let tokens = self.sequence.tokens();
-        step.tokens.extend(tokens.get(self.sent..self.sent + len).unwrap_or(&[Step::LAST_SAMPLED]));
+        if len > 0 {
+            step.tokens.extend(tokens.get(self.sent..self.sent + len).unwrap_or(&[Step::LAST_SAMPLED]));
+        }
         match self.sequence.task() {
             Task::Generate(params) if output.samples() => {
                 if self.phase == Phase::Prefill {
-                    self.phase = Phase::Decode;
                     step.commands.push(Command::SetSampler {
                         slot: self.slot,
                         sampling: params.sampling,
@@ -107,7 +133,9 @@ impl Running {
                     step.masks.push((self.slot, mask.clone()));
                 }
                 self.awaited += 1;
+                self.phase = Phase::Decode;
             }
+            Task::Generate(_) if output == OutputKind::Hold => self.phase = Phase::Holding,
             Task::Score { .. } if output.scores() => step.targets.extend(&tokens[self.sent + 1..][..len]),
             Task::Embed { layer } if output == OutputKind::Hidden => step.hidden_layer = *layer,
             _ => {}
@@ -119,20 +147,23 @@ impl Running {
         Some(row)
     }
 
-    /// The length of the next row, which is 0 if none fits, and what it asks for.
+    /// The length of the next row, and what it asks for. If none fits, it has no tokens and asks for nothing.
     fn next_row(&self, step: &Step, room: Room) -> (usize, OutputKind) {
         // A row that runs ahead has one token that is not known yet.
-        let unsent = self.unsent().max(1);
+        let unsent = if self.phase == Phase::Holding { 0 } else { self.unsent().max(1) };
         // The last token is sent only in a row that can also ask for what is wanted after it.
         let finish_with = |output: OutputKind, is_allowed: bool| {
             let logit_rows = Row { slot: self.slot, len: 1, output }.logit_rows() as usize;
             if is_allowed && unsent <= room.tokens && logit_rows <= room.logit_rows {
                 (unsent, output)
             } else {
-                ((unsent - 1).min(room.tokens), OutputKind::Nothing)
+                (unsent.saturating_sub(1).min(room.tokens), OutputKind::Nothing)
             }
         };
         match *self.sequence.task() {
+            Task::Generate(_) if self.phase == Phase::Decode && !self.may_sample() => {
+                finish_with(OutputKind::Hold, self.may_hold())
+            }
             Task::Generate(ref params) => match params.top_logprobs {
                 None => finish_with(OutputKind::Sample, self.may_sample()),
                 Some(top) => finish_with(OutputKind::SampleWithLogprobs { top: top as u8 }, self.may_sample()),
@@ -177,7 +208,12 @@ impl Running {
 
     /// A decode row may run ahead: its input is then the token that the row before it is still to sample.
     pub(super) fn can_decode(&self) -> bool {
-        self.phase == Phase::Decode && !self.sequence.is_paused() && self.may_sample() && self.awaited < MAX_AWAITED
+        let has_a_row = self.may_sample() || self.may_hold();
+        self.phase == Phase::Decode && !self.sequence.is_paused() && has_a_row && self.awaited < MAX_AWAITED
+    }
+
+    pub(super) fn can_sample_held_output(&self) -> bool {
+        self.phase == Phase::Holding && self.may_sample() && self.awaited < MAX_AWAITED
     }
 
     /// Whether the token that it sampled last has come back.
@@ -186,12 +222,18 @@ impl Running {
     }
 
     pub(super) fn awaits_permit(&self) -> bool {
-        self.phase == Phase::Decode && self.knows_its_input() && !self.may_sample()
+        let has_no_row = self.phase == Phase::Holding || (self.phase == Phase::Decode && self.knows_its_input());
+        has_no_row && !self.may_sample()
     }
 
     /// Whether its state is in its slot, and no move is under way.
     pub(super) fn is_settled(&self) -> bool {
         matches!(self.phase, Phase::Prefill | Phase::Decode)
+    }
+
+    /// Whether it is settled, or has yet to be asked to be.
+    pub(super) fn could_move(&self) -> bool {
+        self.is_settled() || (self.phase == Phase::Holding && self.holds == Holds::Yes)
     }
 
     pub(super) fn has_rows_in_flight(&self) -> bool {
@@ -212,6 +254,12 @@ impl Running {
 
     fn is_decoding(&self) -> bool {
         matches!(self.phase, Phase::Decode | Phase::Unloading { was_decoding: true })
+    }
+
+    fn may_hold(&self) -> bool {
+        let Task::Generate(params) = self.sequence.task() else { return false };
+        let has_tokens_left = self.sequence.generated().len() + self.awaited < params.max_tokens;
+        self.holds == Holds::Yes && has_tokens_left && !self.sequence.is_suspect()
     }
 
     fn may_sample(&self) -> bool {

@@ -71,8 +71,17 @@ impl StepsInFlight {
         self.steps.iter().flatten().map(|(id, _)| *id).collect()
     }
 
-    pub(super) fn len(&self) -> usize {
-        self.steps.len()
+    /// Steps that only sample take so little time that they are not counted.
+    pub(super) fn passes(&self) -> usize {
+        self.steps.iter().filter(|rows| !only_samples(rows)).count()
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.steps.is_empty()
+    }
+
+    pub(super) fn newest_only_samples(&self) -> bool {
+        self.steps.back().is_some_and(|rows| only_samples(rows))
     }
 
     pub(super) fn finished(&self) -> u64 {
@@ -95,7 +104,7 @@ impl StepsInFlight {
     fn fits(&self, row: &Row, output: &RowOutput) -> bool {
         let is_known = |id: u32| (id as usize) < self.vocab;
         let is_of_its_kind = match (row.output, output) {
-            (OutputKind::Nothing, RowOutput::Nothing) => true,
+            (OutputKind::Nothing | OutputKind::Hold, RowOutput::Nothing) => true,
             (OutputKind::Sample, RowOutput::Sampled(token, None)) => is_known(*token),
             (OutputKind::SampleWithLogprobs { .. }, RowOutput::Sampled(token, Some(_))) => is_known(*token),
             (OutputKind::Score { .. }, RowOutput::Scored(scores)) => scores.len() == row.len as usize,
@@ -110,4 +119,8 @@ impl StepsInFlight {
 
 fn tokens(rows: &[(SequenceId, Row)]) -> usize {
     rows.iter().map(|(_, row)| row.len as usize).sum()
+}
+
+fn only_samples(rows: &[(SequenceId, Row)]) -> bool {
+    rows.first().is_some_and(|(_, row)| row.len == 0)
 }

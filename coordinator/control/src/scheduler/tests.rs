@@ -183,26 +183,50 @@ fn a_stream_that_runs_ahead_does_not_make_a_prompts_steps_wait_for_each_other() 
 }
 
 #[test]
-fn steered_streams_share_a_step_and_a_late_permit_holds_up_only_one() {
+fn steered_streams_run_their_layers_before_their_permits_come_and_a_late_one_holds_up_only_one() {
     let mut rig = Rig::new(1, roomy(256));
     let permit = |rig: &mut Rig, id, until| {
         rig.scheduler.handle_permit(id, Permit { until, mask: None });
         rig.collect();
-        rig.rows_in_flight()
+        rig.in_flight.iter().map(|(_, step)| (step.rows.len(), step.rows[0].output)).collect::<Vec<_>>()
     };
+    let (hold, sample) = (OutputKind::Hold, OutputKind::Sample);
     for _ in 0..4 {
         let id = rig.stream(2, 9);
         rig.scheduler.handle_permit(id, Permit { until: 1, mask: None });
     }
     rig.tick();
-    assert_eq!([1, 2, 3].map(|id| permit(&mut rig, id, 2)), [[1]; 3]);
-    assert_eq!(permit(&mut rig, 4, 2), [1, 3]);
+    assert_eq!([1, 2, 3].map(|id| permit(&mut rig, id, 2)), [[(4, hold)]; 3]);
+    assert_eq!(permit(&mut rig, 4, 2), [(4, hold), (4, sample), (4, hold)]);
+    assert!(rig.in_flight[1].1.only_samples());
 
+    (0..2).for_each(|_| drop(rig.tick()));
+    assert_eq!([1, 2, 3].map(|id| permit(&mut rig, id, 3)), [[(4, hold)]; 3]);
     rig.tick();
+    assert_eq!(permit(&mut rig, 3, 3), [(3, sample), (3, hold)]);
+}
+
+#[test]
+fn steered_streams_of_a_split_pipeline_wait_for_their_permits() {
+    let mut rig = Rig::new(2, roomy(256));
+    let id = rig.stream(2, 9);
+    rig.scheduler.handle_permit(id, Permit { until: 1, mask: None });
     rig.tick();
-    assert_eq!(permit(&mut rig, 1, 9), [1]);
-    rig.tick();
-    assert_eq!(rig.in_flight.len(), 2);
+    assert_eq!(rig.rows_in_flight(), [0; 0]);
+    rig.scheduler.handle_permit(id, Permit { until: 2, mask: None });
+    assert_eq!(rig.tick().unwrap().rows, [Row { slot: 0, len: 1, output: OutputKind::Sample }]);
+}
+
+#[test]
+fn steps_with_prompts_have_one_size_however_many_streams_ride_along() {
+    for streams in [1, 5, 16] {
+        let mut rig = Rig::new(1, roomy(32));
+        (0..streams).for_each(|_| _ = rig.stream(1, 100));
+        rig.tick();
+        rig.stream(1000, 1);
+        let sizes: Vec<_> = (0..8).map(|_| rig.tick().unwrap().tokens.len()).collect();
+        assert_eq!(sizes[2..], [32; 6], "{streams}");
+    }
 }
 
 #[test]

@@ -245,6 +245,7 @@ fn every_call_ends_once_and_rightly_under_any_schedule() {
         "stalled load",
         "located stall",
         "dark return",
+        "held output",
         "load",
         "refused load",
         "swap",

@@ -105,11 +105,13 @@ struct Slot {
     state: u32,
     samples: usize,
     last: u32,
+    /// The state after its last row, if that asked to hold its output.
+    held: Option<u32>,
     adapter: Option<AdapterKey>,
 }
 
 /// A slot that was never written.
-const UNKNOWN: Slot = Slot { state: 77, samples: 77, last: 77, adapter: None };
+const UNKNOWN: Slot = Slot { state: 77, samples: 77, last: 77, held: None, adapter: None };
 
 struct Pipeline {
     model: ModelId,
@@ -315,7 +317,9 @@ impl Workers {
                     self.records.entry(*sequence).or_default().rows += 1;
                 }
                 pipeline.in_flight.push_back(sequences);
-                assert!(pipeline.in_flight.len() <= pipeline.stages.len() + 1, "too many steps are in flight");
+                // A whole model may have a step that only samples before each of the others.
+                let most = if pipeline.stages.len() == 1 { 4 } else { pipeline.stages.len() + 1 };
+                assert!(pipeline.in_flight.len() <= most, "too many steps are in flight");
                 pipeline.busy_until =
                     agenda.now.max(pipeline.busy_until) + Duration::from_millis(agenda.rng.u64(1..30));
                 agenda.after(pipeline.busy_until - agenda.now, Happening::Step(id, number, step));
@@ -463,6 +467,10 @@ impl Workers {
         if step.rows.iter().any(|row| slots[&row.slot].adapter.is_some()) {
             self.note("adapter row");
         }
+        if step.only_samples() {
+            assert_eq!(stages.len(), 1, "a split pipeline held an output");
+            self.note("held output");
+        }
         outputs.dedup();
         assert_eq!(outputs.len(), 1, "the stages disagree");
         let report = Report::Result { number, rows: outputs.pop()? };
@@ -607,13 +615,15 @@ impl Stage {
                     scores.push(logprobs(slot.state, *targets.next().unwrap(), top));
                 }
             }
+            let held = std::mem::replace(&mut slot.held, (row.output == OutputKind::Hold).then_some(slot.state));
+            assert!(row.len > 0 || held == Some(slot.state), "a row samples from an output that is not held");
             if row.output.samples() {
                 let mask = step.masks.iter().find(|(masked, _)| *masked == row.slot).map(|(_, mask)| &**mask);
                 slot.last = sample(slot.state, slot.samples, mask);
                 slot.samples += 1;
             }
             outputs.push(match row.output {
-                OutputKind::Nothing | OutputKind::Logits => RowOutput::Nothing,
+                OutputKind::Nothing | OutputKind::Logits | OutputKind::Hold => RowOutput::Nothing,
                 OutputKind::Sample => RowOutput::Sampled(slot.last, None),
                 OutputKind::SampleWithLogprobs { .. } => {
                     RowOutput::Sampled(slot.last, Some(logprobs(slot.state, slot.last, top).into()))

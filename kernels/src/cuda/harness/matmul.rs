@@ -10,10 +10,10 @@ use half::slice::HalfFloatSliceExt;
 use rayon::prelude::*;
 use skein_model::engine::{Activation, Buffer, Capacity, Layout, Matmul, Per, Phase, Plan, Precision};
 use skein_model::quant::{FP8_MAX, fp8_code, fp8_value};
-use skein_model::reference::relative_error;
+use skein_model::reference::{relative_error, worse};
 use skein_model::{Checkpoint, DType, Quant, Tensor, Weights};
 
-use super::{CLASSES, Case, Outcome, check_all, median_time, open, random, to_f16, worse};
+use super::{CLASSES, Case, Outcome, check_all, median_time, open, random, to_f16};
 use crate::cuda::matrix::{Form, Matrix};
 use crate::cuda::ops::{self, Choice, Multiplier};
 use crate::cuda::scratch::{Scratch, is_f32, stride};

@@ -118,11 +118,6 @@ fn to_f16(values: &[f32]) -> Vec<f16> {
     values.par_iter().with_min_len(1 << 14).map(|&value| f16::from_f32(value)).collect()
 }
 
-/// The larger error, where NaN is the largest.
-fn worse(left: f64, right: f64) -> f64 {
-    if left.is_nan() || left > right { left } else { right }
-}
-
 /// The median time of `work`, which is run once first to warm up.
 fn median_time(cuda: &mut Cuda, mut work: impl FnMut(&mut Cuda)) -> Duration {
     let mut times = Vec::new();

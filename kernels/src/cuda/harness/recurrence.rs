@@ -7,14 +7,14 @@
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 use skein_model::engine::{
-    Backend, Batch, Buffer, Capacity, Field, Gla, Layout, OutputKind, Per, Phase, Plan, Precision, Row, Step, Wkv6,
-    Wkv7,
+    Backend, Batch, Buffer, Capacity, Field, Gla, Layout, OutputKind, Per, Phase, Plan, Precision, Route, Row, Step,
+    Wkv6, Wkv7,
 };
-use skein_model::reference::relative_error;
+use skein_model::reference::{relative_error, worse};
 use skein_model::{Checkpoint, DType, Result, Shape, Version, Weights};
 
 use super::twins::{self, Head};
-use super::{CLASSES, Case, Outcome, check_all, median_time, open, random, to_f16, worse};
+use super::{CLASSES, Case, Outcome, check_all, median_time, open, random, to_f16};
 use crate::cuda::Cuda;
 use crate::cuda::driver::Memory;
 use crate::cuda::scratch::{Scratch, is_f32};
@@ -143,8 +143,7 @@ impl Operands {
         let of_keys = if has_f32_keys { Precision::Full } else { Precision::Activation };
         let [r, k] = [shape.width, shape.key_width()].map(|width| add(width, of_keys));
         let v = add(shape.key_width(), Precision::Activation);
-        let [w, a, g, output] = [shape.width; 4].map(|width| add(width, Precision::Activation));
-        let v_first = add(shape.width, Precision::Full);
+        let [w, a, g, output, v_first] = [shape.width; 5].map(|width| add(width, Precision::Activation));
         cuda.stream.drain().unwrap();
         cuda.scratch = Scratch::new(&Layout { buffers, ..plan.layout().clone() }, &cuda.stream).unwrap();
         Self {
@@ -172,8 +171,11 @@ impl Operands {
 
     fn run(&self, cuda: &mut Cuda, step: &Step) {
         let pass = |cuda: &mut Cuda| self.states.iter().try_for_each(|&state| self.launch(cuda, state));
-        cuda.start(&Batch { step, logit_rows: &[], inputs: &[], outputs: &[], tap: None, adapters: &[] }, &pass)
-            .unwrap();
+        cuda.start(
+            &Batch { step, logit_rows: &[], inputs: &[], outputs: &[], route: Route::PLAIN, adapters: &[] },
+            &pass,
+        )
+        .unwrap();
         while cuda.poll().unwrap().is_none() {}
     }
 

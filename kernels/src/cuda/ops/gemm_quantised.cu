@@ -132,8 +132,13 @@ DEVICE u32 decode_and_multiply(Barriers& barriers, Ring<N>& ring, u32 steps, boo
 }
 
 // The same for weights that need no decoding. A whole step starts at once.
+//
+// The tensor cores cut off the low bits of an FP8 sum, and that loss grows with the sum. So a tile with registers to
+// spare sets its sums aside now and then.
 template <Format FORMAT, int N>
 DEVICE u32 multiply(Barriers& barriers, Ring<N>& ring, u32 steps, bool by_input, float (&sums)[N / 2]) {
+    constexpr bool SETS_ASIDE = FORMAT == FP8 && N <= 128;
+    float earlier[N / 2] = {};
     Cells<FP8> cells[2] = {};
     for (u32 step = 0; step < steps; ++step, ring.advance()) {
         barrier_wait(barriers.full + ring.stage, ring.lap % 2);
@@ -152,6 +157,15 @@ DEVICE u32 multiply(Barriers& barriers, Ring<N>& ring, u32 steps, bool by_input,
         wgmma_commit();
         wgmma_wait<0>();
         release<N>(barriers.empty + ring.stage);
+        if (SETS_ASIDE && step % 16 == 15) {
+            pin(sums);
+            EACH(i, N / 2) earlier[i] += sums[i], sums[i] = 0.f;
+            pin(sums);
+        }
+    }
+    if (SETS_ASIDE) {
+        pin(sums);
+        EACH(i, N / 2) sums[i] += earlier[i];
     }
     return cells[0].scales;
 }

@@ -1,4 +1,4 @@
-// values = values · (factors + bias), for each channel of a feed-forward's hidden activations.
+// values = values · silu(factors), or values · (factors + bias), for each of a feed-forward's hidden activations.
 //
 // Along y lie the tokens, and a thread has eight channels. Reads 4 bytes of activations and writes 2 for each.
 
@@ -17,6 +17,6 @@ KERNEL scale(Scale p) {
     u64 at = blockIdx.y * p.width + channel;
     Eight values = load8(p.values + at), factors = load8(p.factors + at);
     Eight bias = p.bias ? load8(p.bias + channel) : Eight{};
-    EACH(i, 8) values[i] *= factors[i] + bias[i];
+    EACH(i, 8) values[i] *= p.bias ? factors[i] + bias[i] : factors[i] * sigmoid(factors[i]);
     store8(p.values + at, values);
 }

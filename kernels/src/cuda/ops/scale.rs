@@ -1,8 +1,8 @@
 use skein_model::Result;
-use skein_model::engine::Buffer;
+use skein_model::engine::{Buffer, Factor};
 
 use crate::cuda::Cuda;
-use crate::cuda::driver::{Address, Grid, Memory};
+use crate::cuda::driver::{Address, Grid};
 
 const THREADS: usize = 256;
 
@@ -14,11 +14,11 @@ pub(super) struct Scale {
     width: u64,
 }
 
-pub(in crate::cuda) fn scale(cuda: &Cuda, values: Buffer, factors: Buffer, bias: Option<&Memory>) -> Result<()> {
+pub(in crate::cuda) fn scale(cuda: &Cuda, values: Buffer, factors: Buffer, factor: Factor<'_, Cuda>) -> Result<()> {
     let parameter = Scale {
         values: cuda.scratch.address(values),
         factors: cuda.scratch.address(factors),
-        bias: bias.map_or(0, Memory::address),
+        bias: if let Factor::Plus(bias) = factor { bias.address() } else { 0 },
         width: values.width as u64,
     };
     let blocks = [values.width.div_ceil(8 * THREADS), cuda.tables.tokens.len, 1];

@@ -19,8 +19,6 @@
 #include "tile.cuh"
 
 constexpr int CHUNK = 16, MAX_THREADS = 256;
-// A can be much larger than the inputs, and is f16. So R, A and Y are divided by this meanwhile.
-constexpr float HEADROOM = 16.f;
 
 // The padding puts the eight rows of a fragment in different banks.
 template <int HEAD> struct alignas(16) Chunk {

@@ -85,7 +85,7 @@ pub(in crate::cuda) static SOURCES: &[Source] = &[
     source!("scale.cu", scale::Scale: scale),
     Source { formats: EVERY_FORMAT, ..source!("sparse.cu", sparse::Sparse: sparse) },
     source!("wkv4.cu", wkv4::Wkv4: wkv4),
-    source!("wkv6.cu", wkv6::Wkv6: wkv6_64_f16 wkv6_64_f32 wkv6_8_f16 wkv6_8_f32),
+    source!("wkv6.cu", decaying::Decaying: wkv6_64_f16 wkv6_64_f32 wkv6_8_f16 wkv6_8_f32),
     Source {
         has_dynamic_shared: true,
         ..source!("wkv6_prefill.cu", decaying::Decaying: wkv6_prefill_64_f16 wkv6_prefill_64_f32)

@@ -53,3 +53,7 @@ template <int HEAD> struct StateBand {
         EACH(j, TILES) tiles[j].store(matrix, 16 * j);
     }
 };
+
+// A scan's outputs can be much larger than its inputs and its state. So while they are in f16, they and the terms that
+// make them are divided by this.
+constexpr float HEADROOM = 16.f;

@@ -5,18 +5,11 @@
 // keeps 8 keys of one value in registers: the state is read once and written once, in 16-byte accesses. The first
 // threads also do the element-wise work before and after each chunk of tokens, with 8 channels of one token each.
 
+#include "decaying.cuh"
+
 constexpr int CHANNELS = 64;
 
-struct Wkv6 {
-    Rows rows;
-    Slots state;
-    const f16 *r, *k, *v, *w, *g;  // RWKV-5 has no `w`, and 5.0 no `g`.
-    const float *w0, *bonus, *norm_weight, *norm_bias;
-    f16* output;
-    u64 width;
-};
-
-template <int HEAD, typename State> DEVICE void wkv6(const Wkv6& p) {
+template <int HEAD, typename State> DEVICE void wkv6(const Decaying& p) {
     constexpr int LANES = HEAD / 8, CHUNK = HEAD == 8 ? 8 : 16;
     let_next_start();
     __shared__ __align__(16) float rs[CHUNK][CHANNELS], keys[CHUNK][CHANNELS], decays[CHUNK][CHANNELS];
@@ -33,10 +26,10 @@ template <int HEAD, typename State> DEVICE void wkv6(const Wkv6& p) {
         u32 tokens = min(CHUNK, row.len - first);
         // Whole warps help, for the sake of their sums. Threads beyond the chunk repeat its last token.
         bool helps = own_token / 4 * 4 < tokens;
-        u64 at = (row.first + first + min(own_token, tokens - 1)) * p.width + channel;
+        u64 at = (u64)(row.first + first + min(own_token, tokens - 1)) * p.width + channel;
         float present = 0.f;
         if (helps) {
-            Eight r = load8(p.r + at), k = load8(p.k + at), bonus = load8(p.bonus + channel);
+            Eight r = load8(p.r + at), k = load8(p.k + at), bonus = load8(p.vectors[0] + channel);
             EACH(i, 8) present += r[i] * k[i] * bonus[i];
             store8(rs[own_token] + own, r), store8(keys[own_token] + own, k);
             present = lane_sum<LANES>(present);
@@ -64,7 +57,7 @@ template <int HEAD, typename State> DEVICE void wkv6(const Wkv6& p) {
         float mean = lane_sum<LANES>(total) / HEAD;
         EACH(i, 8) y[i] -= mean, squares += y[i] * y[i];
         float scale = rsqrtf(lane_sum<LANES>(squares) / HEAD + 64e-5f);
-        Eight weight = load8(p.norm_weight + channel), bias = load8(p.norm_bias + channel);
+        Eight weight = load8(p.vectors[1] + channel), bias = load8(p.vectors[2] + channel);
         Eight g = p.g ? load8(p.g + at) : Eight{1.f, 1.f, 1.f, 1.f, 1.f, 1.f, 1.f, 1.f};
         EACH(i, 8) y[i] = (y[i] * scale * weight[i] + bias[i]) * g[i];
         if (own_token < tokens) store8(p.output + at, y);
@@ -72,7 +65,7 @@ template <int HEAD, typename State> DEVICE void wkv6(const Wkv6& p) {
     store8(state, s);
 }
 
-KERNEL __launch_bounds__(512, 2) wkv6_64_f16(const __grid_constant__ Wkv6 p) { wkv6<64, f16>(p); }
-KERNEL __launch_bounds__(512, 2) wkv6_64_f32(const __grid_constant__ Wkv6 p) { wkv6<64, float>(p); }
-KERNEL __launch_bounds__(64) wkv6_8_f16(const __grid_constant__ Wkv6 p) { wkv6<8, f16>(p); }
-KERNEL __launch_bounds__(64) wkv6_8_f32(const __grid_constant__ Wkv6 p) { wkv6<8, float>(p); }
+KERNEL __launch_bounds__(512, 2) wkv6_64_f16(const __grid_constant__ Decaying p) { wkv6<64, f16>(p); }
+KERNEL __launch_bounds__(512, 2) wkv6_64_f32(const __grid_constant__ Decaying p) { wkv6<64, float>(p); }
+KERNEL __launch_bounds__(64) wkv6_8_f16(const __grid_constant__ Decaying p) { wkv6<8, f16>(p); }
+KERNEL __launch_bounds__(64) wkv6_8_f32(const __grid_constant__ Decaying p) { wkv6<8, float>(p); }

@@ -9,7 +9,7 @@ struct Wkv7 {
     const Row* rows;
     Slots state;
     const f16 *r, *k, *v, *w, *a, *g, *v_gate;  // The first layer has no `v_gate` and no `v0`.
-    float* v_first;
+    f16* v_first;
     const float *v0, *w0, *a0, *k_k, *k_a, *r_k, *norm_weight, *norm_bias;
     f16* output;
     bool* turns;  // For each piece of a long row and each 16 rows of a state, whether the piece before has stored them.
@@ -41,19 +41,18 @@ template <int N, bool MAY_LACK_NORM = false> struct Channels {
     __device__ V log_decay(Packed<N> w) const { return sigmoid(w0 + unpack(w)) * -0.60653066f; }
 
     struct Loaded {
-        Packed<N> v, gate;
-        V first;
+        Packed<N> v, gate, first;
     };
 
     __device__ Loaded load_value(u32 token) const {
         Loaded loaded = {of(p.v, token)};
-        if (p.v0) loaded.gate = of(p.v_gate, token), loaded.first = V::in(p.v_first + at(token));
+        if (p.v0) loaded.gate = of(p.v_gate, token), loaded.first = of(p.v_first, token);
         return loaded;
     }
 
     __device__ V value(const Loaded& loaded) const {
         V v = unpack(loaded.v);
-        return p.v0 ? v + (loaded.first - v) * sigmoid(v0 + unpack(loaded.gate)) : v;
+        return p.v0 ? v + (unpack(loaded.first) - v) * sigmoid(v0 + unpack(loaded.gate)) : v;
     }
 
     // What a token does to the state: S = S · diag(decay) - (S kappa) removalᵀ + value keyᵀ.
@@ -78,6 +77,6 @@ template <int N, bool MAY_LACK_NORM = false> struct Channels {
 
     __device__ void store(u32 token, V output, V value) const {
         of(p.output, token) = pack(output);
-        if (!p.v0) V::in(p.v_first + at(token)) = value;
+        if (!p.v0) of(p.v_first, token) = pack(value);
     }
 };

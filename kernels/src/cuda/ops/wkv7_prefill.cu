@@ -22,8 +22,6 @@
 #include "wkv7_chunk.cuh"
 
 constexpr int BANDS = HEAD / 16;
-// Y waits in f16 for its norm, and can be much larger than the state. So Y and Q are divided by this meanwhile.
-constexpr float HEADROOM = 16.f;
 
 // A scanning warp's 16 rows of S or of M.
 typedef StateBand<HEAD> Band;
