@@ -196,7 +196,7 @@ async fn older_versions_match(device: Device) {
     check_batches(&device, &fixture("v6"), Some(DType::F32), None, &[vec![1; 70], vec![150, 1]]);
 }
 
-fn small_shape(version: Version) -> Shape {
+pub(crate) fn small_shape(version: Version) -> Shape {
     let shape = *Checkpoint::open(&format!("random:0.1b,layers=2,version={version}")).unwrap().shape();
     Shape { width: 256, hidden: 296, vocab: 300, ..shape }
 }

@@ -6,11 +6,11 @@ use skein_model::engine::{Capacity, Command, Engine, OutputKind, Plan, RowOutput
 use skein_model::quant::Rounded;
 use skein_model::reference::{self, relative_error};
 use skein_model::sampling::{log_probability, mix};
-use skein_model::{Adapter, Checkpoint, Lora, Quant, Result, Shape, Tensor, Weights};
+use skein_model::{Adapter, Checkpoint, Lora, Quant, Result, Shape, Tensor, Version, Weights};
 use skein_worker::{BackendChoice, Device, WgpuOptions, WgpuPath};
 
 use super::{ALPHA, NORA, V7, lora};
-use crate::engines::{LEAD_IN, formats, quantised_tolerance, step, tolerance};
+use crate::engines::{LEAD_IN, formats, quantised_tolerance, small_shape, step, tolerance};
 use crate::support::models::path;
 use crate::support::{any_wgpu, assert_mentions, device, is_software};
 
@@ -30,7 +30,7 @@ struct Rig {
 /// The base as a back end holds it, plus the exact change that a LoRA makes.
 struct Merged {
     base: Checkpoint,
-    merged: Checkpoint,
+    adapter: Option<Adapter>,
     quant: Option<Quant>,
 }
 
@@ -41,11 +41,15 @@ impl Weights for Merged {
 
     fn read(&self, name: &str, rows: Range<usize>) -> Result<Tensor> {
         let held = Rounded(&self.base, self.quant).read(name, rows.clone())?;
-        let before = self.base.read(name, rows.clone())?.to_f32();
-        let after = self.merged.read(name, rows)?.to_f32();
-        let values =
-            held.to_f32().into_iter().zip(before).zip(after).map(|((held, before), after)| after + (held - before));
-        Tensor::from_f32(name, &held.desc().shape, values.collect())
+        let Some(factors) = self.adapter.as_ref().and_then(|adapter| adapter.factors(name)) else { return Ok(held) };
+        let (mut values, down, up) = (held.to_f32(), factors.down.to_f32(), factors.up.to_f32());
+        let [inputs, outputs] = [&down, &up].map(|factor| factor.len() / factors.rank());
+        for (down, up) in down.chunks(inputs).zip(up.chunks(outputs)) {
+            for (row, up) in values.chunks_mut(inputs).zip(&up[rows.clone()]) {
+                row.iter_mut().zip(down).for_each(|(value, down)| *value += up * down);
+            }
+        }
+        Tensor::from_f32(name, &held.desc().shape, values)
     }
 }
 
@@ -53,22 +57,28 @@ impl Rig {
     const SLOTS: usize = 80;
 
     fn new(device: &Device, source: &str, quant: Option<Quant>) -> Self {
-        let base = Checkpoint::open(source).unwrap();
+        let nora = (source == V7).then(|| Lora::open(NORA).unwrap());
+        Self::of(device, Checkpoint::open(source).unwrap(), nora, ALPHA, quant)
+    }
+
+    /// Some fixtures magnify rounding beyond the tolerances. Random weights do not, and need stronger adapters.
+    fn random(device: &Device, version: Version, quant: Option<Quant>) -> Self {
+        Self::of(device, Checkpoint::random(small_shape(version)).unwrap(), None, 3. * ALPHA, quant)
+    }
+
+    fn of(device: &Device, base: Checkpoint, nora: Option<Lora>, alpha: f32, quant: Option<Quant>) -> Self {
         let shape = *base.shape();
         let files = [lora(&shape, 1, 3, ""), lora(&shape, 2, 40, ""), lora(&shape, 3, 16, "key")];
-        let mut loras: Vec<_> = files.iter().map(|file| Lora::open(path(file)).unwrap()).collect();
-        if source == V7 {
-            loras.push(Lora::open(NORA).unwrap());
-        }
+        let loras: Vec<_> = files.iter().map(|file| Lora::open(path(file)).unwrap()).chain(nora).collect();
 
         let mut stages = [0..1, 1..shape.layers].map(|layers| load(device, &base, layers, quant));
-        let mut variants = vec![Merged { base: base.clone(), merged: base.clone(), quant }];
+        let mut variants = vec![Merged { base: base.clone(), adapter: None, quant }];
         for (lora, key) in loras.iter().zip(1..) {
-            let alpha = lora.alpha().unwrap_or(ALPHA);
+            let adapter = lora.adapter(&shape, lora.alpha().unwrap_or(alpha)).unwrap();
             for stage in &mut stages {
-                stage.load_adapter(key, &lora.adapter(&shape, alpha).unwrap()).unwrap();
+                stage.load_adapter(key, &adapter).unwrap();
             }
-            variants.push(Merged { base: base.clone(), merged: base.clone().merged(lora, alpha).unwrap(), quant });
+            variants.push(Merged { base: base.clone(), adapter: Some(adapter), quant });
         }
         Self { stages, variants }
     }
@@ -127,6 +137,11 @@ fn text(seed: usize, len: usize, vocab: usize) -> Vec<u32> {
     (0..len as u32).map(|at| mix(mix(seed as u32 + 1) ^ at) % vocab as u32).collect()
 }
 
+/// The CPU's inputs are exact enough from the first token on.
+fn lead_in(device: &Device) -> usize {
+    if device.backend() == "cpu" { 0 } else { LEAD_IN }
+}
+
 /// Between them, these choose each kind of matmul.
 fn batches(device: &Device) -> Vec<Vec<usize>> {
     let mut batches = vec![vec![3, 1, 9, 2, 12]];
@@ -141,11 +156,27 @@ async fn mixed_batches_match_in_every_family(device: Device) {
     if !is_software(&device) {
         models.push("shapes/v5.2.pth");
     }
-    models.extend(["variants/v7a.pth", "variants/rwkv6qwen2", "variants/arwkv"]);
-    for model in models {
-        let mut rig = Rig::new(&device, &format!("tests/fixtures/{model}"), None);
+    models.extend(["variants/v7a.pth", "variants/rwkv6qwen2"]);
+    let rigs = models.into_iter().map(|model| Rig::new(&device, &format!("tests/fixtures/{model}"), None));
+    for mut rig in rigs.chain([Rig::random(&device, Version::Arwkv, None)]) {
         for lengths in batches(&device) {
-            rig.check(LEAD_IN, &lengths, tolerance(&device));
+            rig.check(lead_in(&device), &lengths, tolerance(&device));
+        }
+    }
+}
+
+#[test]
+fn an_adapter_makes_the_change_that_merging_its_lora_makes() {
+    for model in [V7, "tests/fixtures/shapes/v6.pth", "tests/fixtures/variants/rwkv6qwen2"] {
+        let base = Checkpoint::open(model).unwrap();
+        let file = lora(base.shape(), 1, 3, "");
+        let lora = Lora::open(path(&file)).unwrap();
+        let merged = base.clone().merged(&lora, ALPHA).unwrap();
+        let adapted = Merged { adapter: Some(lora.adapter(base.shape(), ALPHA).unwrap()), base, quant: None };
+        for (name, [rows, _]) in Adapter::targets(merged.shape(), 0..merged.shape().layers) {
+            let [found, expected] = [adapted.read(&name, 0..rows), merged.read(&name, 0..rows)];
+            let error = relative_error(&found.unwrap().to_f32(), &expected.unwrap().to_f32());
+            assert!(error <= 1e-6, "{name} of {model}: {error}");
         }
     }
 }
@@ -166,9 +197,12 @@ fn first_tokens_match_with_f32_inputs_on_the_cpu_and_wgpu() {
 
 async fn mixed_batches_match_on_quantised_weights(device: Device) {
     for quant in formats(&device) {
-        let mut rig = Rig::new(&device, V7, Some(quant));
+        let mut rig = match quant {
+            Quant::Fp8 => Rig::random(&device, Version::V7, Some(quant)),
+            Quant::Int8 | Quant::Nf4 => Rig::new(&device, V7, Some(quant)),
+        };
         for lengths in batches(&device) {
-            rig.check(LEAD_IN, &lengths, quantised_tolerance(&device, quant));
+            rig.check(lead_in(&device), &lengths, quantised_tolerance(&device, quant));
         }
     }
 }

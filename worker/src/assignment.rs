@@ -33,8 +33,8 @@ use crate::state_moves::{Direction, StateMove};
 use crate::telemetry::Telemetry;
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
-/// How many messages may wait for a link before the device does.
-const LINK_BACKLOG: usize = 64;
+/// How many messages may wait for a link before the device does. They hold a few steps of a large model's prompt.
+const LINK_BACKLOG: usize = 512;
 
 pub(crate) type Answer = Result<AssignResponse, Status>;
 

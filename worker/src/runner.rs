@@ -117,6 +117,7 @@ impl Runner<'_> {
 
     /// Sleeps while idle. While the device works, this spins: a wake-up would cost a tenth of a short step.
     fn serve(&mut self, channels: &mut Channels, unfinished: &mut Unfinished) -> Result<()> {
+        let mut poked = Instant::now();
         loop {
             // Moving a state waits for the device, so it is done between two steps, and no step is queued behind another.
             let is_moving = unfinished.moves.len() > 0;
@@ -154,7 +155,15 @@ impl Runner<'_> {
                     self.engine.unload_adapter(key)?;
                     self.vitals.set_adapter_bytes(self.engine.adapter_bytes());
                 }
-                Err(TryRecvError::Empty) => thread::yield_now(),
+                Err(TryRecvError::Empty) => {
+                    static ZZ: std::sync::LazyLock<u64> =
+                        std::sync::LazyLock::new(|| std::env::var("ZZ_POKE").map_or(0, |v| v.parse().unwrap()));
+                    if *ZZ > 0 && self.stays_awake && poked.elapsed() > Duration::from_micros(*ZZ) {
+                        poked = Instant::now();
+                        self.context.runtime.spawn(async {});
+                    }
+                    thread::yield_now()
+                }
                 Err(TryRecvError::Disconnected) => return Ok(()),
             }
             self.finish_steps(channels, unfinished)?;

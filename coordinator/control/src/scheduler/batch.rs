@@ -146,9 +146,11 @@ impl Batcher {
     fn add_prefills(&self, draft: &mut Draft, running: &mut Sequences, mut prompts: Vec<(SequenceId, usize)>) {
         let room = self.capacity.tokens - draft.step.tokens.len();
         let nobody_waits = self.stages == 1 && prompts.len() == running.len();
-        // The decode rows count towards the chunk, so that steps are of even size and fill the matmuls' tiles.
-        let chunk = self.prefill_chunk - draft.step.tokens.len().min(self.prefill_chunk / 2);
-        let mut budget = if nobody_waits { room } else { room.min(chunk) };
+        let mut budget = room;
+        if !nobody_waits {
+            let prompt_tokens = prompts.iter().map(|(id, _)| running[id].sequence.tokens().len()).sum();
+            budget = room.min(self.chunk(prompt_tokens, draft.step.tokens.len()));
+        }
 
         prompts.truncate(PROMPT_WINDOW);
         if prompts.is_empty() {
@@ -173,6 +175,17 @@ impl Batcher {
             budget -= draft.add_row(running, id, tokens.min(budget - half), logit_rows);
         }
         draft.add_row(running, oldest, oldest_tokens.min(budget), all_logit_rows);
+    }
+
+    /// The prompt tokens in a step, given the whole length of the prompts that are under way.
+    fn chunk(&self, prompt_tokens: usize, decodes: usize) -> usize {
+        let mut size = self.prefill_chunk;
+        // The stages and the links of a split pipeline all work at once only if there is a step for each.
+        if self.stages > 1 && prompt_tokens / (2 * self.stages) < size {
+            size = size.div_ceil(2);
+        }
+        // The decode rows count too, so that steps are of even size and fill the matmuls' tiles.
+        size - decodes.min(size / 2)
     }
 }
 

@@ -230,6 +230,15 @@ fn steps_with_prompts_have_one_size_however_many_streams_ride_along() {
 }
 
 #[test]
+fn a_prompt_too_short_to_fill_a_split_pipeline_goes_in_half_chunks() {
+    for (stages, prompt_len, chunk) in [(2, 128, 32), (2, 127, 16), (4, 128, 16)] {
+        let mut rig = Rig::new(stages, roomy(32));
+        rig.stream(prompt_len, 1);
+        assert_eq!(rig.tick().unwrap().tokens.len(), chunk);
+    }
+}
+
+#[test]
 fn a_key_with_few_jobs_does_not_wait_behind_a_key_with_many() {
     let mut rig = Rig::new(1, with_slots(4, 0));
     (0..100).for_each(|_| _ = rig.stream(1, 3));

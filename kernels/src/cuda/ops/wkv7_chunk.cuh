@@ -60,7 +60,11 @@ DEVICE void scale_inputs(Chunk& chunk, const Wkv7& p, Share share) {
         stage8(&share.of(chunk.k, i), p.k + at, share.has(i));
         stage8(&share.of(chunk.a, i), p.a + at, share.has(i));
     }
-    EACH(i, TOKENS) share.of(chunk.v, i) = pack(channels.value(loaded[i]));
+    EACH(i, TOKENS) {
+        // The scan overwrites V, and needs every register. So a copy waits where the output will go.
+        Packed<8> value = share.of(chunk.v, i) = pack(channels.value(loaded[i]));
+        if (share.has(i)) channels.of(p.output, share.token(i)) = value;
+    }
     Values<8> distances[TOKENS], grown = exponential(sum_decays(chunk, p, share, w, distances));
 
     Channels<8> keys(p);

@@ -17,7 +17,8 @@
 // scans ahead: from zero, while four more warps scan from the identity without values, which gives M in place of S and
 // Q in place of Y. Then S += S₀ M and Yᵀ += S₀ Qᵀ.
 //
-// For each channel of a token this reads 18 bytes and writes 2, and the state moves through L2 once for each piece.
+// For each channel of a token this reads 16 bytes and writes 2. The values go through L2, as does the state once for
+// each piece.
 
 #include "wkv7_chunk.cuh"
 
@@ -142,10 +143,8 @@ template <typename State> DEVICE void wkv7_prefill(const Wkv7& p) {
     Share share = {piece.first + before, min(CHUNK, piece.len - before)};
     await_inputs();
 
-    Packed<8> values[TOKENS], g[TOKENS];
     if (has_chunk) {
         scale_inputs(chunk, p, share);
-        EACH(i, TOKENS) values[i] = share.of(chunk.v, i);
         if (threadIdx.x % 32 == 0) chunk.first = share.first, chunk.count = share.count;
         relate_tokens(chunk);
     }
@@ -157,8 +156,9 @@ template <typename State> DEVICE void wkv7_prefill(const Wkv7& p) {
         scan_in_turn(p, piece, chunks, stored);
     if (has_chunk) share = {chunk.first, chunk.count};
     Channels<8> channels(p, has_chunk);
+    Packed<8> values[TOKENS], g[TOKENS];
     if (has_chunk)
-        EACH(i, TOKENS) g[i] = channels.of(p.g, share.token(i));
+        EACH(i, TOKENS) values[i] = channels.of(p.output, share.token(i)), g[i] = channels.of(p.g, share.token(i));
     __syncthreads();
 
     if (!has_chunk) return;
