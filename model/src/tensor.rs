@@ -78,9 +78,16 @@ impl Tensor {
         Self { desc: TensorDesc { name: name.into(), ..self.desc }, ..self }
     }
 
-    /// The bytes in that type, which are shared if it is the tensor's own.
+    /// The bytes in that type, which are shared if it is the tensor's own. f16 saturates, as it does on a GPU.
     pub fn bytes_as(&self, dtype: DType) -> Bytes {
-        if dtype == self.desc.dtype { self.bytes.clone() } else { dtype.encode(self.to_f32()) }
+        if dtype == self.desc.dtype {
+            return self.bytes.clone();
+        }
+        let mut values = self.to_f32();
+        if dtype == DType::F16 {
+            values.iter_mut().for_each(|value| *value = value.clamp(f16::MIN.into(), f16::MAX.into()));
+        }
+        dtype.encode(values)
     }
 
     pub fn to_f32(&self) -> Vec<f32> {

@@ -137,11 +137,6 @@ fn text(seed: usize, len: usize, vocab: usize) -> Vec<u32> {
     (0..len as u32).map(|at| mix(mix(seed as u32 + 1) ^ at) % vocab as u32).collect()
 }
 
-/// The CPU's inputs are exact enough from the first token on.
-fn lead_in(device: &Device) -> usize {
-    if device.backend() == "cpu" { 0 } else { LEAD_IN }
-}
-
 /// Between them, these choose each kind of matmul.
 fn batches(device: &Device) -> Vec<Vec<usize>> {
     let mut batches = vec![vec![3, 1, 9, 2, 12]];
@@ -157,10 +152,12 @@ async fn mixed_batches_match_in_every_family(device: Device) {
         models.push("shapes/v5.2.pth");
     }
     models.extend(["variants/v7a.pth", "variants/rwkv6qwen2"]);
+    // The CPU's f32 inputs are exact enough from the first token on.
+    let lead_in = if device.backend() == "cpu" { 0 } else { LEAD_IN };
     let rigs = models.into_iter().map(|model| Rig::new(&device, &format!("tests/fixtures/{model}"), None));
     for mut rig in rigs.chain([Rig::random(&device, Version::Arwkv, None)]) {
         for lengths in batches(&device) {
-            rig.check(lead_in(&device), &lengths, tolerance(&device));
+            rig.check(lead_in, &lengths, tolerance(&device));
         }
     }
 }
@@ -202,7 +199,7 @@ async fn mixed_batches_match_on_quantised_weights(device: Device) {
             Quant::Int8 | Quant::Nf4 => Rig::new(&device, V7, Some(quant)),
         };
         for lengths in batches(&device) {
-            rig.check(lead_in(&device), &lengths, quantised_tolerance(&device, quant));
+            rig.check(LEAD_IN, &lengths, quantised_tolerance(&device, quant));
         }
     }
 }

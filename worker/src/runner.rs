@@ -28,6 +28,9 @@ const LONGEST_TURN: Duration = Duration::from_millis(20);
 const MAX_MOVES: usize = 16;
 /// How long a stage that stays awake waits for its next step before it sleeps. A token takes less to go round a ring.
 const AWAKE_TIME: Duration = Duration::from_millis(10);
+/// While it is awake, it wakes a thread of the runtime this often. One that has slept for longer takes about 50 µs more to
+/// pass a message on, at each hop of each token.
+const NUDGE_INTERVAL: Duration = Duration::from_micros(30);
 
 #[expect(clippy::large_enum_variant, reason = "nearly all work is steps, which a box would slow")]
 pub(crate) enum Work {
@@ -77,7 +80,7 @@ pub(crate) struct Runner<'a> {
     pub(crate) engine: &'a mut dyn Engine,
     pub(crate) plan: &'a Plan,
     pub(crate) step_time: StepTime,
-    /// A stage of a split pipeline is idle between tokens. On a GPU, it has a core to spare for waiting awake.
+    /// A stage of a split pipeline is idle between tokens. On a GPU, it has cores to spare for waiting awake.
     pub(crate) stays_awake: bool,
     pub(crate) vitals: &'a Vitals,
     pub(crate) context: &'a Context,
@@ -117,7 +120,7 @@ impl Runner<'_> {
 
     /// Sleeps while idle. While the device works, this spins: a wake-up would cost a tenth of a short step.
     fn serve(&mut self, channels: &mut Channels, unfinished: &mut Unfinished) -> Result<()> {
-        let mut poked = Instant::now();
+        let mut nudged = Instant::now();
         loop {
             // Moving a state waits for the device, so it is done between two steps, and no step is queued behind another.
             let is_moving = unfinished.moves.len() > 0;
@@ -156,13 +159,11 @@ impl Runner<'_> {
                     self.vitals.set_adapter_bytes(self.engine.adapter_bytes());
                 }
                 Err(TryRecvError::Empty) => {
-                    static ZZ: std::sync::LazyLock<u64> =
-                        std::sync::LazyLock::new(|| std::env::var("ZZ_POKE").map_or(0, |v| v.parse().unwrap()));
-                    if *ZZ > 0 && self.stays_awake && poked.elapsed() > Duration::from_micros(*ZZ) {
-                        poked = Instant::now();
+                    if self.stays_awake && nudged.elapsed() > NUDGE_INTERVAL {
+                        nudged = Instant::now();
                         self.context.runtime.spawn(async {});
                     }
-                    thread::yield_now()
+                    thread::yield_now();
                 }
                 Err(TryRecvError::Disconnected) => return Ok(()),
             }

@@ -114,7 +114,7 @@ impl Telemetry {
         let parents = (!step.traceparents.is_empty()).then(|| step.traceparents.clone())?;
         let (ended, number, rows, tokens) = (SystemTime::now(), step.number, step.slots.len(), step.tokens.len());
         Some(move || {
-            let name = format!("layers {layers:?}");
+            let name = if tokens == 0 { "head".to_owned() } else { format!("layers {layers:?}") };
             let span = SpanBuilder::from_name(name).with_start_time(ended - busy).with_attributes([
                 KeyValue::new("skein.worker.id", self.id.clone()),
                 KeyValue::new("skein.step.number", number as i64),

@@ -6,20 +6,18 @@ use tonic::{Status, Streaming};
 use super::{DType, TensorChunk, TensorHeader, status_of};
 
 /// A chunk is copied several times on each side of a link, so it should stay in a core's cache.
-const CHUNK_BYTES: usize = 256 << 10;
+const CHUNK_BYTES: usize = 128 << 10;
 const MAX_AXES: usize = 4;
 const MAX_NAME_BYTES: usize = 256;
 
 /// Cuts a tensor into messages, which share its bytes.
 pub fn chunks(tensor: &Tensor) -> impl Iterator<Item = TensorChunk> + use<> {
-    static ZZ: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| {
-        std::env::var("ZZ_CHUNK").map_or(CHUNK_BYTES, |v| v.parse::<usize>().unwrap() << 10)
-    });
     let mut header = Some(TensorHeader::from(tensor.desc()));
     let bytes = tensor.bytes().clone();
-    (0..bytes.len())
-        .step_by(*ZZ)
-        .map(move |start| TensorChunk { header: header.take(), data: bytes.slice(start..bytes.len().min(start + *ZZ)) })
+    (0..bytes.len()).step_by(CHUNK_BYTES).map(move |start| TensorChunk {
+        header: header.take(),
+        data: bytes.slice(start..bytes.len().min(start + CHUNK_BYTES)),
+    })
 }
 
 impl From<&TensorDesc> for TensorHeader {
@@ -130,7 +128,7 @@ mod tests {
 
     #[test]
     fn large_and_small_tensors_arrive_whole() {
-        let tensors = [tensor(150_000), tensor(3)];
+        let tensors = [tensor(75_000), tensor(3)];
         let sent: Vec<_> = tensors.iter().flat_map(chunks).collect();
         assert_eq!(sent.len(), 4);
         assert_eq!(assemble(sent).unwrap(), tensors);
@@ -139,15 +137,15 @@ mod tests {
     #[test]
     fn malformed_messages_are_named() {
         let refused = |change: fn(&mut Vec<TensorChunk>), cause: &str| {
-            let mut sent = chunks(&tensor(150_000)).collect();
+            let mut sent = chunks(&tensor(75_000)).collect();
             change(&mut sent);
             let error = assemble(sent).unwrap_err();
             assert!(error.message().contains(cause), "{error}");
         };
         refused(|sent| sent[0].header = None, "no header");
-        refused(|sent| sent.truncate(2), "ends after 524288 bytes");
-        refused(|sent| sent[1] = sent[0].clone(), "ends after 262144 bytes");
-        refused(|sent| sent[2] = sent[1].clone(), "needs 75712 more bytes");
+        refused(|sent| sent.truncate(2), "ends after 262144 bytes");
+        refused(|sent| sent[1] = sent[0].clone(), "ends after 131072 bytes");
+        refused(|sent| sent[2] = sent[1].clone(), "needs 37856 more bytes");
         refused(|sent| sent[1].data.clear(), "its chunk has 0");
         refused(|sent| sent[0].header.as_mut().unwrap().dtype = 99, "no known type");
         refused(|sent| sent[0].header.as_mut().unwrap().shape = vec![1 << 30], "larger than");

@@ -31,11 +31,11 @@ pub(super) struct Draft {
     logit_rows: usize,
 }
 
-/// What the running sequences could do now. Each list has the oldest first.
+/// What the running sequences could do now. Each list has the oldest first, unless it says otherwise.
 #[derive(Default)]
 struct Survey {
     decodes: Vec<SequenceId>,
-    /// Streams that have the permit to sample from the output that they hold.
+    /// Streams that have the permit to sample from the output that they hold, the longest held first.
     samples: Vec<SequenceId>,
     /// Streams whose next row would have to wait at the first stage, each with the step that samples its input.
     early: Vec<(SequenceId, u64)>,
@@ -114,6 +114,7 @@ impl Batcher {
                 survey.permits_due += 1;
             }
         }
+        survey.samples.sort_by_key(|id| running[id].last_step());
         // A step that waits holds up those behind it. So it is sent only when there is nothing else to send, and has
         // only the streams whose tokens come back first.
         if survey.decodes.is_empty() && survey.prompts.is_empty() {

@@ -140,6 +140,9 @@ impl Scheduler {
         let Settings { pipeline_timeout, queue_timeout, reader_timeout, .. } = self.settings;
         let stalled = self.sequences().filter(|sequence| sequence.paused_for(now) > reader_timeout);
         self.fail(stalled.map(Sequence::id).collect(), Failure::SlowReader(reader_timeout), out);
+        for sequence in self.replicas.values_mut().flat_map(|replica| replica.handle_tick(now)) {
+            self.queue.push(sequence, now);
+        }
 
         if self.is_open() {
             self.last_open = now;

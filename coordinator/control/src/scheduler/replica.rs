@@ -340,6 +340,18 @@ impl Replica {
         }
     }
 
+    /// Gives the sequences that should move and cannot, which leave their slots without their states.
+    pub(super) fn handle_tick(&mut self, now: Instant) -> Vec<Sequence> {
+        let mut blocking = Vec::new();
+        for (&id, running) in &mut self.running {
+            running.handle_tick(now);
+            if running.blocks_a_move(now) {
+                blocking.push(id);
+            }
+        }
+        blocking.into_iter().filter_map(|id| self.remove(id)).collect()
+    }
+
     /// Parks the owner's newest sequence.
     pub(super) fn preempt(&mut self, owner: Owner, out: &mut Outbox) {
         let newest = self.movable().filter(|sequence| sequence.owner() == owner).map(Sequence::id).max();

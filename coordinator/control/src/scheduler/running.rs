@@ -1,5 +1,7 @@
 //! A sequence that holds a slot: its phase, and the rows that it adds to steps.
 
+use std::time::{Duration, Instant};
+
 use skein_model::engine::{Command, OutputKind, Row, RowOutput, Step};
 
 use super::Sequence;
@@ -10,6 +12,8 @@ use crate::{ModelId, Task, Update};
 const MAX_HIDDEN_ROWS: usize = 32;
 /// With one token on its way and the row for the next already sent, no stage ever waits for the coordinator.
 const MAX_AWAITED: usize = 2;
+/// How long a move waits for a held output to be sampled. The permit for that comes only while the client reads.
+const SETTLING_TIME: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Phase {
@@ -46,8 +50,11 @@ pub(super) struct Running {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Holds {
     Yes,
-    /// A held output is no part of a state, so it could not move with one.
-    NotUntilMoved,
+    /// A held output is no part of a state, so it could not move with one. `since` is the first tick after a move was
+    /// wanted.
+    NotUntilMoved {
+        since: Option<Instant>,
+    },
     /// In a split pipeline, a second trip through the stages would cost what it saves.
     Never,
 }
@@ -91,8 +98,24 @@ impl Running {
     /// Has it stop holding outputs, so that it is soon settled if it is not yet.
     pub(super) fn prepare_to_move(&mut self) {
         if self.holds == Holds::Yes {
-            self.holds = Holds::NotUntilMoved;
+            self.holds = Holds::NotUntilMoved { since: None };
         }
+    }
+
+    /// Lets it hold again a while after [`Self::prepare_to_move`].
+    pub(super) fn handle_tick(&mut self, now: Instant) {
+        if let Holds::NotUntilMoved { since } = &mut self.holds {
+            let waited = now - *since.get_or_insert(now);
+            if waited > SETTLING_TIME && self.phase != Phase::Holding {
+                self.holds = Holds::Yes;
+            }
+        }
+    }
+
+    /// Whether a move has waited too long for the permit that would settle it.
+    pub(super) fn blocks_a_move(&self, now: Instant) -> bool {
+        let Holds::NotUntilMoved { since: Some(since) } = self.holds else { return false };
+        now - since > SETTLING_TIME && self.phase == Phase::Holding && !self.may_sample() && !self.has_rows_in_flight()
     }
 
     pub(super) fn unload(&mut self) {
@@ -102,9 +125,6 @@ impl Running {
     /// Goes on as it did before its state was copied out.
     pub(super) fn resume(&mut self) {
         self.phase = if self.is_decoding() { Phase::Decode } else { Phase::Prefill };
-        if self.holds == Holds::NotUntilMoved {
-            self.holds = Holds::Yes;
-        }
     }
 
     /// Adds the sequence's next row to step `number`, if there is room for one.

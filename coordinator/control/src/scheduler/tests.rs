@@ -207,6 +207,41 @@ fn steered_streams_run_their_layers_before_their_permits_come_and_a_late_one_hol
 }
 
 #[test]
+fn steered_streams_that_do_not_fit_one_step_take_turns() {
+    let mut rig = Rig::new(1, with_slots(96, 0));
+    let permit_next = |rig: &mut Rig| {
+        for id in 1..=96 {
+            let until = rig.updates.get(&id).map_or(0, Vec::len) + 1;
+            rig.scheduler.handle_permit(id, Permit { until, mask: None });
+        }
+    };
+    (0..96).for_each(|_| _ = rig.stream(1, 100));
+    permit_next(&mut rig);
+    while rig.tick().is_some() {}
+    for _ in 0..60 {
+        permit_next(&mut rig);
+        rig.tick();
+    }
+    let counts: BTreeSet<_> = rig.updates.values().map(Vec::len).collect();
+    assert!(counts.last().unwrap() - counts.first().unwrap() <= 1, "{counts:?}");
+}
+
+#[test]
+fn a_held_output_whose_permit_never_comes_keeps_no_pipeline_from_retiring() {
+    let mut rig = Rig::new(1, roomy(256));
+    let id = rig.stream(2, 9);
+    rig.scheduler.handle_permit(id, Permit { until: 1, mask: None });
+    while rig.tick().is_some() {}
+    let now = Instant::now();
+    let retired = [0, 500, 1500].map(|millis| {
+        rig.scheduler.set_duty(0, Duty::Vacate, &mut rig.out);
+        rig.scheduler.handle_tick("", 0, now + Duration::from_millis(millis), &mut rig.out);
+        rig.scheduler.has_retired(0)
+    });
+    assert_eq!((retired, rig.scheduler.loads()[&None].waiting), ([false, false, true], 1));
+}
+
+#[test]
 fn steered_streams_of_a_split_pipeline_wait_for_their_permits() {
     let mut rig = Rig::new(2, roomy(256));
     let id = rig.stream(2, 9);
