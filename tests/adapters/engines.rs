@@ -61,20 +61,24 @@ impl Rig {
         Self::of(device, Checkpoint::open(source).unwrap(), nora, ALPHA, quant)
     }
 
-    /// Some fixtures magnify rounding beyond the tolerances. Random weights do not, and need stronger adapters.
+    /// Some fixtures magnify rounding beyond the tolerances. Random weights do not, but a change to their keys alone
+    /// must be stronger to show.
     fn random(device: &Device, version: Version, quant: Option<Quant>) -> Self {
         Self::of(device, Checkpoint::random(small_shape(version)).unwrap(), None, 3. * ALPHA, quant)
     }
 
-    fn of(device: &Device, base: Checkpoint, nora: Option<Lora>, alpha: f32, quant: Option<Quant>) -> Self {
+    fn of(device: &Device, base: Checkpoint, nora: Option<Lora>, key_alpha: f32, quant: Option<Quant>) -> Self {
         let shape = *base.shape();
-        let files = [lora(&shape, 1, 3, ""), lora(&shape, 2, 40, ""), lora(&shape, 3, 16, "key")];
-        let loras: Vec<_> = files.iter().map(|file| Lora::open(path(file)).unwrap()).chain(nora).collect();
+        let mut adapters = Vec::new();
+        for (seed, rank, part, alpha) in [(1, 3, "", ALPHA), (2, 40, "", ALPHA), (3, 16, "key", key_alpha)] {
+            let file = lora(&shape, seed, rank, part);
+            adapters.push(Lora::open(path(&file)).unwrap().adapter(&shape, alpha).unwrap());
+        }
+        adapters.extend(nora.map(|nora| nora.adapter(&shape, nora.alpha().unwrap()).unwrap()));
 
         let mut stages = [0..1, 1..shape.layers].map(|layers| load(device, &base, layers, quant));
         let mut variants = vec![Merged { base: base.clone(), adapter: None, quant }];
-        for (lora, key) in loras.iter().zip(1..) {
-            let adapter = lora.adapter(&shape, lora.alpha().unwrap_or(alpha)).unwrap();
+        for (adapter, key) in adapters.into_iter().zip(1..) {
             for stage in &mut stages {
                 stage.load_adapter(key, &adapter).unwrap();
             }
