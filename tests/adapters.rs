@@ -6,12 +6,18 @@ use futures_util::future::join_all;
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 use serde_json::{Value, json};
+use skein_model::reference::relative_error;
 use skein_model::sampling::mix;
 use skein_model::{Adapter, Checkpoint, Lora, Shape, Weights};
-use skein_sdk::v1::{CreateStateRequest, GenerateRequest, GenerateResponse, GetStatusResponse, LoadModelRequest};
+use skein_sdk::v1::{
+    CreateStateRequest, GenerateRequest, GenerateResponse, GetStatusResponse, LoadModelRequest, ScoreRequest, TokenIds,
+    score_request,
+};
 use skein_sdk::{Client, Code};
+use skein_worker::Device;
 use tempfile::NamedTempFile;
 
+use crate::engines::tolerance;
 use crate::models::{loading, probe};
 use crate::support::coordinators::Coordinators;
 use crate::support::http::{get, http};
@@ -21,6 +27,8 @@ use crate::support::process::{Server, run, serve};
 use crate::support::replies::uncached;
 use crate::support::states::{self, COLD, creation, named};
 use crate::support::{assert_mentions, external, until};
+
+on_every_backend!(two_models_and_three_adapters_in_two_stages_score_as_on_the_cpu + wgpu);
 
 const V6: &str = "tests/fixtures/shapes/v6.pth";
 const V7: &str = "tests/fixtures/shapes/v7.pth";
@@ -125,6 +133,31 @@ async fn two_models_and_three_adapters_in_two_stages_each_give_what_they_give_al
     assert_eq!(listed["data"].as_array().unwrap().iter().map(|entry| &entry["id"]).collect::<Vec<_>>(), order);
     assert_mentions(&run(&["model", "list", "--server", address]).stdout, &["late  adapter on old"]);
     assert_mentions(&run(&["status", "--server", address]).stdout, &["Adapter peft on new", "serving"]);
+}
+
+async fn two_models_and_three_adapters_in_two_stages_score_as_on_the_cpu(device: Device) {
+    const NAMES: [&str; 5] = ["new", "old", "nora", "peft", "late"];
+    let on_old = lora(Checkpoint::open(V6).unwrap().shape(), 1, 5, "");
+    let scores = async |backend: &str, workers: &str| {
+        let (new, old) = (format!("--model=new={V7}"), format!("--model=old={V6}"));
+        let (_server, client) = serve(&[&new, &old, "--backend", backend, "--workers", workers]).await;
+        let peft = "tests/fixtures/formats/v7-lora-peft";
+        for adapter in [on("new", "nora", NORA), on("new", "peft", peft), on("old", "late", path(&on_old))] {
+            client.load_model(adapter).await.unwrap();
+        }
+        assert!(client.status().await.unwrap().pipelines.iter().all(|it| it.stages.len().to_string() == workers));
+        let requests = (0..15).map(|index| {
+            let ids = (0..40).map(|at| mix(index / 5 * 40 + at) % 256).collect();
+            let input = Some(score_request::Input::Tokens(TokenIds { ids }));
+            client.score(ScoreRequest { model: NAMES[index as usize % 5].into(), input, ..Default::default() })
+        });
+        join_all(requests).await.into_iter().map(|reply| reply.unwrap().logprobs).collect::<Vec<_>>()
+    };
+    let (found, expected) = (scores(device.backend(), "2").await, scores("cpu", "1").await);
+    for (index, found) in found.iter().enumerate() {
+        let matching = expected.iter().map(|expected| relative_error(found, expected) <= tolerance(&device));
+        assert!(matching.eq((0..15).map(|other| other == index)), "request {index}, to {}", NAMES[index % 5]);
+    }
 }
 
 #[tokio::test]

@@ -18,8 +18,9 @@ pub(super) struct Batcher {
     stages: usize,
     capacity: Capacity,
     prefill_chunk: usize,
-    /// When not all streams fit a step, they take turns in the order of their ids, and go on from this one.
-    next_turn: SequenceId,
+    /// When not all streams fit a step, they take turns in the order of their ids, and go on from these.
+    next_decode: SequenceId,
+    next_sample: SequenceId,
 }
 
 /// A step that is being filled.
@@ -31,11 +32,11 @@ pub(super) struct Draft {
     logit_rows: usize,
 }
 
-/// What the running sequences could do now. Each list has the oldest first, unless it says otherwise.
+/// What the running sequences could do now. Each list has the oldest first.
 #[derive(Default)]
 struct Survey {
     decodes: Vec<SequenceId>,
-    /// Streams that have the permit to sample from the output that they hold, the longest held first.
+    /// Streams that have the permit to sample from the output that they hold.
     samples: Vec<SequenceId>,
     /// Streams whose next row would have to wait at the first stage, each with the step that samples its input.
     early: Vec<(SequenceId, u64)>,
@@ -50,7 +51,7 @@ type Sequences = BTreeMap<SequenceId, Running>;
 
 impl Batcher {
     pub(super) fn new(stages: usize, capacity: Capacity, prefill_chunk: usize) -> Self {
-        Self { stages, capacity, prefill_chunk, next_turn: 0 }
+        Self { stages, capacity, prefill_chunk, next_decode: 0, next_sample: 0 }
     }
 
     /// The next step's rows, which may be none. Gives `None` if no step at all should be sent now.
@@ -80,9 +81,8 @@ impl Batcher {
                 draft.add_row(running, id, tokens, self.capacity.logit_rows);
             }
             None if !survey.samples.is_empty() && !steps.newest_only_samples() => {
-                for &id in survey.samples.iter().take(self.capacity.tokens) {
-                    draft.add_row(running, id, 0, self.capacity.logit_rows);
-                }
+                let Capacity { tokens: rows, logit_rows, .. } = self.capacity;
+                self.next_sample = draft.add_in_turn(running, &survey.samples, self.next_sample, rows, logit_rows);
             }
             None => {
                 self.add_decodes(&mut draft, running, &survey);
@@ -114,7 +114,6 @@ impl Batcher {
                 survey.permits_due += 1;
             }
         }
-        survey.samples.sort_by_key(|id| running[id].last_step());
         // A step that waits holds up those behind it. So it is sent only when there is nothing else to send, and has
         // only the streams whose tokens come back first.
         if survey.decodes.is_empty() && survey.prompts.is_empty() {
@@ -131,15 +130,7 @@ impl Batcher {
         let share = (running.len() - survey.prompts.len()).div_ceil(self.stages);
         let rows = share.min(for_decodes(self.capacity.tokens));
         let logit_rows = for_decodes(self.capacity.logit_rows);
-
-        let (served, waiting) = survey.decodes.split_at(survey.decodes.partition_point(|&id| id < self.next_turn));
-        for &id in waiting.iter().chain(served).take(rows) {
-            if draft.add_row(running, id, 1, logit_rows) == 0 {
-                self.next_turn = id;
-                return;
-            }
-            self.next_turn = id + 1;
-        }
+        self.next_decode = draft.add_in_turn(running, &survey.decodes, self.next_decode, rows, logit_rows);
     }
 
     /// The oldest prompt is sure of half the budget, and the rest goes to the shortest. So a short request passes a
@@ -196,6 +187,26 @@ fn next_stretch(id: SequenceId, sequence: &Running, cache: &PrefixCache) -> usiz
 }
 
 impl Draft {
+    /// Adds a row for up to `rows` of the streams, beginning with `next`. Gives the one to begin with next time.
+    fn add_in_turn(
+        &mut self,
+        running: &mut Sequences,
+        streams: &[SequenceId],
+        mut next: SequenceId,
+        rows: usize,
+        logit_rows: usize,
+    ) -> SequenceId {
+        let (served, waiting) = streams.split_at(streams.partition_point(|&id| id < next));
+        for &id in waiting.iter().chain(served).take(rows) {
+            self.add_row(running, id, 1, logit_rows);
+            if self.sequences.last() != Some(&id) {
+                return id;
+            }
+            next = id + 1;
+        }
+        next
+    }
+
     /// Adds a row of up to `tokens`, within `logit_rows` for the whole step. Gives the tokens that it took.
     fn add_row(&mut self, running: &mut Sequences, id: SequenceId, tokens: usize, logit_rows: usize) -> usize {
         let room = Room { tokens, logit_rows: logit_rows.saturating_sub(self.logit_rows) };
