@@ -277,6 +277,7 @@ fn hash_to_id(weights_key: &[u8; 32], settings: serde_json::Value) -> ModelId {
     u64::from_le_bytes(hash.as_bytes().as_chunks().0[0])
 }
 
+/// These are in every model's id, so a new field cannot join them. See [`id_of`].
 fn sampling_values(sampling: Sampling) -> [f32; 8] {
     let Sampling {
         temperature,
@@ -287,7 +288,7 @@ fn sampling_values(sampling: Sampling) -> [f32; 8] {
         frequency_penalty,
         penalty_decay,
         repetition_penalty,
-        ..
+        seed: _,
     } = sampling;
     [temperature, top_p, top_k as f32, min_p, presence_penalty, frequency_penalty, penalty_decay, repetition_penalty]
 }
