@@ -188,6 +188,27 @@ async fn damage_fails_an_export_and_an_extension_and_a_repeated_save_mends_it() 
 }
 
 #[tokio::test]
+async fn damaged_tokens_pass_in_no_export_or_acknowledgement() {
+    let folder = tempfile::tempdir().unwrap();
+    let (_server, client) = serve(&["--workers", "1", "--state-store", text(folder.path())]).await;
+    let save = || client.create_state(CreateStateRequest { save: Some(named("a")), ..creation("", "Once") });
+    let damage = || fs::write(only_file(folder.path()).with_extension("safetensors.tokens"), b"four").unwrap();
+    save().await.unwrap();
+    damage();
+    save().await.unwrap();
+    client.export_state_with_tokens("a").await.unwrap();
+
+    damage();
+    for error in [client.export_state("a").await.unwrap_err(), client.expire_state("a", None).await.unwrap_err()] {
+        assert!(error.code() == Code::DataLoss && error.to_string().contains("\"a\" has lost its tokens"), "{error}");
+    }
+    let copy = create(&client, "a", "").await;
+    client.export_state(&copy).await.unwrap();
+    let reply = async |state| uncached(client.generate(probe(state, "")).await.unwrap());
+    assert_eq!(reply(&copy).await, reply("a").await);
+}
+
+#[tokio::test]
 async fn what_a_crash_or_an_old_key_left_behind_is_swept() {
     let folder = tempfile::tempdir().unwrap();
     let args = ["--workers", "1", "--state-store", text(folder.path())];

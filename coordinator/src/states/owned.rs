@@ -6,8 +6,8 @@
 //! states-v1/OWNER/records/NAME.json                  what is known of it
 //! ```
 //!
-//! A state's files are written before its record, and deleted after it. So a state is seen whole or not at all, and coordinators
-//! can share a store. Only changes to one state at the same moment, through two of them, can cross.
+//! A state's files are written before its record, and deleted after it. So a state is seen whole or not at all, and
+//! coordinators can share a store. Only changes to one state at the same moment, through two of them, can cross.
 
 mod moving;
 mod reading;
@@ -223,20 +223,18 @@ impl OwnedStates {
                 Err(status) if status.code() == Code::AlreadyExists => break,
                 Err(status) => return Err(status),
             }
-            if !self.is_intact(&record).await? {
-                return Err(record.lost("damaged"));
-            }
+            self.check_files(&record).await?;
         }
         self.discard(&record).await;
         Err(name_taken(&record.name))
     }
 
-    /// Only a state that could still be used is given more time.
+    /// Only a state that is whole is given more time.
     pub(crate) async fn set_expiry(&self, name: &str, expires: Option<u64>) -> Result<Record, Status> {
         let _lock = self.lock(name).await?;
         let record = Record { expires, ..self.get(name).await? };
-        if !record.has_expired() && !self.is_intact(&record).await? {
-            return Err(record.lost("damaged"));
+        if !record.has_expired() {
+            self.check_files(&record).await?;
         }
         self.rewrite(record).await
     }

@@ -46,6 +46,7 @@ impl OwnedStates {
             files.push(other.store.get(&other.file_path(&file), bytes).await?.ok_or_else(|| record.lost("missing"))?);
         }
         record.check_hash(blake3::hash(&files[0]))?;
+        other.check_history(record).await?;
 
         let copy = Record { moved_from: Some(other.owner.clone()), ..record.clone() };
         self.reserve(&copy, u64::MAX).await?;

@@ -30,6 +30,7 @@ impl OwnedStates {
         self: Arc<Self>,
         record: Record,
     ) -> Result<BoxStream<'static, Result<Bytes, Status>>, Status> {
+        self.check_history(&record).await?;
         let reader = ChunkReader::new(&self, record).await?;
         let chunks = stream::try_unfold((self, reader), async |(states, mut reader)| {
             let chunk = reader.next(&states).await?;
@@ -61,14 +62,25 @@ impl OwnedStates {
         Ok(Err("has lost its tokens to damage in the store".into()))
     }
 
-    /// Reads the whole file, to see whether it is still what was saved.
+    /// Reads all of a state's files, and fails unless they are still what was saved.
+    pub(super) async fn check_files(&self, record: &Record) -> Result<(), Status> {
+        let mut reader = ChunkReader::new(self, record.clone()).await?;
+        while reader.next(self).await?.is_some() {}
+        self.check_history(record).await
+    }
+
+    pub(super) async fn check_history(&self, record: &Record) -> Result<(), Status> {
+        match self.read_history(record).await? {
+            Err(why) if record.history.is_some() => Err(Status::data_loss(format!(
+                "state {:?} {why}; save it again, or make a new state from it",
+                record.name
+            ))),
+            _ => Ok(()),
+        }
+    }
+
     pub(super) async fn is_intact(&self, record: &Record) -> Result<bool, Status> {
-        let read = async {
-            let mut reader = ChunkReader::new(self, record.clone()).await?;
-            while reader.next(self).await?.is_some() {}
-            Ok::<_, Status>(())
-        };
-        match read.await {
+        match self.check_files(record).await {
             Ok(()) => Ok(true),
             Err(status) if status.code() == Code::DataLoss => Ok(false),
             Err(status) => Err(status),
