@@ -12,7 +12,7 @@ use crate::control::{Failure, Refusal};
 pub(crate) fn refused(refusal: Refusal) -> Status {
     let message = refusal.to_string();
     match refusal {
-        Refusal::Stopping | Refusal::Outside => Status::unavailable(message),
+        Refusal::Stopping | Refusal::Outside | Refusal::CutOff => Status::unavailable(message),
         Refusal::QueueFull { .. } => Status::resource_exhausted(message),
         Refusal::CallEnded => Status::cancelled(message),
     }

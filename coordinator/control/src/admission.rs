@@ -11,6 +11,8 @@ pub enum Refusal {
     Stopping,
     #[error("this coordinator stays out of its pool, whose models or settings are others; its log says which")]
     Outside,
+    #[error("this coordinator cannot reach the one that leads its pool; try another")]
+    CutOff,
     #[error(
         "{} is at its limit of {limit} {unit} (--max-queued-{unit}); try again later",
         if *is_shared { "this key's share of the queue" } else { "the queue" }

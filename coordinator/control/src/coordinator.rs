@@ -79,6 +79,9 @@ impl Control {
     /// Lets a call in, before its body is read. It stays admitted until [`Event::CallEnded`].
     pub fn admit(&mut self, owner: Owner) -> Result<CallId, Refusal> {
         self.check_open()?;
+        if self.election.is_cut_off() {
+            return Err(Refusal::CutOff);
+        }
         self.admission.admit(owner, self.queued(owner), self.standing().free_slots)
     }
 
@@ -342,22 +345,35 @@ impl Control {
     }
 
     fn begin_stop(&mut self, now: Instant) {
-        let is_relieved = self.forwarding.is_linked() || self.followers.has_successor();
+        let is_relieved = self.is_relieved();
         self.stop.get_or_insert(Stop { since: now, is_relieved });
         self.election.stop();
         self.forwarding.send(ToLeader::Stopping, &mut self.out);
         self.followers.find_successor(now, &mut self.out);
     }
 
+    fn is_relieved(&self) -> bool {
+        match self.election.role() {
+            Role::Searching => false,
+            // Its link may be down for a moment, while the lead changes hands.
+            Role::Following(_) => self.election.disagreement().is_none(),
+            // A successor leaves before the store has told the old leader of it.
+            Role::Leading(_) => {
+                self.followers.has_successor()
+                    || (!self.election.is_sure() && self.stop.is_some_and(|stop| stop.is_relieved))
+            }
+        }
+    }
+
     fn handle_tick(&mut self, now: Instant) {
         self.advance_election(now);
+        self.stop = self.stop.map(|stop| Stop { is_relieved: self.is_relieved(), ..stop });
         if !self.election.is_leading() {
             return self.forwarding.handle_tick(&self.detail(), now, &mut self.out);
         }
         self.serving.handle_tick(now, &mut self.out);
         self.followers.tell(self.serving.standing(), now, &mut self.out);
-        if let Some(stop) = &mut self.stop {
-            stop.is_relieved &= self.followers.has_successor() || !self.election.is_sure();
+        if self.stop.is_some() {
             self.followers.find_successor(now, &mut self.out);
         }
     }

@@ -15,6 +15,8 @@ const READ_INTERVAL: Duration = Duration::from_millis(250);
 const QUIET: Duration = Duration::from_secs(1);
 /// For this long after it was deposed, a coordinator believes nothing but a pulse that has stopped.
 const WARY_FOR: Duration = Duration::from_secs(60);
+/// A leader's pulse beats this often within the time for which it may stand still.
+const BEATS_PER_TIMEOUT: u32 = 3;
 
 /// An epoch's record in the store.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -90,6 +92,8 @@ struct Evidence {
     pulse: Option<(Pulse, Instant)>,
     /// Since when its pulse has said that it has no workers.
     idle_since: Option<Instant>,
+    /// How often its pulse has beaten, with workers, since it was last heard.
+    beats_unheard: u32,
     disagreement: Option<String>,
     /// Whether it has died, or has asked to be succeeded.
     is_over: bool,
@@ -127,6 +131,11 @@ impl Election {
         self.leader.heard.is_some_and(|heard| now - heard < QUIET)
     }
 
+    /// Whether the pool is doing well without this coordinator, so that its clients should turn to another.
+    pub(crate) fn is_cut_off(&self) -> bool {
+        self.leader.beats_unheard > 2 * BEATS_PER_TIMEOUT
+    }
+
     /// Whether no call to the store is under way, whose answer could change the role.
     pub(crate) fn is_sure(&self) -> bool {
         !self.is_calling
@@ -141,7 +150,7 @@ impl Election {
             Role::Leading(0) => return,
             &Role::Leading(epoch) => {
                 self.pulses += 1;
-                (StoreCall::Pulse(epoch, Pulse { count: self.pulses, has_workers }), self.timeout / 3)
+                (StoreCall::Pulse(epoch, Pulse { count: self.pulses, has_workers }), self.timeout / BEATS_PER_TIMEOUT)
             }
             Role::Following(term) if self.leader.is_over => (StoreCall::Claim(term.epoch + 1), READ_INTERVAL),
             Role::Following(_) if self.hears_leader(now) => {
@@ -187,6 +196,7 @@ impl Election {
     pub(crate) fn note_heard(&mut self, now: Instant) {
         self.leader.heard = Some(now);
         self.leader.was_reachable = true;
+        self.leader.beats_unheard = 0;
         self.leader.disagreement = None;
     }
 
@@ -243,6 +253,9 @@ impl Election {
             Some((known, since)) if known == pulse => since,
             _ => now,
         };
+        let has_beaten = self.leader.pulse.is_some_and(|(known, _)| known != pulse);
+        self.leader.beats_unheard =
+            if pulse.has_workers { self.leader.beats_unheard + u32::from(has_beaten) } else { 0 };
         self.leader.pulse = Some((pulse, since));
         self.leader.idle_since = if pulse.has_workers { None } else { self.leader.idle_since.or(Some(now)) };
 

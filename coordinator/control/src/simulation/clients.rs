@@ -82,6 +82,7 @@ impl Clients {
         node: Node,
         owner: Owner,
         jobs: Vec<Job>,
+        leader_unheard_for: Duration,
         control: &mut Control,
         agenda: &mut Agenda,
     ) {
@@ -108,6 +109,7 @@ impl Clients {
                 agenda.soon(Happening::NextJob(node, self.calls.len() - 1));
             }
             Err(Refusal::Stopping) if self.stopping.contains(&node) => self.note("stopping"),
+            Err(Refusal::CutOff) if leader_unheard_for > self.settings.eviction_timeout => self.note("cut off"),
             Err(Refusal::QueueFull { .. }) if open.count() >= share => self.note("queue full"),
             Err(refusal) => panic!("a call was refused for no reason: {refusal}"),
         }

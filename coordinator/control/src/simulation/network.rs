@@ -40,6 +40,7 @@ struct Endpoint {
     cut: Option<(Cut, Instant)>,
     /// The leader that it is to link to, and when it next tries.
     dialling: Option<(Term, Instant)>,
+    heard_leader: Option<Instant>,
 }
 
 struct Link {
@@ -69,6 +70,10 @@ impl Network {
 
     pub(super) fn cut(&mut self, node: Node, cut: Cut, until: Instant) {
         self.nodes[node].cut = Some((cut, until));
+    }
+
+    pub(super) fn leader_unheard_for(&self, node: Node, now: Instant) -> Duration {
+        self.nodes[node].heard_leader.map_or(Duration::MAX, |heard| now - heard)
     }
 
     pub(super) fn reaches_workers(&self, node: Node, now: Instant) -> bool {
@@ -131,6 +136,7 @@ impl Network {
                 return Some((link.leader, event));
             }
             if let Some(event) = link.to_follower.pop_front() {
+                self.nodes[link.follower].heard_leader = Some(now);
                 return Some((link.follower, event));
             }
         }

@@ -168,6 +168,37 @@ fn a_coordinator_that_is_cut_off_deposes_a_healthy_leader_once_at_most() {
 }
 
 #[test]
+fn a_follower_that_is_cut_off_sends_its_clients_away_until_it_hears_its_leader_again() {
+    let (mut world, leader) = busy_pool(1);
+    let (follower, timeout) = ((leader + 1) % 3, settings().eviction_timeout);
+    world.network.cut(follower, Cut::Peers, world.agenda.now + 4 * timeout);
+    let takes_a_call_after = |time| {
+        world.run_for(time);
+        let before = world.clients.requests.len();
+        world.call(follower, Owner(1), vec![plain(vec![5, 6], generate(3))]);
+        world.run_for(SECOND / 10);
+        world.clients.requests.len() > before
+    };
+    assert_eq!([timeout, 2 * timeout, timeout + SECOND].map(takes_a_call_after), [true, false, true]);
+}
+
+#[test]
+fn a_follower_that_stops_between_two_leaders_refuses_nothing() {
+    let (mut world, leader) = busy_pool(1);
+    let follower = (leader + 1) % 3;
+    (0..3).for_each(|node| world.network.cut(node, Cut::Store, world.agenda.now + SECOND));
+    world.kill(leader);
+    world.run_for(SECOND / 2);
+    world.stop(follower);
+    for _ in 0..20 {
+        world.call(follower, Owner(1), vec![plain(vec![5, 6], generate(3))]);
+        world.run_for(SECOND / 10);
+    }
+    world.run_for(60 * SECOND);
+    assert!((3..23).all(|request| is_whole(&world, request)) && world.coordinators[follower].is_dead);
+}
+
+#[test]
 fn a_leader_that_reaches_only_the_store_is_replaced() {
     let (mut world, leader) = busy_pool(1);
     world.network.cut(leader, Cut::PeersAndWorkers, world.agenda.now + 1000 * SECOND);

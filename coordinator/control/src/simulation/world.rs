@@ -184,7 +184,8 @@ impl World {
 
     /// Makes a call whose jobs run one after the other, as a reply and its save do.
     pub(super) fn call(&mut self, node: Node, owner: Owner, jobs: Vec<Job>) {
-        self.clients.call(node, owner, jobs, &mut self.coordinators[node].control, &mut self.agenda);
+        let unheard_for = self.network.leader_unheard_for(node, self.agenda.now);
+        self.clients.call(node, owner, jobs, unheard_for, &mut self.coordinators[node].control, &mut self.agenda);
     }
 
     pub(super) fn cancel(&mut self, request: usize) {
