@@ -125,6 +125,7 @@ fn hash(value: &impl Hash) -> u64 {
 mod tests {
     use super::*;
     use crate::cuda::CudaKernels;
+    use crate::cuda::libraries::CudaLibrary;
 
     #[test]
     fn every_kernel_compiles_for_every_card_and_spills_no_register() {

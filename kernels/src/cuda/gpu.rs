@@ -4,22 +4,23 @@ use std::collections::HashMap;
 use std::ffi::{CStr, CString};
 use std::ptr;
 
-use cudarc::cublaslt::{result as lt, sys as sys_lt};
+use cudarc::cublaslt::sys::cublasLtHandle_t;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUfunction_attribute as KernelAttribute};
 use skein_model::{Error, Quant, Result};
 
 use super::class::{Abilities, CudaKernels};
 use super::compile::{self, Target, Unit};
+use super::cublas::{CublasLt, call_cublas};
 use super::driver::{Kernel, call};
 use super::libraries;
 use super::nvrtc::Nvrtc;
-use super::ops::blas_error;
 
 pub(crate) struct Gpu {
     pub(crate) name: String,
     pub(super) abilities: Abilities,
+    pub(super) cublas: &'static CublasLt,
     /// One for all engines: destroying a handle waits for the whole card, which breaks a graph that is being recorded.
-    pub(super) blas: sys_lt::cublasLtHandle_t,
+    pub(super) blas: cublasLtHandle_t,
     kernels: HashMap<(&'static str, Option<Quant>), Kernel>,
     modules: Vec<sys::CUmodule>,
     device: sys::CUdevice,
@@ -41,7 +42,8 @@ impl Gpu {
         call!(cuDeviceGet(&mut device, index as i32))?;
         call!(cuDriverGetVersion(&mut driver_version))?;
         call!(cuDeviceGetName(name.as_mut_ptr().cast(), 127, device))?;
-        let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
+        let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy();
+        let name = if class == CudaKernels::Auto { name.into() } else { format!("{name} with the {class} kernels") };
         let attribute = |attribute| {
             let mut value = 0;
             call!(cuDeviceGetAttribute(&mut value, attribute, device)).map(|()| value as usize)
@@ -52,11 +54,12 @@ impl Gpu {
         let multiprocessors = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
         let shared_bytes = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?;
         let abilities = Abilities::new(capability, multiprocessors, shared_bytes, class)?;
-        let nvrtc = libraries::load(capability, driver_version / 1000)?;
+        let (nvrtc, cublas) = libraries::load(capability, driver_version / 1000)?;
 
         let mut gpu = Self {
             name,
             abilities,
+            cublas,
             blas: ptr::null_mut(),
             kernels: HashMap::new(),
             modules: Vec::new(),
@@ -65,7 +68,7 @@ impl Gpu {
         };
         call!(cuDevicePrimaryCtxRetain(&mut gpu.context, device))?;
         gpu.load_kernels(&nvrtc, Target { capability, abilities })?;
-        gpu.blas = lt::create_handle().map_err(blas_error)?;
+        call_cublas!(cublas, cublasLtCreate(&mut gpu.blas))?;
         Ok(gpu)
     }
 
@@ -129,8 +132,7 @@ impl Drop for Gpu {
     fn drop(&mut self) {
         if !self.context.is_null() && self.bind().is_ok() {
             if !self.blas.is_null() {
-                // SAFETY: the handle is live, and not used again.
-                let _ = unsafe { lt::destroy_handle(self.blas) };
+                let _ = call_cublas!(self.cublas, cublasLtDestroy(self.blas));
             }
             for &module in &self.modules {
                 let _ = call!(cuModuleUnload(module));

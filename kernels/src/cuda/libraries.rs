@@ -1,12 +1,15 @@
 //! Finds NVRTC and cuBLASLt where a toolkit, conda or NVIDIA's pip packages put them.
+//!
+//! A machine may have several of each, such as an old toolkit's on the library path and a newer one from pip. cudarc
+//! would take the first that has the bare name, so this loads each itself and asks whether it knows the card.
 
 use std::env;
 use std::path::{Path, PathBuf};
 
-use cudarc::cublaslt;
 use glob::{Pattern, glob};
 use skein_model::{Error, Result};
 
+use super::cublas::CublasLt;
 use super::nvrtc::Nvrtc;
 
 /// Below an installation's root, the folders that may hold libraries.
@@ -38,19 +41,75 @@ const USUAL_ROOTS: &[&str] = if cfg!(windows) {
     &["/usr/local/cuda*", "/opt/cuda", "/usr/local"]
 };
 
-/// Loads both libraries, for a card of this compute capability and a driver that supports this major version of CUDA.
-pub(super) fn load(capability: usize, driver_major: i32) -> Result<Nvrtc> {
-    const NO_CUBLAS: &str = "CUDA's cuBLASLt cannot be found; install the CUDA toolkit and set CUDA_HOME, or run \
-                             `pip install nvidia-cublas-cu12`";
+/// Major and minor.
+pub(super) type Version = (i32, i32);
+
+pub(super) trait CudaLibrary: Sized {
+    const NAME: &str;
+    /// Its files' name, without `lib`, version or extension.
+    const STEM: &str;
+    /// Its package on PyPI, for CUDA 13.
+    const PACKAGE: &str;
+    /// The bare names by which the system finds its own copy.
+    const ON_PATH: &[&str];
+
+    fn load(file: &Path) -> Option<Self>;
+    fn version(&self) -> Version;
+    /// Whether it can run on a card of this compute capability: 75 for 7.5.
+    fn knows(&self, capability: usize) -> bool;
+
+    /// Prefers the system's own copy, and then the newest major version that the driver can run.
+    fn find(capability: usize, driver_major: i32) -> Result<Self> {
+        let files = Self::ON_PATH.iter().map(PathBuf::from).chain(installed(Self::STEM, driver_major));
+        Self::choose(files, capability, driver_major)
+    }
+
+    fn choose(files: impl IntoIterator<Item = PathBuf>, capability: usize, driver_major: i32) -> Result<Self> {
+        let mut unfit = Vec::new();
+        for library in files.into_iter().filter_map(|file| Self::load(&file)) {
+            let (major, minor) = library.version();
+            if (12..=driver_major).contains(&major) && library.knows(capability) {
+                return Ok(library);
+            }
+            let version = format!("{major}.{minor}");
+            if !unfit.contains(&version) {
+                unfit.push(version);
+            }
+        }
+
+        let (name, (major, minor)) = (Self::NAME, first_release_for(capability));
+        let package = format!("{}{}", Self::PACKAGE, if major == 12 { "-cu12" } else { "" });
+        let found = if unfit.is_empty() { "none".to_owned() } else { format!("only {}", unfit.join(" and ")) };
+        Err(Error::Failed(format!(
+            "a GPU of compute capability {:.1} needs {name} {major}.{minor} or later, within the driver's CUDA \
+             {driver_major}, and Skein finds {found}; install such a CUDA toolkit and set CUDA_HOME, or run \
+             `pip install --upgrade {package}`",
+            capability as f32 / 10.
+        )))
+    }
+}
+
+/// The first release of CUDA that knows such a card, among those that Skein runs on.
+pub(super) fn first_release_for(capability: usize) -> Version {
+    match capability {
+        ..=90 => (12, 0),
+        100 | 101 | 120 => (12, 8),
+        103 | 121 => (12, 9),
+        _ => (13, 0),
+    }
+}
+
+/// Loads both libraries for good, for a card of this compute capability and a driver that supports this major version
+/// of CUDA.
+pub(super) fn load(capability: usize, driver_major: i32) -> Result<(Nvrtc, &'static CublasLt)> {
     if driver_major < 12 {
         return Err(Error::Failed(format!(
             "the NVIDIA driver supports CUDA {driver_major}, and Skein needs 12 or later"
         )));
     }
-    match (Nvrtc::find(capability, driver_major), load_cublas(driver_major)) {
-        (nvrtc, true) => nvrtc,
-        (Ok(_), false) => Err(Error::Failed(NO_CUBLAS.into())),
-        (Err(no_nvrtc), false) => Err(Error::Failed(format!("{no_nvrtc}; and {NO_CUBLAS}"))),
+    match (Nvrtc::find(capability, driver_major), CublasLt::find(capability, driver_major)) {
+        (Err(no_nvrtc), Err(no_cublas)) => Err(Error::Failed(format!("{no_nvrtc}; and {no_cublas}"))),
+        (nvrtc, cublas) => Ok((nvrtc?, Box::leak(Box::new(cublas?)))),
     }
 }
 
@@ -62,16 +121,6 @@ pub(super) fn installed(library: &str, driver_major: i32) -> impl Iterator<Item 
     let files = (12..=driver_major.min(13)).rev().map(file_pattern);
     let patterns = files.flat_map(|file| folders().map(move |folder| format!("{folder}/{file}")));
     patterns.flat_map(|pattern| glob(&pattern).into_iter().flatten().flatten())
-}
-
-/// Prefers the system's own copy. cudarc loads a library by its bare name, which also finds one that this process has
-/// already loaded by its full path.
-fn load_cublas(driver_major: i32) -> bool {
-    // SAFETY: this loads NVIDIA's library, whose initialisers are sound.
-    let is_present = || unsafe { cublaslt::sys::is_culib_present() };
-    // SAFETY: as above. The library stays loaded for good.
-    let load = |path: PathBuf| unsafe { libloading::Library::new(&path) }.map(std::mem::forget).is_ok();
-    is_present() || installed("cublasLt", driver_major).any(|path| load(path) && is_present())
 }
 
 /// Patterns for all the folders to look in.

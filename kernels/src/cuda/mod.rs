@@ -7,6 +7,7 @@
 mod adapters;
 mod class;
 mod compile;
+mod cublas;
 mod driver;
 mod gpu;
 #[cfg(test)]

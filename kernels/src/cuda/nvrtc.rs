@@ -1,23 +1,18 @@
 //! NVRTC, in a version that can compile for the card at hand.
-//!
-//! A machine may have several, such as an old toolkit's on the library path and a newer one from pip. cudarc would take
-//! the first that has the bare name, so this loads each itself and asks what it supports.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::ptr;
 
 use libloading::Library;
-use skein_model::{Error, Result};
 
-use super::libraries;
+use super::libraries::{CudaLibrary, Version};
 
 type Program = *mut c_void;
 type Strings = *const *const c_char;
 
 pub(super) struct Nvrtc {
-    /// Major and minor.
-    pub(super) version: (c_int, c_int),
+    pub(super) version: Version,
     /// The compute capabilities that it compiles for: 75 for 7.5.
     capabilities: Vec<c_int>,
     create: unsafe extern "C" fn(*mut Program, *const c_char, *const c_char, c_int, Strings, Strings) -> c_int,
@@ -34,44 +29,15 @@ struct Output {
     read: unsafe extern "C" fn(Program, *mut u8) -> c_int,
 }
 
-impl Nvrtc {
-    /// Prefers the system's own copy, and then the newest major version that the driver can run.
-    pub(super) fn find(capability: usize, driver_major: i32) -> Result<Self> {
-        let on_path: &[&str] = if cfg!(windows) {
-            &["nvrtc64_130_0.dll", "nvrtc64_120_0.dll"]
-        } else {
-            &["libnvrtc.so", "libnvrtc.so.13", "libnvrtc.so.12"]
-        };
-        let files = on_path.iter().map(PathBuf::from).chain(libraries::installed("nvrtc", driver_major));
-        Self::choose(files, capability, driver_major)
-    }
-
-    fn choose(files: impl IntoIterator<Item = PathBuf>, capability: usize, driver_major: i32) -> Result<Self> {
-        let mut unfit = Vec::new();
-        for nvrtc in files.into_iter().filter_map(|file| Self::load(&file)) {
-            let (major, minor) = nvrtc.version;
-            if (12..=driver_major).contains(&major) && nvrtc.capabilities.contains(&(capability as c_int)) {
-                return Ok(nvrtc);
-            }
-            let version = format!("{major}.{minor}");
-            if !unfit.contains(&version) {
-                unfit.push(version);
-            }
-        }
-
-        let (needed, package) = match capability {
-            ..=90 => ("NVRTC 12.0 or later", "nvidia-cuda-nvrtc-cu12"),
-            100 | 101 | 120 => ("NVRTC 12.8 or later", "nvidia-cuda-nvrtc-cu12"),
-            103 | 121 => ("NVRTC 12.9 or later", "nvidia-cuda-nvrtc-cu12"),
-            _ => ("NVRTC 13.0 or later", "nvidia-cuda-nvrtc"),
-        };
-        let found = if unfit.is_empty() { "none".to_owned() } else { format!("only {}", unfit.join(" and ")) };
-        Err(Error::Failed(format!(
-            "a GPU of compute capability {:.1} needs {needed}, within the driver's CUDA {driver_major}, and Skein finds \
-             {found}; install such a CUDA toolkit and set CUDA_HOME, or run `pip install --upgrade {package}`",
-            capability as f32 / 10.
-        )))
-    }
+impl CudaLibrary for Nvrtc {
+    const NAME: &str = "NVRTC";
+    const STEM: &str = "nvrtc";
+    const PACKAGE: &str = "nvidia-cuda-nvrtc";
+    const ON_PATH: &[&str] = if cfg!(windows) {
+        &["nvrtc64_130_0.dll", "nvrtc64_120_0.dll"]
+    } else {
+        &["libnvrtc.so", "libnvrtc.so.13", "libnvrtc.so.12"]
+    };
 
     /// A library stays loaded for good, so that its functions do.
     fn load(file: &Path) -> Option<Self> {
@@ -111,6 +77,16 @@ impl Nvrtc {
         }
     }
 
+    fn version(&self) -> Version {
+        self.version
+    }
+
+    fn knows(&self, capability: usize) -> bool {
+        self.capabilities.contains(&(capability as c_int))
+    }
+}
+
+impl Nvrtc {
     /// Gives the machine code and the compiler's warnings, or else why there is none. A header is a name and a text.
     pub(super) fn compile(
         &self,
@@ -177,8 +153,10 @@ impl Nvrtc {
 mod tests {
     use std::env;
     use std::io::{self, Write};
+    use std::path::PathBuf;
 
     use super::*;
+    use crate::cuda::libraries;
 
     /// The old one must be from before 12.8, which was the first to compile for an RTX 5090.
     #[test]

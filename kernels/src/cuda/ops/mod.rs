@@ -31,7 +31,6 @@ mod wkv7;
 mod wkv7_merge;
 
 pub(super) use adapt::adapt;
-pub(super) use blas::blas_error;
 pub(super) use blend::blend;
 pub(super) use convert::Uploader;
 pub(super) use deep_embed::deep_embed;
