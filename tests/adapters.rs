@@ -26,7 +26,7 @@ use crate::support::pool::{Pool, Reading, seeded};
 use crate::support::process::{Server, run, serve};
 use crate::support::replies::uncached;
 use crate::support::states::{self, COLD, creation, named};
-use crate::support::{assert_mentions, external, until};
+use crate::support::{assert_mentions, device_flags, external, until};
 
 on_every_backend!(two_models_and_three_adapters_in_two_stages_score_as_on_the_cpu + wgpu);
 
@@ -138,9 +138,9 @@ async fn two_models_and_three_adapters_in_two_stages_each_give_what_they_give_al
 async fn two_models_and_three_adapters_in_two_stages_score_as_on_the_cpu(device: Device) {
     const NAMES: [&str; 5] = ["new", "old", "nora", "peft", "late"];
     let on_old = lora(Checkpoint::open(V6).unwrap().shape(), 1, 5, "");
-    let scores = async |backend: &str, workers: &str| {
+    let scores = async |device: &[&str], workers: &str| {
         let (new, old) = (format!("--model=new={V7}"), format!("--model=old={V6}"));
-        let (_server, client) = serve(&[&new, &old, "--backend", backend, "--workers", workers]).await;
+        let (_server, client) = serve(&[&[&new, &old, "--workers", workers], device].concat()).await;
         let peft = "tests/fixtures/formats/v7-lora-peft";
         for adapter in [on("new", "nora", NORA), on("new", "peft", peft), on("old", "late", path(&on_old))] {
             client.load_model(adapter).await.unwrap();
@@ -153,7 +153,7 @@ async fn two_models_and_three_adapters_in_two_stages_score_as_on_the_cpu(device:
         });
         join_all(requests).await.into_iter().map(|reply| reply.unwrap().logprobs).collect::<Vec<_>>()
     };
-    let (found, expected) = (scores(device.backend(), "2").await, scores("cpu", "1").await);
+    let (found, expected) = (scores(&device_flags(&device), "2").await, scores(&["--backend", "cpu"], "1").await);
     for (index, found) in found.iter().enumerate() {
         let matching = expected.iter().map(|expected| relative_error(found, expected) <= tolerance(&device));
         assert!(matching.eq((0..15).map(|other| other == index)), "request {index}, to {}", NAMES[index % 5]);

@@ -10,7 +10,7 @@ use skein_worker::Device;
 use crate::support::models::ids;
 use crate::support::process::serve;
 use crate::support::replies::{chat, reply, uncached};
-use crate::support::{ask, assert_mentions, greedy};
+use crate::support::{ask, assert_mentions, device_flags, greedy};
 
 on_every_backend!(a_constraint_decides_what_the_model_can_write);
 
@@ -97,7 +97,7 @@ async fn a_tool_is_called_and_its_result_is_read() {
 }
 
 async fn a_constraint_decides_what_the_model_can_write(device: Device) {
-    let (_server, client) = serve(&["--workers", "1", "--backend", device.backend()]).await;
+    let (_server, client) = serve(&[&device_flags(&device)[..], &["--workers", "1"]].concat()).await;
     let text = async |request, constraint| {
         let reply = reply(&client, GenerateRequest { constraint: Some(constraint), ..request }).await;
         assert_eq!(reply.finish_reason(), FinishReason::Stop);

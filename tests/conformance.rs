@@ -13,7 +13,7 @@ use skein_worker::Device;
 
 use crate::support::pipeline::Pipeline;
 use crate::support::process::serve;
-use crate::support::{external, greedy, is_software};
+use crate::support::{device_flags, external, greedy, is_software};
 
 on_every_backend!(every_cut_and_chunk_size_matches + wgpu, a_state_continues_on_another_split, the_client_api_matches);
 
@@ -147,7 +147,7 @@ pub(crate) async fn check_client_api(case: &Case, device: &Device, splits: &[(&s
     assert!(sure > 0, "{:?}: no greedy token is sure", case.flags);
 
     for &(workers, chunk) in splits {
-        let mut args = vec!["--backend", device.backend(), "--workers", workers, "--prefill-chunk", chunk];
+        let mut args = [device_flags(device), ["--workers", workers, "--prefill-chunk", chunk]].concat();
         args.extend(case.flags.iter().map(String::as_str));
         let (_server, client) = serve(&args).await;
         let prompt = TokenIds { ids: tokens.clone() };

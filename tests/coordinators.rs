@@ -1,13 +1,17 @@
 //! Several coordinators in one pool.
 
+use std::fs;
+
 use futures_util::future::join_all;
+use serde_json::Value;
 use skein_model::Weights;
 use skein_proto::cluster::worker_service_client::WorkerServiceClient;
 use skein_proto::cluster::{AssignRequest, Term};
 use skein_proto::transport::{Keepalive, Link};
 use skein_sdk::v1::generate_request::Constraint;
 use skein_sdk::v1::{
-    EmbedInput, EmbedRequest, GenerateRequest, GenerateResponse, ScoreRequest, embed_input, score_request,
+    EmbedInput, EmbedRequest, GenerateRequest, GenerateResponse, LoadModelRequest, ScoreRequest, embed_input,
+    score_request,
 };
 use skein_sdk::{Client, Code, Options};
 
@@ -184,6 +188,27 @@ async fn models_and_limits_are_the_whole_pools() {
         pool.until_whole().await;
         assert_eq!(uncached(pool.client.generate(probe("a", 0)).await.unwrap()), expected);
     }
+}
+
+/// Coordinators of two releases serve one pool only if they give a model the same id. So these can never change.
+#[tokio::test]
+async fn a_models_id_is_the_same_in_every_release() {
+    let store = tempfile::tempdir().unwrap();
+    let pool = Coordinators::on_folder(&store, 1, 1, &[]).await;
+    let chat_template = "tests/fixtures/templates/plain.jinja".into();
+    let models = [
+        loading("plain", "tests/fixtures/shapes/v7.pth"),
+        LoadModelRequest { chat_template, ..loading("templated", "tiny") },
+        LoadModelRequest { base: "plain".into(), ..loading("adapter", "tests/fixtures/formats/v7-nora") },
+    ];
+    for model in models {
+        pool.client.load_model(model).await.unwrap();
+    }
+    let lists = fs::read_dir(store.path().join("models-v1/pool-geese")).unwrap();
+    let newest = lists.map(|list| list.unwrap().path()).max().unwrap();
+    let list: Value = serde_json::from_slice(&fs::read(newest).unwrap()).unwrap();
+    let ids = list["loaded"].as_array().unwrap().iter().map(|model| model["id"].as_u64().unwrap());
+    assert_eq!(Vec::from_iter(ids), [8570010116199839979, 1061871886083986109, 4942742485481785115]);
 }
 
 #[tokio::test]

@@ -13,7 +13,7 @@ use skein_worker::{BackendChoice, Device};
 
 use crate::support::models::{changed, changed_tiny, ids, path, tiny};
 use crate::support::process::serve;
-use crate::support::{assert_mentions, device, is_software};
+use crate::support::{assert_mentions, device, device_flags, is_software};
 
 on_every_backend!(
     ragged_batches_match,
@@ -317,8 +317,9 @@ async fn every_stage_quantises(device: Device) {
         logits[0].iter().zip(&tokens[1..]).map(|(logits, &id)| log_probability(logits, id)).collect();
     let mut scores = Vec::new();
     for (workers, chunk) in [("1", "64"), ("3", "5")] {
-        let model = ["--model", "tests/fixtures/shapes/v7.pth", "--quant", "nf4", "--backend", device.backend()];
-        let (_server, client) = serve(&[&model[..], &["--workers", workers, "--prefill-chunk", chunk]].concat()).await;
+        let model = ["--model", "tests/fixtures/shapes/v7.pth", "--quant", "nf4"];
+        let split = ["--workers", workers, "--prefill-chunk", chunk];
+        let (_server, client) = serve(&[model, split, device_flags(&device)].concat()).await;
         let input = Some(score_request::Input::Tokens(TokenIds { ids: tokens.clone() }));
         let logprobs =
             scores.push_mut(client.score(ScoreRequest { input, ..Default::default() }).await.unwrap().logprobs);

@@ -9,7 +9,7 @@ use tokio::task::JoinSet;
 use crate::support::models::{changed_tiny, file_with, ids, path};
 use crate::support::process::serve;
 use crate::support::replies::{reply, uncached};
-use crate::support::{ask, assert_mentions, counting, endless, greedy, until};
+use crate::support::{ask, assert_mentions, counting, device_flags, endless, greedy, until};
 
 on_every_backend!(staggered_requests_equal_their_solo_runs, a_used_slot_equals_a_cold_one);
 
@@ -57,9 +57,8 @@ async fn a_character_of_several_tokens_arrives_whole() {
 
 async fn staggered_requests_equal_their_solo_runs(device: Device) {
     for workers in ["1", "3"] {
-        let (_server, client) =
-            serve(&["--backend", device.backend(), "--workers", workers, "--slots", "12", "--prefill-chunk", "20"])
-                .await;
+        let flags = ["--workers", workers, "--slots", "12", "--prefill-chunk", "20"];
+        let (_server, client) = serve(&[&device_flags(&device)[..], &flags].concat()).await;
         let mut streams = JoinSet::new();
         for to in (0..16).map(|index| 5 + index * 7 % 31) {
             let mut stream = client.generate_stream(ask(&format!("Count to {to}."))).await.unwrap();
@@ -76,7 +75,7 @@ async fn staggered_requests_equal_their_solo_runs(device: Device) {
 }
 
 async fn a_used_slot_equals_a_cold_one(device: Device) {
-    let args = ["--backend", device.backend(), "--workers", "1", "--slots", "1"];
+    let args = [device_flags(&device), ["--workers", "1", "--slots", "1"]].concat();
     let sampled = |text: &str| GenerateRequest {
         sampling: Some(Sampling {
             top_p: Some(0.9),

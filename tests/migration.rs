@@ -4,14 +4,14 @@ use skein_worker::Device;
 
 use crate::support::pool::{Pool, Reading};
 use crate::support::process::run;
-use crate::support::{ask, assert_mentions, counting};
+use crate::support::{ask, assert_mentions, counting, device_flags};
 
 on_every_backend!(streams_move_to_a_cpu_replica_when_their_worker_is_drained);
 
 async fn streams_move_to_a_cpu_replica_when_their_worker_is_drained(device: Device) {
     // The worker stands still until its drain has begun, so no stream can end before it could be moved.
     let patient = ["--eviction-timeout", "120", "--step-timeout", "120"];
-    let mut pool = Pool::start(1, &patient, &["--backend", device.backend()]).await;
+    let mut pool = Pool::start(1, &patient, &device_flags(&device)).await;
     pool.workers[0].signal("STOP");
     let mut readings = Vec::new();
     for to in 197..=200 {

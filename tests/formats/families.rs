@@ -17,7 +17,7 @@ use crate::support::pool::{Pool, Reading, seeded};
 use crate::support::process::{run, serve};
 use crate::support::replies::uncached;
 use crate::support::states::{COLD, create, named, probe};
-use crate::support::{assert_mentions, external, greedy};
+use crate::support::{assert_mentions, device_flags, external, greedy};
 
 on_every_backend!(logits_match_split_and_unsplit + wgpu, a_server_scores_and_generates_as_expected + wgpu);
 
@@ -167,7 +167,7 @@ async fn a_server_scores_and_generates_as_expected(device: Device) {
     let limit = if device.backend() == "cpu" { 0.005 } else { 0.03 };
     for case in cases() {
         for workers in ["1", "2"] {
-            let mut args = vec!["--backend", device.backend(), "--workers", workers, "--prefill-chunk", "64"];
+            let mut args = [device_flags(&device), ["--workers", workers, "--prefill-chunk", "64"]].concat();
             args.extend(case.flags.iter().map(String::as_str));
             let (_server, client) = serve(&args).await;
             for expected in &case.prompts {

@@ -31,6 +31,12 @@ impl Folder {
         Self(TempDir::new().unwrap())
     }
 
+    pub(super) fn with(name: &str, bytes: impl AsRef<[u8]>) -> Self {
+        let folder = Self::new();
+        folder.write(name, bytes);
+        folder
+    }
+
     /// A copy of a fixture: a folder's files, or a single one.
     pub(super) fn of(fixture: &str) -> Self {
         let folder = Self::new();

@@ -9,8 +9,8 @@ use fastrand::Rng;
 use serde_json::json;
 use skein_model::{ChatConfig, Checkpoint, Lora, Result, StateFile, Tokenizer, Weights, read_tensors};
 
-use super::V7;
-use super::files::{Folder, kept};
+use super::files::{Folder, kept, safetensors};
+use super::{V7, trainers};
 use crate::support::external;
 
 /// The readers' own budget of 64 MiB, with room for lists that double as they grow.
@@ -27,6 +27,18 @@ fn pth() {
 fn pth_in_memory() {
     let read = |folder: &Folder| read_tensors(fs::read(folder.path("v7-lora.pth")).unwrap().into()).map(drop);
     mutate(&Folder::of("formats/v7-lora.pth"), "v7-lora.pth", 8_000, read);
+}
+
+#[test]
+fn trainers_models() {
+    let open = |folder: &Folder| load(&Checkpoint::open(&folder.path(""))?);
+    for checkpoint in trainers::nested_checkpoints("trace") {
+        mutate(&Folder::with("last.pth", checkpoint), "last.pth", 14_000, open);
+    }
+    mutate(&Folder::with("merged.st", safetensors(&trainers::model_with_merged_state())), "merged.st", 9_000, open);
+    for (name, header) in [("model.safetensors", 9_000), ("config.json", 100)] {
+        mutate(&trainers::transformers_rwkv_folder(), name, header, open);
+    }
 }
 
 #[test]
@@ -49,9 +61,14 @@ fn gguf_parts() {
 #[test]
 fn tuned_states() {
     let model = Checkpoint::open(&kept(V7)).unwrap();
-    for (name, header) in [("v7-state.pth", 600), ("v7-state.st", 300)] {
+    let files = [
+        (Folder::of("states/v7-state.pth"), "v7-state.pth", 600),
+        (Folder::of("states/v7-state.st"), "v7-state.st", 300),
+        (Folder::with("full.st", trainers::full_state(&model).0), "full.st", 900),
+    ];
+    for (folder, name, header) in files {
         let import = |folder: &Folder| StateFile::import(fs::read(folder.path(name)).unwrap().into(), &model).map(drop);
-        mutate(&Folder::of(&format!("states/{name}")), name, header, import);
+        mutate(&folder, name, header, import);
     }
 }
 
@@ -82,9 +99,8 @@ fn further_families() {
         mutate(&Folder::of(fixture), name, header, |folder| load(&Checkpoint::open(&folder.path(""))?));
     }
     let Some(gguf) = external("variants/rwkv6qwen2-f16.gguf") else { return };
-    let folder = Folder::new();
-    let path = folder.write("model.gguf", fs::read(gguf).unwrap());
-    mutate(&folder, "model.gguf", 3_500, |_| load(&Checkpoint::open(&path)?));
+    let folder = Folder::with("model.gguf", fs::read(gguf).unwrap());
+    mutate(&folder, "model.gguf", 3_500, |folder| load(&Checkpoint::open(&folder.path("model.gguf"))?));
 }
 
 #[test]
@@ -96,12 +112,14 @@ fn loras() {
         ("formats/v7-lora-peft", "adapter_config.json", 2_000),
         ("formats/v7-nora", "adapter_model.safetensors", 1_500),
     ];
+    let merge = |folder: &Folder| {
+        let lora = Lora::open(&folder.path(""))?;
+        load(&model.clone().merged(&lora, lora.alpha().unwrap_or(1.))?)
+    };
     for (fixture, name, header) in files {
-        mutate(&Folder::of(fixture), name, header, |folder| {
-            let lora = Lora::open(&folder.path(""))?;
-            load(&model.clone().merged(&lora, lora.alpha().unwrap_or(1.))?)
-        });
+        mutate(&Folder::of(fixture), name, header, merge);
     }
+    mutate(&Folder::with("lora.st", safetensors(&trainers::web_rwkv_lora())), "lora.st", 5_000, merge);
 }
 
 #[test]

@@ -33,22 +33,21 @@ fn state_dict(tensors: &BTreeMap<String, Tensor>) -> (Vec<u8>, Vec<u8>) {
     (pickled_dict(&views, &storage), storage)
 }
 
-#[test]
-fn the_weights_are_found_among_a_trainers_other_things() {
-    let folder = Folder::new();
+fn dict(entries: &[(&str, &[u8])]) -> Vec<u8> {
+    let entries = entries.iter().flat_map(|(key, value)| [&pickled(key), *value].concat());
+    [&b"}("[..], &entries.collect::<Vec<_>>(), b"u"].concat()
+}
+
+/// Checkpoints with the weights among other things. One has a call that would make the folder `trace`.
+pub(super) fn nested_checkpoints(trace: &str) -> [Vec<u8>; 3] {
     let (weights, storage) =
         state_dict(&renamed(V7, |name| format!("module.{name}").replace(".att.", "._orig_mod.att.")));
-    let dict = |entries: &[(&str, &[u8])]| {
-        let entries = entries.iter().flat_map(|(key, value)| [&pickled(key), *value].concat());
-        [&b"}("[..], &entries.collect::<Vec<_>>(), b"u"].concat()
-    };
-    let trace = folder.path("trace");
-    let call = [&b"cos\nmkdir\n("[..], &pickled(&trace), b"tR"].concat();
+    let call = [&b"cos\nmkdir\n("[..], &pickled(trace), b"tR"].concat();
     let rate = [&b"G"[..], &1e-4f64.to_be_bytes()].concat();
     let settings = [&b"cargparse\nNamespace\n)\x81"[..], &dict(&[("lr", &rate)]), b"b"].concat();
     let moments = dict(&[("state", &pickled_dict(&[View::plain("exp_avg", &[4], 0)], &storage))]);
 
-    let checkpoints = [
+    let pickles = [
         dict(&[
             ("epoch", b"K\x03"),
             ("optimizer", &moments),
@@ -58,17 +57,10 @@ fn the_weights_are_found_among_a_trainers_other_things() {
         dict(&[("ema", &weights), ("module", &weights), ("callback", &call), ("lr", &rate)]),
         dict(&[("run", &dict(&[("my_net", &weights)]))]),
     ];
-    for pickle in checkpoints {
-        assert_eq!(fingerprint(&folder.write("last.ckpt", archive(&pickle, &storage))), fingerprint(&kept(V7)));
-    }
-    assert!(!fs::exists(trace).unwrap());
-
-    let two = folder.write("two.pth", archive(&dict(&[("teacher", &weights), ("student", &weights)]), &storage));
-    assert_mentions(run(&["inspect", &two]).error(), &["teacher", "student", "state_dict"]);
+    pickles.map(|pickle| archive(&pickle, &storage))
 }
 
-#[test]
-fn a_folder_of_transformers_rwkv_is_the_same_model() {
+pub(super) fn transformers_rwkv_folder() -> Folder {
     let changes = [
         ("blocks.0.ln0", "model.embedding_norm"),
         ("blocks.", "model.layers."),
@@ -90,6 +82,54 @@ fn a_folder_of_transformers_rwkv_is_the_same_model() {
     folder.write("model.safetensors", safetensors(&tensors));
     let config = json!({ "model_type": "rwkv", "architecture_version": "rwkv7", "group_norm_epsilon": 0.00064 });
     folder.write("config.json", config.to_string());
+    folder
+}
+
+pub(super) fn web_rwkv_lora() -> BTreeMap<String, Tensor> {
+    let rename = |(name, tensor): (String, Tensor)| match name.split_once(".lora_") {
+        Some((module, "A")) => (format!("{module}.lora.0"), tensor.transpose().unwrap()),
+        Some((module, _)) => (format!("{module}.lora.1"), tensor),
+        None => (name, tensor),
+    };
+    tensors_of("formats/v7-lora.pth").into_iter().map(rename).collect()
+}
+
+pub(super) fn model_with_merged_state() -> BTreeMap<String, Tensor> {
+    tensors_of(V7).into_iter().chain(tensors_of(STATE)).collect()
+}
+
+/// The file of a state with token shifts and a trainer's prefix, and the tensors that it stands for.
+pub(super) fn full_state(model: &Checkpoint) -> (Vec<u8>, Vec<Tensor>) {
+    let mut expected = StateFile::import(fs::read(kept(STATE)).unwrap().into(), model).unwrap().tensors;
+    let mut parts = tensors_of("states/v7-state.st");
+    for (index, tensor) in expected.iter_mut().enumerate() {
+        let name = tensor.desc().name.clone();
+        if let Some(block) = name.strip_prefix("state.").and_then(|rest| rest.strip_suffix("_shift")) {
+            *tensor = Tensor::from_f32(&name, &[128], vec![index as f32; 128]).unwrap();
+            parts.insert(format!("blocks.{block}.ts_state"), tensor.clone());
+        }
+    }
+    let parts = parts.into_iter().map(|(name, tensor)| (format!("_forward_module.{name}"), tensor)).collect();
+    (safetensors(&parts), expected)
+}
+
+#[test]
+fn the_weights_are_found_among_a_trainers_other_things() {
+    let folder = Folder::new();
+    let trace = folder.path("trace");
+    for checkpoint in nested_checkpoints(&trace) {
+        assert_eq!(fingerprint(&folder.write("last.ckpt", checkpoint)), fingerprint(&kept(V7)));
+    }
+    assert!(!fs::exists(trace).unwrap());
+
+    let (weights, storage) = state_dict(&tensors_of(V7));
+    let two = folder.write("two.pth", archive(&dict(&[("teacher", &weights), ("student", &weights)]), &storage));
+    assert_mentions(run(&["inspect", &two]).error(), &["teacher", "student", "state_dict"]);
+}
+
+#[test]
+fn a_folder_of_transformers_rwkv_is_the_same_model() {
+    let folder = transformers_rwkv_folder();
     assert_eq!(fingerprint(&folder.path("")), fingerprint(&kept(V7)));
 
     folder.copy("templates/plain.jinja", "chat_template.jinja");
@@ -108,14 +148,7 @@ fn a_nora_is_merged_with_its_columns_normalised() {
 
 #[test]
 fn web_rwkvs_layout_of_a_lora_gives_the_same_model() {
-    let mut tensors = BTreeMap::new();
-    for (name, tensor) in tensors_of("formats/v7-lora.pth") {
-        match name.split_once(".lora_") {
-            Some((module, "A")) => tensors.insert(format!("{module}.lora.0"), tensor.transpose().unwrap()),
-            Some((module, _)) => tensors.insert(format!("{module}.lora.1"), tensor),
-            None => tensors.insert(name, tensor),
-        };
-    }
+    let tensors = web_rwkv_lora();
     assert!(tensors.contains_key("blocks.0.att.key.lora.0"));
     let folder = Folder::new();
     let lora = folder.write("lora.st", safetensors(&tensors));
@@ -126,8 +159,7 @@ fn web_rwkvs_layout_of_a_lora_gives_the_same_model() {
 #[test]
 fn a_model_starts_from_the_tuned_state_that_is_merged_into_it() {
     let folder = Folder::new();
-    let mut tensors = tensors_of(V7);
-    tensors.extend(tensors_of(STATE));
+    let mut tensors = model_with_merged_state();
     let model = folder.write("merged.safetensors", safetensors(&tensors));
     let tokens = "5,80,33,101,7,250";
     let with_state = score(tokens, &["--model", &kept(V7), "--state", &kept(STATE)]);
@@ -143,18 +175,32 @@ fn a_model_starts_from_the_tuned_state_that_is_merged_into_it() {
 #[test]
 fn a_full_state_has_its_token_shifts_and_may_have_a_trainers_prefix() {
     let model = Checkpoint::open(&kept(V7)).unwrap();
-    let mut expected = StateFile::import(fs::read(kept(STATE)).unwrap().into(), &model).unwrap().tensors;
-    let mut parts = tensors_of("states/v7-state.st");
-    for (index, tensor) in expected.iter_mut().enumerate() {
-        let name = tensor.desc().name.clone();
-        if let Some(block) = name.strip_prefix("state.").and_then(|rest| rest.strip_suffix("_shift")) {
-            *tensor = Tensor::from_f32(&name, &[128], vec![index as f32; 128]).unwrap();
-            parts.insert(format!("blocks.{block}.ts_state"), tensor.clone());
-        }
-    }
-    let parts = parts.into_iter().map(|(name, tensor)| (format!("_forward_module.{name}"), tensor)).collect();
-    let state = StateFile::import(safetensors(&parts).into(), &model).unwrap();
+    let (file, expected) = full_state(&model);
+    let state = StateFile::import(file.into(), &model).unwrap();
     assert_eq!((state.tensors, state.context), (expected, Context::default()));
+}
+
+/// A shell's count of the bytes that it has read takes in those of the commands that it has waited for.
+#[cfg(target_os = "linux")]
+#[test]
+fn inspect_reads_only_a_files_index() {
+    let bytes_read = |model: &str| {
+        let script = r#""$0" inspect "$1" >/dev/null && grep rchar /proc/$$/io"#;
+        let mut shell = std::process::Command::new("sh");
+        let printed = shell.args(["-c", script, env!("CARGO_BIN_EXE_skein"), model]).output().unwrap().stdout;
+        str::from_utf8(&printed).unwrap().trim_start_matches("rchar:").trim().parse::<u64>().unwrap()
+    };
+    let (folder, without_a_file) = (Folder::new(), bytes_read("random:0.1b"));
+    let [nested, ..] = nested_checkpoints("trace");
+    let files = [
+        kept("formats/v6-f16.gguf"),
+        folder.write("last.ckpt", nested),
+        folder.write("v7.safetensors", safetensors(&tensors_of(V7))),
+    ];
+    for file in files {
+        let (read, size) = (bytes_read(&file) - without_a_file, fs::metadata(&file).unwrap().len());
+        assert!(read > 0 && read < size / 3, "{file}: {read} of {size} bytes");
+    }
 }
 
 #[test]

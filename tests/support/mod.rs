@@ -74,6 +74,12 @@ pub(crate) fn on_gpu(path: skein_worker::WgpuPath) -> BackendChoice {
     BackendChoice::Wgpu(skein_worker::WgpuOptions { path: Some(path), ..Default::default() })
 }
 
+/// The options that have a server compute on that device. None of them chooses Turing's kernels, or a path of WGPU.
+pub(crate) fn device_flags(device: &Device) -> [&'static str; 4] {
+    let class = ["sm80", "sm120"].into_iter().find(|class| device.name().contains(class));
+    ["--backend", device.backend(), "--cuda-kernels", class.unwrap_or("auto")]
+}
+
 /// Whether it is a WGPU adapter like lavapipe, which has time for only a share of a check's cases.
 pub(crate) fn is_software(device: &Device) -> bool {
     device.name().contains("on the CPU")
