@@ -1,6 +1,8 @@
 //! Several coordinators in one pool.
 
 use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpStream;
 
 use futures_util::future::join_all;
 use serde_json::Value;
@@ -248,6 +250,11 @@ async fn a_coordinator_that_disagrees_says_so_and_stays_out() {
         until("it says why", async || client.status().await.unwrap().detail.contains(cause)).await;
         assert_mentions(&client.generate(ask("Hi")).await.unwrap_err().to_string(), &["stays out"]);
         assert_eq!(get(&other.address, "/readyz").0, 503);
+
+        let mut kept_alive = TcpStream::connect(&other.address).unwrap();
+        write!(kept_alive, "POST /v1/completions HTTP/1.1\r\nhost: a\r\ncontent-length: 0\r\n\r\n").unwrap();
+        let head = BufReader::new(kept_alive).lines().map(Result::unwrap).take_while(|line| !line.is_empty());
+        assert_mentions(&String::from_iter(head), &["503", "connection: close"]);
     }
     assert_eq!(pool.client.status().await.unwrap().epoch, 1);
 

@@ -199,13 +199,24 @@ async fn damaged_tokens_pass_in_no_export_or_acknowledgement() {
     client.export_state_with_tokens("a").await.unwrap();
 
     damage();
-    for error in [client.export_state("a").await.unwrap_err(), client.expire_state("a", None).await.unwrap_err()] {
+    let errors = [
+        client.export_state("a").await.unwrap_err(),
+        client.export_state_with_tokens("a").await.unwrap_err(),
+        client.expire_state("a", None).await.unwrap_err(),
+    ];
+    for error in errors {
         assert!(error.code() == Code::DataLoss && error.to_string().contains("\"a\" has lost its tokens"), "{error}");
     }
     let copy = create(&client, "a", "").await;
     client.export_state(&copy).await.unwrap();
     let reply = async |state| uncached(client.generate(probe(state, "")).await.unwrap());
     assert_eq!(reply(&copy).await, reply("a").await);
+
+    let without_workers = Server::start(&["serve", "--pipeline-timeout", "0.1", "--state-store", text(folder.path())]);
+    let stuck = Client::connect_with(&without_workers.address, Options::default().retries(0)).await.unwrap();
+    let failed = stuck.create_state(CreateStateRequest { save: Some(named("a")), ..creation("", "Once") }).await;
+    assert_eq!(failed.unwrap_err().code(), Code::Unavailable);
+    client.state("a").await.expect("a save that fails deletes nothing");
 }
 
 #[tokio::test]

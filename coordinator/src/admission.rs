@@ -92,7 +92,9 @@ pub(crate) async fn admit(State(door): State<Arc<Door>>, request: Request, next:
                 let _ = timeout(door.config.limits.reader_timeout, body.discard(door.config.limits.max_request_bytes))
                     .await;
             }
-            return http::refusal(&head, refusal);
+            let is_away = refusal.code() == tonic::Code::Unavailable;
+            let response = http::refusal(&head, refusal);
+            return if is_away { last_of_its_connection(&head, response) } else { response };
         }
     };
     let answer = CURRENT.scope(admitted.clone(), next.run(Request::from_parts(head.clone(), body.into_body())));
@@ -101,11 +103,18 @@ pub(crate) async fn admit(State(door): State<Arc<Door>>, request: Request, next:
         Err(_) => http::refusal(&head, errors::panicked()),
     };
     admitted.note_queued();
-    if admitted.permit.is_late && head.version < Version::HTTP_2 {
-        // Its next call goes to another coordinator, and so cannot cross the closing of this connection.
-        response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+    if admitted.permit.is_late {
+        response = last_of_its_connection(&head, response);
     }
     response.map(|body| Body::new(Download { body, admitted }))
+}
+
+/// Has an HTTP/1 client connect anew for its next call, which a balancer can then give to another coordinator.
+fn last_of_its_connection(head: &Parts, mut response: Response) -> Response {
+    if head.version < Version::HTTP_2 {
+        response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+    }
+    response
 }
 
 /// Probes, status, the live view, operators and workers need no permit. They are answered to the very end.

@@ -9,6 +9,7 @@ use crate::{CallId, Owner, Settings};
 pub enum Refusal {
     #[error("the server is stopping")]
     Stopping,
+    /// The Python SDK knows by the first words of this and the next that a call has had no effect.
     #[error("this coordinator stays out of its pool, whose models or settings are others; its log says which")]
     Outside,
     #[error("this coordinator cannot reach the one that leads its pool; try another")]

@@ -191,7 +191,8 @@ impl Control {
         let closes_at = since + self.settings.settle_time;
         if now - since > self.settings.drain_timeout || (is_done && (!is_relieved || now > closes_at + LAST_ARRIVALS)) {
             Health::Stopped
-        } else if is_relieved && now > closes_at && !self.election.is_leading() {
+        } else if is_relieved && now > closes_at && self.forwarding.is_linked() {
+            // Without a leader it may have to lead itself, and the workers would then need its port.
             Health::Closing
         } else {
             Health::Stopping

@@ -26,6 +26,7 @@ use tokio::sync::{Mutex, MutexGuard};
 use tonic::{Code, Status};
 
 pub(super) use reading::CHUNK_BYTES;
+use reading::is_damage;
 
 use super::ledger::{Count, Ledger};
 use super::record::{Record, check_name, now};
@@ -105,9 +106,20 @@ impl OwnedStates {
         Ok((records, next))
     }
 
-    /// The state that an earlier save of the same `source` left under this name. It then lasts at least until
-    /// `expires`. If that state is lost or damaged, it is deleted, so that the save which repeats it mends it.
+    /// The state that an earlier save of the same `source` left under this name, if it is whole.
     pub(crate) async fn find_duplicate(
+        &self,
+        name: &str,
+        source: &str,
+        expires: Option<u64>,
+    ) -> Result<Option<Record>, Status> {
+        let Some(record) = self.find_usable_duplicate(name, source, expires).await? else { return Ok(None) };
+        Ok((!is_damage(self.check_history(&record).await)?).then_some(record))
+    }
+
+    /// The same, but it may have lost its tokens. It then lasts at least until `expires`. If its file is lost or
+    /// damaged, it is deleted, so that the save which repeats it mends it.
+    async fn find_usable_duplicate(
         &self,
         name: &str,
         source: &str,
@@ -123,7 +135,7 @@ impl OwnedStates {
         if !is_gone && record.source != source {
             return Err(name_taken(name));
         }
-        if is_gone || !self.is_intact(&record).await? {
+        if is_gone || is_damage(self.check_file(&record).await)? {
             self.remove(&record).await?;
             return Ok(None);
         }
@@ -212,10 +224,13 @@ impl OwnedStates {
                 self.ledger().set_expiry(&record.name, record.expires);
                 return Ok(record);
             }
-            match self.find_duplicate(&record.name, &record.source, record.expires).await {
+            match self.find_usable_duplicate(&record.name, &record.source, record.expires).await {
                 Ok(None) => {}
                 // A store that is asked twice, after a lost answer, refuses this very record.
                 Ok(Some(duplicate)) if duplicate.file == record.file => return Ok(duplicate),
+                Ok(Some(duplicate)) if is_damage(self.check_history(&duplicate).await)? => {
+                    return self.replace_record(record, IfTaken::ReplaceOnly(duplicate.file)).await;
+                }
                 Ok(Some(duplicate)) => {
                     self.discard(&record).await;
                     return Ok(duplicate);
@@ -223,7 +238,7 @@ impl OwnedStates {
                 Err(status) if status.code() == Code::AlreadyExists => break,
                 Err(status) => return Err(status),
             }
-            self.check_files(&record).await?;
+            self.check_file(&record).await?;
         }
         self.discard(&record).await;
         Err(name_taken(&record.name))
@@ -234,7 +249,8 @@ impl OwnedStates {
         let _lock = self.lock(name).await?;
         let record = Record { expires, ..self.get(name).await? };
         if !record.has_expired() {
-            self.check_files(&record).await?;
+            self.check_file(&record).await?;
+            self.check_history(&record).await?;
         }
         self.rewrite(record).await
     }

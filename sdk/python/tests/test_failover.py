@@ -6,7 +6,7 @@ import socket
 import openai
 import pytest
 import skein
-from pool import PATIENCE, serve, user
+from pool import PATIENCE, serve, start, user, wait_until
 
 COUNT_TO_100 = ", ".join(map(str, range(1, 101))) + "."
 
@@ -27,6 +27,15 @@ def test_a_call_that_reached_nobody_goes_to_the_next_address(connect, absent, se
     with pytest.raises(skein.Error, match="nobody") as failure:
         client().delete_state("nobody")
     assert failure.value.code == "NOT_FOUND"
+
+
+def test_a_call_that_a_coordinator_did_not_let_in_goes_to_the_next(connect, pool):
+    connect(pool.addresses).create_state("Geese", name="flock")
+    with start(*pool.options, "--state-quota-bytes=5") as outsider:
+        status = connect(outsider.address).status
+        wait_until(lambda: "stays out" in status().detail)
+        client = connect([outsider.address, pool.leader.address], retries=0)
+        assert client.create_state(" fly", state="flock", name="flock", replace=True).tokens == len("Geese fly")
 
 
 def test_each_address_is_checked(connect, server):

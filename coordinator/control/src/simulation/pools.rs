@@ -199,6 +199,22 @@ fn a_follower_that_stops_between_two_leaders_refuses_nothing() {
 }
 
 #[test]
+fn the_last_coordinator_keeps_its_port_open_while_it_stops() {
+    let (mut world, leader) = busy_pool(1);
+    let last = (leader + 1) % 3;
+    world.network.cut(last, Cut::Store, world.agenda.now + 2 * settings().settle_time);
+    world.kill((leader + 2) % 3);
+    world.kill(leader);
+    world.run_for(SECOND / 2);
+    world.stop(last);
+    while !world.coordinators[last].is_dead {
+        assert_ne!(world.coordinators[last].control.health(world.agenda.now), Health::Closing);
+        world.run_for(SECOND / 10);
+    }
+    assert!(is_whole(&world, last));
+}
+
+#[test]
 fn a_leader_that_reaches_only_the_store_is_replaced() {
     let (mut world, leader) = busy_pool(1);
     world.network.cut(leader, Cut::PeersAndWorkers, world.agenda.now + 1000 * SECOND);

@@ -62,29 +62,26 @@ impl OwnedStates {
         Ok(Err("has lost its tokens to damage in the store".into()))
     }
 
-    /// Reads all of a state's files, and fails unless they are still what was saved.
-    pub(super) async fn check_files(&self, record: &Record) -> Result<(), Status> {
+    /// Reads the state's file, and fails unless it is still what was saved.
+    pub(super) async fn check_file(&self, record: &Record) -> Result<(), Status> {
         let mut reader = ChunkReader::new(self, record.clone()).await?;
         while reader.next(self).await?.is_some() {}
-        self.check_history(record).await
+        Ok(())
     }
 
-    pub(super) async fn check_history(&self, record: &Record) -> Result<(), Status> {
+    /// The state's tokens, unless it was saved without them. It is an error if it has lost them.
+    pub(crate) async fn checked_history(&self, record: &Record) -> Result<MaybeHistory, Status> {
         match self.read_history(record).await? {
             Err(why) if record.history.is_some() => Err(Status::data_loss(format!(
                 "state {:?} {why}; save it again, or make a new state from it",
                 record.name
             ))),
-            _ => Ok(()),
+            history => Ok(history),
         }
     }
 
-    pub(super) async fn is_intact(&self, record: &Record) -> Result<bool, Status> {
-        match self.check_files(record).await {
-            Ok(()) => Ok(true),
-            Err(status) if status.code() == Code::DataLoss => Ok(false),
-            Err(status) => Err(status),
-        }
+    pub(super) async fn check_history(&self, record: &Record) -> Result<(), Status> {
+        self.checked_history(record).await.map(drop)
     }
 
     /// A file that is not there is lost, unless its state has just been deleted.
@@ -94,6 +91,14 @@ impl OwnedStates {
             Ok(_) => not_found(&record.name),
             Err(status) => status,
         }
+    }
+}
+
+/// Whether a check has found damage. Any other failure stays one.
+pub(super) fn is_damage(checked: Result<(), Status>) -> Result<bool, Status> {
+    match checked {
+        Err(status) if status.code() == Code::DataLoss => Ok(true),
+        checked => checked.map(|()| false),
     }
 }
 

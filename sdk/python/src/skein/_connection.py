@@ -25,8 +25,12 @@ FIRST_WAIT, LONGEST_WAIT = 0.25, 8.0
 RESUME_TIME, RESUME_WAIT = 30.0, 0.1
 # gRPC takes a much longer one for a time that has passed.
 LONGEST_TIMEOUT = 1e8
-# Only gRPC's words tell a call that never left from one that was cut off. With other words, it counts as cut off.
-NEVER_SENT = re.compile("is unavailable: (failed to connect to all addresses|DNS resolution failed|errors resolving)")
+# Only the words of gRPC, or of a coordinator that lets nothing in, tell a call that never began from one that was cut
+# off. With other words, it counts as cut off.
+NEVER_BEGUN = re.compile(
+    "is unavailable: (failed to connect to all addresses|DNS resolution failed|errors resolving"
+    "|this coordinator stays out of its pool|this coordinator cannot reach the one that leads)"
+)
 # Each call has its own type of response, so that type names it.
 PATHS = {
     method.output_type.name: f"/{service.full_name}/{method.name}"
@@ -159,7 +163,7 @@ class Exchange(Generic[Response]):
         is_away = error.code == "UNAVAILABLE"
         if is_away:
             self._connection.coordinators.leave(self._coordinator)
-        if is_away and not NEVER_SENT.search(str(error)):
+        if is_away and not NEVER_BEGUN.search(str(error)):
             self.may_have_had_effect = True
 
         if self._repeat is Repeat.NEVER or (self._is_flowing and not is_away):
