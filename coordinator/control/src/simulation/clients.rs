@@ -25,6 +25,8 @@ pub(super) struct Clients {
     pub(super) stopping: BTreeSet<Node>,
     /// Whether jobs may run at another coordinator, whose ids for them the clients never learn.
     pub(super) is_pool: bool,
+    /// The requests that were cancelled, or lost with their coordinator: each one's index, and when.
+    abandoned: Vec<(usize, Instant)>,
     /// How often each kind of thing has happened.
     pub(super) seen: BTreeMap<&'static str, u64>,
 }
@@ -73,6 +75,7 @@ impl Clients {
             indexes: BTreeMap::new(),
             stopping: BTreeSet::new(),
             is_pool: false,
+            abandoned: Vec::new(),
             seen: BTreeMap::new(),
         }
     }
@@ -110,7 +113,9 @@ impl Clients {
             }
             Err(Refusal::Stopping) if self.stopping.contains(&node) => self.note("stopping"),
             Err(Refusal::CutOff) if leader_unheard_for > self.settings.eviction_timeout => self.note("cut off"),
-            Err(Refusal::QueueFull { .. }) if open.count() >= share => self.note("queue full"),
+            Err(Refusal::QueueFull { .. }) if open.count() + self.lingering(owner, agenda.now).count() >= share => {
+                self.note("queue full")
+            }
             Err(refusal) => panic!("a call was refused for no reason: {refusal}"),
         }
     }
@@ -141,7 +146,7 @@ impl Clients {
                 Err(refusal) => {
                     assert!(!call.has_submitted, "a call was refused halfway: {refusal}");
                     let owner = call.owner;
-                    assert!(self.is_full(owner, &job), "a job was refused for no reason: {refusal}");
+                    assert!(self.is_full(owner, &job, now), "a job was refused for no reason: {refusal}");
                     self.note("queue full");
                 }
             }
@@ -150,9 +155,19 @@ impl Clients {
         control.handle(Event::CallEnded(self.calls[index].id), now);
     }
 
-    fn is_full(&self, owner: Owner, job: &Job) -> bool {
+    /// The owner's requests of whose end the leader may not have heard, since their link has yet to time out.
+    fn lingering(&self, owner: Owner, now: Instant) -> impl Iterator<Item = &Request> {
+        let recent = self
+            .abandoned
+            .iter()
+            .filter(move |(_, time)| self.is_pool && now - *time <= self.settings.eviction_timeout);
+        recent.map(|(index, _)| &self.requests[*index]).filter(move |request| self.calls[request.call].owner == owner)
+    }
+
+    fn is_full(&self, owner: Owner, job: &Job, now: Instant) -> bool {
         let open =
             self.requests.iter().filter(|request| self.calls[request.call].owner == owner && !request.has_ended());
+        let open = open.chain(self.lingering(owner, now));
         let tokens: Vec<_> = open.map(|request| request.job.prompt.len() + self.most_written(request)).collect();
         tokens.len() >= self.settings.max_queued_requests / Self::OWNERS
             || tokens.iter().sum::<usize>() + job.prompt.len() > self.settings.max_queued_tokens / Self::OWNERS
@@ -168,9 +183,12 @@ impl Clients {
     }
 
     /// The calls through a coordinator that has died end where they are.
-    pub(super) fn lose_calls(&mut self, node: Node) {
-        for request in self.requests.iter_mut().filter(|request| self.calls[request.call].node == node) {
-            request.is_cancelled |= !request.has_ended();
+    pub(super) fn lose_calls(&mut self, node: Node, now: Instant) {
+        for (index, request) in self.requests.iter_mut().enumerate() {
+            if self.calls[request.call].node == node && !request.has_ended() {
+                request.is_cancelled = true;
+                self.abandoned.push((index, now));
+            }
         }
         for call in self.calls.iter_mut().filter(|call| call.node == node) {
             call.has_ended = true;
@@ -188,6 +206,7 @@ impl Clients {
     pub(super) fn cancel(&mut self, index: usize, agenda: &mut Agenda) -> Option<(Node, SequenceId)> {
         let request = self.requests.get_mut(index).filter(|request| !request.has_ended())?;
         request.is_cancelled = true;
+        self.abandoned.push((index, agenda.now));
         let node = self.calls[request.call].node;
         agenda.soon(Happening::NextJob(node, request.call));
         Some((node, request.id))
@@ -287,9 +306,10 @@ impl Clients {
             Failure::SlowReader(_) => {
                 ("slow reader", request.stall.is_some_and(|(since, _)| now - since > self.settings.reader_timeout))
             }
-            Failure::Refused(_) => {
-                ("queue full", request.may_be_refused && self.is_full(self.calls[request.call].owner, &request.job))
-            }
+            Failure::Refused(_) => (
+                "queue full",
+                request.may_be_refused && self.is_full(self.calls[request.call].owner, &request.job, now),
+            ),
             Failure::AdapterRefused(_) => ("no adapter", workers.seen.contains_key("refused adapter")),
             Failure::NotFinite | Failure::ModelGone | Failure::AtLeader { .. } => ("", false),
         };

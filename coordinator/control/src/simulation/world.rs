@@ -140,7 +140,7 @@ impl World {
 
     pub(super) fn kill(&mut self, node: Node) {
         self.coordinators[node].is_dead = true;
-        self.clients.lose_calls(node);
+        self.clients.lose_calls(node, self.agenda.now);
         self.workers.lose_leader(node);
     }
 
