@@ -177,8 +177,7 @@ impl States {
         folder: &OwnedStates,
         record: Record,
     ) -> Result<BoxStream<'static, Result<Bytes, Status>>, Status> {
-        let no_tokens = |why| Status::failed_precondition(format!("state {:?} {why}", record.name));
-        let history = folder.checked_history(&record).await?.map_err(no_tokens)?;
+        let history = folder.read_history(&record).await?.map_err(|why| record.without_tokens(&why))?;
         let reservation = self.reserve(owner, record.stored_bytes() as usize).await?;
         let file = folder.read_unchecked(&record).await?;
         let bytes = off_thread(move || {

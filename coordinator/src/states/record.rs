@@ -76,6 +76,15 @@ impl Record {
         if hash.to_hex().as_str() == self.hash { Ok(()) } else { Err(self.lost("damaged")) }
     }
 
+    /// The error for tokens that cannot be read. It is a loss only if the state was saved with them.
+    pub(super) fn without_tokens(&self, why: &str) -> Status {
+        let message = format!("state {:?} {why}", self.name);
+        if self.history.is_none() {
+            return Status::failed_precondition(message);
+        }
+        Status::data_loss(format!("{message}; save it again, or make a new state from it"))
+    }
+
     /// The error for a file that is "missing" or "damaged". The operator learns of it too.
     pub(super) fn lost(&self, how: &str) -> Status {
         tracing::warn!("the file {:?} of state {:?} is {how}", self.file, self.name);

@@ -69,19 +69,12 @@ impl OwnedStates {
         Ok(())
     }
 
-    /// The state's tokens, unless it was saved without them. It is an error if it has lost them.
-    pub(crate) async fn checked_history(&self, record: &Record) -> Result<MaybeHistory, Status> {
-        match self.read_history(record).await? {
-            Err(why) if record.history.is_some() => Err(Status::data_loss(format!(
-                "state {:?} {why}; save it again, or make a new state from it",
-                record.name
-            ))),
-            history => Ok(history),
-        }
-    }
-
+    /// Fails if the state has lost the tokens that it was saved with.
     pub(super) async fn check_history(&self, record: &Record) -> Result<(), Status> {
-        self.checked_history(record).await.map(drop)
+        match self.read_history(record).await? {
+            Err(why) if record.history.is_some() => Err(record.without_tokens(&why)),
+            _ => Ok(()),
+        }
     }
 
     /// A file that is not there is lost, unless its state has just been deleted.
