@@ -251,11 +251,15 @@ impl Election {
     fn judge_pulse(&mut self, pulse: Pulse, now: Instant) {
         let since = match self.leader.pulse {
             Some((known, since)) if known == pulse => since,
-            _ => now,
+            Some(_) => {
+                self.leader.beats_unheard += 1;
+                now
+            }
+            None => now,
         };
-        let has_beaten = self.leader.pulse.is_some_and(|(known, _)| known != pulse);
-        self.leader.beats_unheard =
-            if pulse.has_workers { self.leader.beats_unheard + u32::from(has_beaten) } else { 0 };
+        if !pulse.has_workers {
+            self.leader.beats_unheard = 0;
+        }
         self.leader.pulse = Some((pulse, since));
         self.leader.idle_since = if pulse.has_workers { None } else { self.leader.idle_since.or(Some(now)) };
 

@@ -25,8 +25,6 @@ pub(super) struct Clients {
     pub(super) stopping: BTreeSet<Node>,
     /// Whether jobs may run at another coordinator, whose ids for them the clients never learn.
     pub(super) is_pool: bool,
-    /// The requests that were cancelled, or lost with their coordinator: each one's index, and when.
-    abandoned: Vec<(usize, Instant)>,
     /// How often each kind of thing has happened.
     pub(super) seen: BTreeMap<&'static str, u64>,
 }
@@ -53,14 +51,15 @@ pub(super) struct Request {
     /// How many moves the workers had refused by then, and how many pipelines had crashed.
     refusals_before: u64,
     crashes_before: u64,
-    is_cancelled: bool,
+    /// When it was cancelled, or lost with its coordinator.
+    cancelled: Option<Instant>,
     /// Since when its reader has taken nothing, and how many updates wait for it.
     stall: Option<(Instant, usize)>,
 }
 
 impl Request {
     fn has_ended(&self) -> bool {
-        self.is_cancelled || self.updates.last().is_some_and(Update::is_last)
+        self.cancelled.is_some() || self.updates.last().is_some_and(Update::is_last)
     }
 }
 
@@ -75,7 +74,6 @@ impl Clients {
             indexes: BTreeMap::new(),
             stopping: BTreeSet::new(),
             is_pool: false,
-            abandoned: Vec::new(),
             seen: BTreeMap::new(),
         }
     }
@@ -139,7 +137,7 @@ impl Clients {
                         submitted: now,
                         refusals_before: workers.refusals,
                         crashes_before: workers.crashes,
-                        is_cancelled: false,
+                        cancelled: None,
                         stall: None,
                     });
                 }
@@ -157,11 +155,9 @@ impl Clients {
 
     /// The owner's requests of whose end the leader may not have heard, since their link has yet to time out.
     fn lingering(&self, owner: Owner, now: Instant) -> impl Iterator<Item = &Request> {
-        let recent = self
-            .abandoned
-            .iter()
-            .filter(move |(_, time)| self.is_pool && now - *time <= self.settings.eviction_timeout);
-        recent.map(|(index, _)| &self.requests[*index]).filter(move |request| self.calls[request.call].owner == owner)
+        let is_recent = move |time: Instant| self.is_pool && now - time <= self.settings.eviction_timeout;
+        let recent = self.requests.iter().filter(move |request| request.cancelled.is_some_and(is_recent));
+        recent.filter(move |request| self.calls[request.call].owner == owner)
     }
 
     fn is_full(&self, owner: Owner, job: &Job, now: Instant) -> bool {
@@ -184,11 +180,9 @@ impl Clients {
 
     /// The calls through a coordinator that has died end where they are.
     pub(super) fn lose_calls(&mut self, node: Node, now: Instant) {
-        for (index, request) in self.requests.iter_mut().enumerate() {
-            if self.calls[request.call].node == node && !request.has_ended() {
-                request.is_cancelled = true;
-                self.abandoned.push((index, now));
-            }
+        let is_lost = |request: &&mut Request| self.calls[request.call].node == node && !request.has_ended();
+        for request in self.requests.iter_mut().filter(is_lost) {
+            request.cancelled = Some(now);
         }
         for call in self.calls.iter_mut().filter(|call| call.node == node) {
             call.has_ended = true;
@@ -205,8 +199,7 @@ impl Clients {
 
     pub(super) fn cancel(&mut self, index: usize, agenda: &mut Agenda) -> Option<(Node, SequenceId)> {
         let request = self.requests.get_mut(index).filter(|request| !request.has_ended())?;
-        request.is_cancelled = true;
-        self.abandoned.push((index, agenda.now));
+        request.cancelled = Some(agenda.now);
         let node = self.calls[request.call].node;
         agenda.soon(Happening::NextJob(node, request.call));
         Some((node, request.id))
@@ -235,7 +228,7 @@ impl Clients {
     ) -> Option<Event> {
         let index = self.indexes[&(node, id)];
         // A cancellation waits while its coordinator is frozen.
-        if self.is_pool && self.requests[index].is_cancelled {
+        if self.is_pool && self.requests[index].cancelled.is_some() {
             return None;
         }
         assert!(!self.requests[index].has_ended(), "request {index} got {update:?} after its end");
@@ -322,7 +315,7 @@ impl Clients {
             let expected = solo(&request.job);
             let got = &request.updates[..];
             let is_right = match got.split_last() {
-                _ if request.is_cancelled => expected.starts_with(got),
+                _ if request.cancelled.is_some() => expected.starts_with(got),
                 Some((Update::Failed(_), before)) => expected.starts_with(before) && before.len() < expected.len(),
                 _ => got == expected,
             };

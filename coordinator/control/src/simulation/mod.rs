@@ -12,6 +12,7 @@ mod operator;
 mod pools;
 mod scripts;
 mod solo;
+mod stage;
 mod workers;
 mod world;
 

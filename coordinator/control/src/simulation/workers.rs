@@ -1,13 +1,13 @@
 //! The simulated workers and their links. Steps take their time, and transfers overtake them.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use skein_model::engine::{AdapterKey, Capacity, Command, Footprint, OutputKind, RowOutput, Step, StepTime};
+use skein_model::engine::{AdapterKey, Capacity, Footprint, Step, StepTime};
 
-use super::solo::{advance, logprobs, sample, state_of, value_of};
+use super::solo::{state_of, value_of};
+use super::stage::{Stage, UNKNOWN};
 use super::world::{Agenda, Happening, Node, node_of};
 use super::{Bug, is_planted};
 use crate::{
@@ -90,28 +90,6 @@ struct Worker {
     stages: BTreeMap<ModelId, Stage>,
     parked: BTreeMap<u64, u32>,
 }
-
-/// The weights stay when their assignment has ended.
-struct Stage {
-    assignment: Option<PipelineId>,
-    layers: Range<usize>,
-    bytes: u64,
-    slots: BTreeMap<u32, Slot>,
-    adapters: BTreeMap<AdapterKey, ModelId>,
-}
-
-#[derive(Clone, Copy)]
-struct Slot {
-    state: u32,
-    samples: usize,
-    last: u32,
-    /// The state after its last row, if that asked to hold its output.
-    held: Option<u32>,
-    adapter: Option<AdapterKey>,
-}
-
-/// A slot that was never written.
-const UNKNOWN: Slot = Slot { state: 77, samples: 77, last: 77, held: None, adapter: None };
 
 struct Pipeline {
     model: ModelId,
@@ -585,57 +563,5 @@ impl Worker {
         }
         self.parked.clear();
         self.leader.take()
-    }
-}
-
-impl Stage {
-    fn compute(&mut self, model: ModelId, number: u64, step: &Step) -> Vec<RowOutput> {
-        for command in &step.commands {
-            match command {
-                Command::Reset { .. } if is_planted(Bug::SkipsResets) && number > 9 => {}
-                Command::Copy { .. } if is_planted(Bug::SkipsCopies) => {}
-                Command::SetAdapter { adapter: None, .. } if is_planted(Bug::KeepsASlotsAdapter) => {}
-                Command::SetAdapter { slot, adapter } => self.slot(*slot).adapter = *adapter,
-                Command::Reset { slot } => self.slot(*slot).state = 0,
-                Command::Copy { slot, from } => self.slot(*slot).state = self.slot(*from).state,
-                Command::SetSampler { slot, history, .. } => self.slot(*slot).samples = history.len(),
-            }
-        }
-        let mut tokens = step.tokens.iter();
-        let mut targets = step.targets.iter();
-        let mut outputs = Vec::new();
-        for row in &step.rows {
-            let model = self.slot(row.slot).adapter.map_or(model, |key| self.adapters[&key]);
-            let slot = self.slot(row.slot);
-            let top = row.output.top_logprobs();
-            let mut scores = Vec::new();
-            for &token in tokens.by_ref().take(row.len as usize) {
-                slot.state = advance(model, slot.state, if token == Step::LAST_SAMPLED { slot.last } else { token });
-                if row.output.scores() {
-                    scores.push(logprobs(slot.state, *targets.next().unwrap(), top));
-                }
-            }
-            let held = std::mem::replace(&mut slot.held, (row.output == OutputKind::Hold).then_some(slot.state));
-            assert!(row.len > 0 || held == Some(slot.state), "a row samples from an output that is not held");
-            if row.output.samples() {
-                let mask = step.masks.iter().find(|(masked, _)| *masked == row.slot).map(|(_, mask)| &**mask);
-                slot.last = sample(slot.state, slot.samples, mask);
-                slot.samples += 1;
-            }
-            outputs.push(match row.output {
-                OutputKind::Nothing | OutputKind::Logits | OutputKind::Hold => RowOutput::Nothing,
-                OutputKind::Sample => RowOutput::Sampled(slot.last, None),
-                OutputKind::SampleWithLogprobs { .. } => {
-                    RowOutput::Sampled(slot.last, Some(logprobs(slot.state, slot.last, top).into()))
-                }
-                OutputKind::Score { .. } => RowOutput::Scored(scores),
-                OutputKind::Hidden => RowOutput::Hidden(vec![(slot.state ^ step.hidden_layer) as f32]),
-            });
-        }
-        outputs
-    }
-
-    fn slot(&mut self, slot: u32) -> &mut Slot {
-        self.slots.entry(slot).or_insert(UNKNOWN)
     }
 }
