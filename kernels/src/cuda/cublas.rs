@@ -59,11 +59,7 @@ impl CudaLibrary for CublasLt {
     const NAME: &str = "cuBLASLt";
     const STEM: &str = "cublasLt";
     const PACKAGE: &str = "nvidia-cublas";
-    const ON_PATH: &[&str] = if cfg!(windows) {
-        &["cublasLt64_13.dll", "cublasLt64_12.dll"]
-    } else {
-        &["libcublasLt.so", "libcublasLt.so.13", "libcublasLt.so.12"]
-    };
+    const DLLS: [&str; 2] = ["cublasLt64_13.dll", "cublasLt64_12.dll"];
 
     fn load(file: &Path) -> Option<Self> {
         // SAFETY: this is NVIDIA's library, whose initialisers are sound.

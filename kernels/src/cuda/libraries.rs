@@ -50,8 +50,8 @@ pub(super) trait CudaLibrary: Sized {
     const STEM: &str;
     /// Its package on PyPI, for CUDA 13.
     const PACKAGE: &str;
-    /// The bare names by which the system finds its own copy.
-    const ON_PATH: &[&str];
+    /// Its files on Windows, for CUDA 13 and 12.
+    const DLLS: [&str; 2];
 
     fn load(file: &Path) -> Option<Self>;
     fn version(&self) -> Version;
@@ -60,7 +60,12 @@ pub(super) trait CudaLibrary: Sized {
 
     /// Prefers the system's own copy, and then the newest major version that the driver can run.
     fn find(capability: usize, driver_major: i32) -> Result<Self> {
-        let files = Self::ON_PATH.iter().map(PathBuf::from).chain(installed(Self::STEM, driver_major));
+        let on_path = if cfg!(windows) {
+            Self::DLLS.map(String::from).to_vec()
+        } else {
+            ["", ".13", ".12"].map(|version| format!("lib{}.so{version}", Self::STEM)).to_vec()
+        };
+        let files = on_path.into_iter().map(PathBuf::from).chain(installed(Self::STEM, driver_major));
         Self::choose(files, capability, driver_major)
     }
 

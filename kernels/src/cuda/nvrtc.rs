@@ -33,11 +33,7 @@ impl CudaLibrary for Nvrtc {
     const NAME: &str = "NVRTC";
     const STEM: &str = "nvrtc";
     const PACKAGE: &str = "nvidia-cuda-nvrtc";
-    const ON_PATH: &[&str] = if cfg!(windows) {
-        &["nvrtc64_130_0.dll", "nvrtc64_120_0.dll"]
-    } else {
-        &["libnvrtc.so", "libnvrtc.so.13", "libnvrtc.so.12"]
-    };
+    const DLLS: [&str; 2] = ["nvrtc64_130_0.dll", "nvrtc64_120_0.dll"];
 
     /// A library stays loaded for good, so that its functions do.
     fn load(file: &Path) -> Option<Self> {
