@@ -156,8 +156,10 @@ async fn mixed_batches_match_in_every_family(device: Device) {
         models.push("shapes/v5.2.pth");
     }
     models.extend(["variants/v7a.pth", "variants/rwkv6qwen2"]);
-    // The CPU's f32 inputs are exact enough from the first token on.
-    let lead_in = if device.backend() == "cpu" { 0 } else { LEAD_IN };
+    // The CPU's f32 inputs are exact enough from the first token on, and for a fixture that magnifies rounding.
+    let is_exact = device.backend() == "cpu";
+    models.extend(is_exact.then_some("variants/arwkv"));
+    let lead_in = if is_exact { 0 } else { LEAD_IN };
     let rigs = models.into_iter().map(|model| Rig::new(&device, &format!("tests/fixtures/{model}"), None));
     for mut rig in rigs.chain([Rig::random(&device, Version::Arwkv, None)]) {
         for lengths in batches(&device) {

@@ -31,13 +31,17 @@ fn pth_in_memory() {
 
 #[test]
 fn trainers_models() {
-    let open = |folder: &Folder| load(&Checkpoint::open(&folder.path(""))?);
     for checkpoint in trainers::nested_checkpoints("trace") {
-        mutate(&Folder::with("last.pth", checkpoint), "last.pth", 14_000, open);
+        mutate(&Folder::with("last.pth", checkpoint), "last.pth", 14_000, load_folder);
     }
-    mutate(&Folder::with("merged.st", safetensors(&trainers::model_with_merged_state())), "merged.st", 9_000, open);
+    mutate(
+        &Folder::with("merged.st", safetensors(&trainers::model_with_merged_state())),
+        "merged.st",
+        9_000,
+        load_folder,
+    );
     for (name, header) in [("model.safetensors", 9_000), ("config.json", 100)] {
-        mutate(&trainers::transformers_rwkv_folder(), name, header, open);
+        mutate(&trainers::transformers_rwkv_folder(), name, header, load_folder);
     }
 }
 
@@ -54,7 +58,7 @@ fn gguf_parts() {
     for (part, header) in [(0, 8_000), (1, 2_000)] {
         let folder = Folder::new();
         let names = super::gguf::write_parts(&folder, 3);
-        mutate(&folder, &names[part], header, |folder| load(&Checkpoint::open(&folder.path(""))?));
+        mutate(&folder, &names[part], header, load_folder);
     }
 }
 
@@ -81,7 +85,7 @@ fn safetensors_folders() {
         ("formats/v7-fla", "config.json", 1_000),
     ];
     for (fixture, name, header) in files {
-        mutate(&Folder::of(fixture), name, header, |folder| load(&Checkpoint::open(&folder.path(""))?));
+        mutate(&Folder::of(fixture), name, header, load_folder);
     }
 }
 
@@ -96,7 +100,7 @@ fn further_families() {
         ("variants/v7a.pth", "v7a.pth", 9_000),
     ];
     for (fixture, name, header) in files {
-        mutate(&Folder::of(fixture), name, header, |folder| load(&Checkpoint::open(&folder.path(""))?));
+        mutate(&Folder::of(fixture), name, header, load_folder);
     }
     let Some(gguf) = external("variants/rwkv6qwen2-f16.gguf") else { return };
     let folder = Folder::with("model.gguf", fs::read(gguf).unwrap());
@@ -157,6 +161,10 @@ fn chat_configs() {
         mutate(&super::templates::released_folder(), name, header, open);
     }
     mutate(&super::templates::released_gguf(), "model.gguf", 6_000, open);
+}
+
+fn load_folder(folder: &Folder) -> Result<()> {
+    load(&Checkpoint::open(&folder.path(""))?)
 }
 
 /// Reads every value. A model that opens must not fail later.
