@@ -345,8 +345,8 @@ pub(crate) fn broken_link(status: &Status) -> Status {
     Status::unavailable(format!("its link to the stage that it feeds failed: {}", cause(status)))
 }
 
-/// Whether a stream of steps or tokens stopped because the stage at one end of it has ended. That stage reports why. A report of a
-/// broken link could overtake its own, and the wrong worker would get the blame.
+/// Whether a stream of steps or tokens stopped because the stage at one end of it has ended. That stage reports why.
+/// A report of a broken link could overtake its own, and the wrong worker would get the blame.
 fn is_an_ending(status: &Status) -> bool {
     status.code() == Code::Aborted
 }
