@@ -6,12 +6,16 @@
 
 #include "values.cuh"
 
+// The `vectors` of RWKV-5 and 6, and those of RWKV6Qwen2.
+enum { BONUS, NORM_WEIGHT, NORM_BIAS };
+enum { R_BIAS, K_BIAS, V_BIAS };
+
 struct Decaying {
     Rows rows;
     Slots state;
     const f16 *r, *k, *v, *w, *g;  // RWKV-5 has no `w`, and 5.0 no `g`.
     const float* w0;
-    const float* vectors[3];  // Each recurrence has its own.
+    const float* vectors[3];
     f16* output;
     u32 width, heads_per_key;  // `k` and `v` are narrower than `width` by that factor.
     u32 chunks;                // How many the scan's shared memory holds.

@@ -13,9 +13,9 @@ template <int HEAD, int N> struct GlaChannels {
     __device__ GlaChannels(const Decaying& p, u32 first_key, u32 first_value) {
         u32 own = blockIdx.x * HEAD, shared = blockIdx.x / p.heads_per_key * HEAD;
         w0 = V::in(p.w0 + own + first_key);
-        r_bias = V::in(p.vectors[0] + own + first_key);
-        k_bias = V::in(p.vectors[1] + shared + first_key);
-        v_bias = V::in(p.vectors[2] + shared + first_value);
+        r_bias = V::in(p.vectors[R_BIAS] + own + first_key);
+        k_bias = V::in(p.vectors[K_BIAS] + shared + first_key);
+        v_bias = V::in(p.vectors[V_BIAS] + shared + first_value);
     }
 
     __device__ Terms<N> terms(Packed<N> packed_r, Packed<N> k, Packed<N> w) const {

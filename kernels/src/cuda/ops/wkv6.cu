@@ -29,7 +29,7 @@ template <int HEAD, typename State> DEVICE void wkv6(const Decaying& p) {
         u64 at = (u64)(row.first + first + min(own_token, tokens - 1)) * p.width + channel;
         float present = 0.f;
         if (helps) {
-            Eight r = load8(p.r + at), k = load8(p.k + at), bonus = load8(p.vectors[0] + channel);
+            Eight r = load8(p.r + at), k = load8(p.k + at), bonus = load8(p.vectors[BONUS] + channel);
             EACH(i, 8) present += r[i] * k[i] * bonus[i];
             store8(rs[own_token] + own, r), store8(keys[own_token] + own, k);
             present = lane_sum<LANES>(present);
@@ -57,7 +57,7 @@ template <int HEAD, typename State> DEVICE void wkv6(const Decaying& p) {
         float mean = lane_sum<LANES>(total) / HEAD;
         EACH(i, 8) y[i] -= mean, squares += y[i] * y[i];
         float scale = rsqrtf(lane_sum<LANES>(squares) / HEAD + 64e-5f);
-        Eight weight = load8(p.vectors[1] + channel), bias = load8(p.vectors[2] + channel);
+        Eight weight = load8(p.vectors[NORM_WEIGHT] + channel), bias = load8(p.vectors[NORM_BIAS] + channel);
         Eight g = p.g ? load8(p.g + at) : Eight{1.f, 1.f, 1.f, 1.f, 1.f, 1.f, 1.f, 1.f};
         EACH(i, 8) y[i] = (y[i] * scale * weight[i] + bias[i]) * g[i];
         if (own_token < tokens) store8(p.output + at, y);

@@ -12,9 +12,9 @@ template <int HEAD, int N> struct Wkv6Channels {
     __device__ Wkv6Channels(const Decaying& p, u32 first_key, u32 first_value) : has_gate(p.g) {
         u32 own = blockIdx.x * HEAD;
         w0 = V::in(p.w0 + own + first_key);
-        bonus = V::in(p.vectors[0] + own + first_key);
-        norm_weight = V::in(p.vectors[1] + own + first_value);
-        norm_bias = V::in(p.vectors[2] + own + first_value);
+        bonus = V::in(p.vectors[BONUS] + own + first_key);
+        norm_weight = V::in(p.vectors[NORM_WEIGHT] + own + first_value);
+        norm_bias = V::in(p.vectors[NORM_BIAS] + own + first_value);
     }
 
     __device__ Terms<N> terms(Packed<N> packed_r, Packed<N> packed_k, Packed<N> w) const {
