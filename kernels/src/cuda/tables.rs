@@ -97,9 +97,8 @@ impl Tables {
             );
         }
 
-        // A graph is made for each pair of sizes. Other steps are padded less, to bound cuBLASLt's plans.
-        let size =
-            if runs.is_empty() { bucket(tokens.len()) } else { round_up(tokens.len()) }.min(self.capacity.tokens);
+        // Each size costs a graph, or a plan of cuBLASLt's, which takes milliseconds to load the kernel for it.
+        let size = bucket(tokens.len()).min(self.capacity.tokens);
         tokens.resize(size, Entry::default());
         if runs.is_empty() {
             singles.resize(size, Entry::default());
@@ -146,8 +145,4 @@ fn bucket(rows: usize) -> usize {
         129..=512 => 32,
         _ => 64,
     })
-}
-
-fn round_up(tokens: usize) -> usize {
-    if tokens <= 4 { tokens } else { tokens.next_multiple_of(8) }
 }
