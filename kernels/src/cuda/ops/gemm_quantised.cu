@@ -107,6 +107,12 @@ template <int N> DEVICE void release(u64* empty) {
     if (TEAM<N> == 1 && lane == 0) barrier_arrive(empty);
 }
 
+// One lane releases the stage for the whole warp, so the others' reads must come before that.
+template <Format FORMAT> DEVICE void load_step(Cells<FORMAT> (&cells)[2], const char* weights, bool by_input) {
+    EACH(half, 2) cells[half].load(weights, threadIdx.x / 32, by_input, half);
+    __syncwarp();
+}
+
 // Multiplies a tile, and returns the scales of the lane's rows. A fragment is decoded while the tensor cores work on
 // the two before it.
 template <Format FORMAT, int N>
@@ -115,7 +121,7 @@ DEVICE u32 decode_and_multiply(Barriers& barriers, Ring<N>& ring, u32 steps, boo
     u32 previous = 0;
     for (u32 step = 0; step < steps; ++step, ring.advance()) {
         barrier_wait(barriers.full + ring.stage, ring.lap % 2);
-        EACH(half, 2) cells[half].load(ring.weights(ring.stage), threadIdx.x / 32, by_input, half);
+        load_step(cells, ring.weights(ring.stage), by_input);
         EACH(i, 4) {
             uint4 fragment = pinned(cells[i / 2].fragment(i % 2));
             wgmma_begin();
@@ -145,7 +151,7 @@ DEVICE u32 multiply(Barriers& barriers, Ring<N>& ring, u32 steps, bool by_input,
         const char* weights = ring.weights(ring.stage);
         if constexpr (FORMAT == FP8) {
             uint4 fragments[4];
-            EACH(half, 2) cells[half].load(weights, threadIdx.x / 32, by_input, half);
+            load_step(cells, weights, by_input);
             EACH(i, 4) fragments[i] = pinned(cells[i / 2].fragment(i % 2));
             wgmma_begin();
             EACH(i, 4) wgmma_from_registers<true>(sums, fragments[i], describe_quarter(ring.inputs(), i));
