@@ -28,6 +28,9 @@ pub(super) struct Abilities {
     pub(super) multiprocessors: usize,
     /// The most dynamic shared memory that a block can have.
     pub(super) shared_bytes: usize,
+    /// The percentage of a multiprocessor's shared memory that kernels may use. Without it, a card that stands in for
+    /// Blackwell would overlap blocks for which Blackwell has no room.
+    pub(super) carveout: Option<usize>,
 }
 
 impl Abilities {
@@ -47,7 +50,9 @@ impl Abilities {
                 "the GPU has compute capability {has:.1}, and {needer} needs {needs:.1}"
             )));
         }
-        Ok(Self { sm: class_sm, multiprocessors, shared_bytes: shared_bytes.min(class_bytes) - STATIC_SHARED_BYTES })
+        let allowed_bytes = shared_bytes.min(class_bytes);
+        let carveout = (class == CudaKernels::Sm120).then(|| 100 * allowed_bytes / shared_bytes);
+        Ok(Self { sm: class_sm, multiprocessors, shared_bytes: allowed_bytes - STATIC_SHARED_BYTES, carveout })
     }
 
     /// Whether threads can copy into shared memory without waiting.

@@ -120,6 +120,10 @@ impl Gpu {
                 if source.has_dynamic_shared {
                     let limit = KernelAttribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
                     call!(cuFuncSetAttribute(kernel, limit, self.abilities.shared_bytes as i32))?;
+                    if let Some(percent) = self.abilities.carveout {
+                        let carveout = KernelAttribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
+                        call!(cuFuncSetAttribute(kernel, carveout, percent as i32))?;
+                    }
                 }
                 self.kernels.insert((name, quant), Kernel(kernel));
             }

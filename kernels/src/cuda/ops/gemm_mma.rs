@@ -11,6 +11,9 @@ const THREADS: usize = 256;
 const RING_BYTES: usize = 98 << 10;
 const MAX_STAGES: usize = 10;
 
+/// A block with a larger ring than this has enough loads under way to keep a multiprocessor busy.
+const BUSY_RING_BYTES: usize = 90 << 10;
+
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 struct Matmul {
@@ -60,6 +63,12 @@ pub(super) fn launch(
         let stage_bytes = 128 * tiling.tokens + form.step_bytes(tiling.rows);
         let stages = (RING_BYTES / stage_bytes).min(max_stages).min(form.steps().div_ceil(tiling.parts));
         shared_bytes = shared_bytes.max(stages * stage_bytes);
+    }
+    // Blocks that start early go wherever there is room, two to a multiprocessor while others get none. So if there are
+    // multiprocessors for all, each block asks for too much memory to share one.
+    let card = cuda.gpu.abilities;
+    if card.overlaps_launches() && shared_bytes > BUSY_RING_BYTES && group.blocks(tiling) <= card.multiprocessors {
+        shared_bytes = shared_bytes.max(card.shared_bytes / 2 + 1024);
     }
     let name = format!("gemm_mma_{}", tiling.tokens);
     let blocks = [group.tokens.div_ceil(tiling.tokens), blocks, tiling.parts];
