@@ -172,8 +172,10 @@ impl Batcher {
     /// The prompt tokens in a step, given the whole length of the prompts that are under way.
     fn chunk(&self, prompt_tokens: usize, decodes: usize) -> usize {
         let mut size = self.prefill_chunk;
-        // The stages and the links of a split pipeline all work at once only if there is a step for each.
-        if self.stages > 1 && prompt_tokens / (2 * self.stages) < size {
+        // A few prompts are better spread over more steps. The stages and the links of a split pipeline all work at once
+        // only if there is a step for each. And a small batch reads the weights anyway, so a prompt rides along cheaply.
+        let wants_steps = self.stages > 1 || (1..size / 4).contains(&decodes);
+        if wants_steps && prompt_tokens / (2 * self.stages.max(2)) < size {
             size = size.div_ceil(2);
         }
         // The decode rows count too, so that steps are of even size and fill the matmuls' tiles.

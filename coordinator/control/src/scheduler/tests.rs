@@ -122,6 +122,18 @@ fn a_short_job_passes_a_long_prompt_while_a_stream_keeps_its_pace() {
 }
 
 #[test]
+fn a_few_prompts_take_half_steps_only_beside_a_small_batch() {
+    for (streams, prompt_len, step_len) in [(4, 255, 32), (4, 256, 64), (16, 255, 64), (0, 255, 255)] {
+        let mut rig = Rig::new(1, roomy(64));
+        (0..streams).for_each(|_| _ = rig.stream(1, 100));
+        (0..4).for_each(|_| drop(rig.tick()));
+        rig.stream(prompt_len, 1);
+        let longest = (0..4).filter_map(|_| rig.tick()).map(|step| step.tokens.len()).max();
+        assert_eq!(longest, Some(step_len), "{streams} streams and a prompt of {prompt_len}");
+    }
+}
+
+#[test]
 fn short_prompts_do_not_starve_a_long_one() {
     let mut rig = Rig::new(2, roomy(32));
     let long = rig.stream(160, 1);
