@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from functools import partial
 from urllib.parse import urlencode
 
 import yaml
@@ -52,8 +53,14 @@ def test_every_query_of_the_dashboard_returns_data_and_counts_a_pool_once(proces
     assert values("sum(skein_time_to_first_token_seconds_count)") == [3]
     assert values("sum(skein_cached_tokens_total)")[0] >= usages[1]["prompt_tokens_details"]["cached_tokens"] > 0
     queries = [target["expr"] for panel in DASHBOARD["panels"] for target in panel["targets"]]
+
+    def has_data(query):
+        found = values(query)
+        return found and all(map(math.isfinite, found))
+
+    # A rate needs two samples, and each process is scraped at a time of its own.
     for query in queries:
-        assert values(query) and all(map(math.isfinite, values(query))), query
+        until(f"{query} has data", partial(has_data, query))
     print(f"{len(queries)} queries returned data")
 
     # What the rules and the autoscalers name is exported, and the manual lists all that is.
