@@ -28,8 +28,8 @@ pub(super) struct Abilities {
     pub(super) multiprocessors: usize,
     /// The most dynamic shared memory that a block can have.
     pub(super) shared_bytes: usize,
-    /// The percentage of a multiprocessor's shared memory that kernels may use. Without it, a card that stands in for
-    /// Blackwell would overlap blocks for which Blackwell has no room.
+    /// The percentage of a multiprocessor's shared memory that kernels with dynamic shared memory ask for. Without it, a
+    /// card that stands in for an RTX 50 would put blocks together for which that has no room.
     pub(super) carveout: Option<usize>,
 }
 

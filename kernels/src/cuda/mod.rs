@@ -1,7 +1,7 @@
 //! The CUDA back end: f16 or quantised matrices, f16 activations, f32 sums and residual stream.
 //!
-//! A step uploads its tables, and then launches the operations of `ops/` in order on one stream. A step of single
-//! tokens is padded to a bucket, whose launches are recorded once as a graph and then replayed.
+//! A step uploads its tables, and then launches the operations of `ops/` in order on one stream. It is padded to a
+//! bucket. If its rows are single tokens, the bucket's launches are recorded once as a graph and then replayed.
 #![allow(unsafe_code)]
 
 mod adapters;

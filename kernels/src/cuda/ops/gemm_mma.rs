@@ -65,7 +65,7 @@ pub(super) fn launch(
         shared_bytes = shared_bytes.max(stages * stage_bytes);
     }
     // Blocks that start early go wherever there is room, two to a multiprocessor while others get none. So if there are
-    // multiprocessors for all, each block asks for too much memory to share one.
+    // multiprocessors for all, each block asks for too much memory to share one. Only cards like the B200 have such room.
     let card = cuda.gpu.abilities;
     if card.overlaps_launches() && shared_bytes > BUSY_RING_BYTES && group.blocks(tiling) <= card.multiprocessors {
         shared_bytes = shared_bytes.max(card.shared_bytes / 2 + 1024);
