@@ -56,6 +56,7 @@ template <int N> struct Ring {
     u32 weight_bytes, stages, stage = 0, lap = 0;
 
     __device__ u32 rows() const { return is_f16 ? BAND / 2 : BAND; }
+    __device__ u32 warps() const { return rows() / 16; }
     __device__ u32 inputs() const { return shared_address(memory + stage * INPUT_BYTES); }
     __device__ char* weights(u32 stage) const { return memory + stages * INPUT_BYTES + stage * weight_bytes; }
     __device__ void advance() {
@@ -100,17 +101,15 @@ template <int N> DEVICE void feed(const GemmQuantised& p, Barriers& barriers, Ri
     }
 }
 
-// A stage is empty once every warp of the team has read it.
+// A stage is empty once every lane of the team has read it. To arrive once for a whole warp is no faster, and racecheck
+// reports it as a race.
 template <int N> DEVICE void release(u64* empty) {
-    u32 lane = threadIdx.x % 32;
-    if (TEAM<N> == 2 && lane < 2) barrier_arrive_at(empty, lane);
-    if (TEAM<N> == 1 && lane == 0) barrier_arrive(empty);
+    barrier_arrive(empty);
+    if (TEAM<N> == 2) barrier_arrive_at(empty, 1 - blockIdx.x % 2);
 }
 
-// One lane releases the stage for the whole warp, so the others' reads must come before that.
 template <Format FORMAT> DEVICE void load_step(Cells<FORMAT> (&cells)[2], const char* weights, bool by_input) {
     EACH(half, 2) cells[half].load(weights, threadIdx.x / 32, by_input, half);
-    __syncwarp();
 }
 
 // Multiplies a tile, and returns the scales of the lane's rows. A fragment is decoded while the tensor cores work on
@@ -208,7 +207,7 @@ template <Format FORMAT, int N> DEVICE void gemm_quantised(const GemmQuantised& 
     ring.stages = min(p.ring_bytes / (ring.INPUT_BYTES + ring.weight_bytes), MAX_STAGES);
     if (threadIdx.x < MAX_STAGES) {
         barrier_init(barriers.full + threadIdx.x, 1);
-        barrier_init(barriers.empty + threadIdx.x, ring.rows() / 16 * TEAM<N>);
+        barrier_init(barriers.empty + threadIdx.x, 32 * ring.warps() * TEAM<N>);
         show_to_copy_engine();
     }
     TEAM<N> == 2 ? meet_cluster() : __syncthreads();
@@ -221,7 +220,7 @@ template <Format FORMAT, int N> DEVICE void gemm_quantised(const GemmQuantised& 
         if (threadIdx.x == 32 * WARPS) feed(p, barriers, ring);
     } else {
         if (N > 128) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-        if (warp < ring.rows() / 16) consume<FORMAT>(p, barriers, ring);
+        if (warp < ring.warps()) consume<FORMAT>(p, barriers, ring);
     }
     // A block's memory must outlast what the other sends to it.
     if (TEAM<N> == 2) meet_cluster();
