@@ -104,7 +104,8 @@ pub(super) fn run(case: &Case<'_>) -> Outcome {
         let graph = cuda.stream.end_recording().unwrap();
         time = Some(median_time(&mut cuda, |cuda| cuda.stream.replay(&graph).unwrap()) / launches as u32);
     }
-    // Hopper's tensor cores keep fewer bits of an FP8 sum.
+    // Hopper's tensor cores keep fewer bits of an FP8 sum. Squaring doubles that error, which can exceed this limit in
+    // a matrix of over 4,000 columns.
     let tolerance = if form.quant == Some(Quant::Fp8) && has_fp8_inputs { 2e-3 } else { 1e-3 };
     Outcome { kernel: format!("{choice:?}"), error, tolerance, time }
 }
